@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace kiln::cpu {
+
+// The instruction sets that code is generated for, each a superset of the one before.
+enum class Isa : uint8_t {
+  Baseline,  // the generic CPU of the process's architecture
+  Avx2,      // x86-64-v3
+  Avx512,    // x86-64-v4
+};
+
+// The best that this CPU and operating system run.
+Isa host_isa();
+
+// host_isa(), capped by KILN_MAX_ISA. Throws std::invalid_argument if that names no Isa.
+Isa selected_isa();
+
+std::string_view isa_name(Isa isa);
+
+// The number of floats in one vector register.
+int float_lanes(Isa isa);
+
+// Whether a masked vector load or store is a single instruction.
+bool has_masked_access(Isa isa, int element_bytes);
+
+}  // namespace kiln::cpu

@@ -1,0 +1,314 @@
+#include "cpu/vector_math.h"
+
+#include <llvm/IR/MDBuilder.h>
+#include <llvm/IR/Module.h>
+
+#include <cmath>
+#include <limits>
+#include <numbers>
+#include <string>
+
+#include "cpu/lanes.h"
+#include "cpu/polynomials.h"
+
+namespace kiln::cpu {
+namespace {
+
+using std::numbers::ln2;
+using std::numbers::log2e;
+using Numbers = std::span<const double>;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+
+Numbers for_type(Lanes x, Numbers for_float, Numbers for_double) {
+  return x.is_double() ? for_double : for_float;
+}
+
+// x - n * c, for a constant c given as a sum of parts whose products with n lose nothing.
+Lanes subtract_multiple(Lanes x, Lanes n, Numbers parts) {
+  for (const double part : parts) {
+    x = mul_add(n, -part, x);
+  }
+  return x;
+}
+
+Lanes subtract_ln2(Lanes x, Lanes n) {
+  return subtract_multiple(x, n, for_type(x, polynomials::kLn2Float, polynomials::kLn2Double));
+}
+
+Lanes power_of_two(Lanes biased_exponent, Lanes like) {
+  return (biased_exponent << like.mantissa_bits()).as_floats();
+}
+
+// For |r| <= ln(2) / 2.
+Lanes expm1_near_zero(Lanes r) {
+  const Lanes tail =
+      polynomial(r, for_type(r, polynomials::kExpm1Float, polynomials::kExpm1Double));
+  return mul_add(r * r, tail, r);
+}
+
+// exp(x) = scale * (1 + excess)
+struct ExpFactors {
+  Lanes scale;
+  Lanes excess;
+};
+
+// For small |x|. Taking ln(2) in one part moves x by under an ulp, which tanh and erf flatten.
+ExpFactors rough_exp_factors(Lanes x) {
+  const Rounded n = round_product(x, log2e, x.exponent_bias());
+  return {.scale = power_of_two(n.low_bits, x),
+          .excess = expm1_near_zero(mul_add(n.value, -ln2, x))};
+}
+
+// x = 2^exponent * (1 + fraction), with 1 + fraction between sqrt(1/2) and sqrt(2)
+struct LogTerms {
+  Lanes exponent;
+  Lanes fraction;
+};
+
+LogTerms split_bits(Lanes bits) {
+  const Lanes x = bits.as_floats();
+  const Lanes above_lowest = bits - x.like(std::numbers::sqrt2 / 2).bits();
+  const Lanes exponent = above_lowest.signed_shift_right(x.mantissa_bits());
+  // Only AVX-512 converts 64-bit integers in one instruction.
+  return {.exponent = x.is_double() ? exponent.to_width(32).to_double() : exponent.to_float(),
+          .fraction = (bits - (exponent << x.mantissa_bits())).as_floats() - 1};
+}
+
+// The bits of x, where a denormal gets a full mantissa and an exponent field of zero or less.
+Lanes normalized_bits(Lanes x) {
+  const int shift = x.mantissa_bits();
+  const Lanes scaled = (x * std::ldexp(1, shift)).bits() - std::ldexp(shift, shift);
+  const Lanes is_denormal = x < std::ldexp(1, 1 - x.exponent_bias());
+  return x.unless(is_denormal, scaled.as_floats()).bits();
+}
+
+// With s = f / (2 + f), log(1 + f) = 2 atanh(s) = f - s * (f - s^2 * P(s^2)). The leading term is
+// exact, so the division's error hardly counts.
+Lanes log_of_terms(const LogTerms& terms, Numbers coefficients) {
+  const Lanes f = terms.fraction;
+  const Lanes s = f / (f + 2);
+  const Lanes square = s * s;
+  const Lanes log_fraction = mul_add(s, mul_add(square, polynomial(square, coefficients), -f), f);
+  return mul_add(terms.exponent, ln2, log_fraction);
+}
+
+Lanes log_of_bits(Lanes bits) {
+  const LogTerms terms = split_bits(bits);
+  return log_of_terms(terms,
+                      for_type(terms.fraction, polynomials::kLogFloat, polynomials::kLogDouble));
+}
+
+// `finite` where x is positive and finite, and log(x) elsewhere.
+Lanes with_log_limits(Lanes finite, Lanes x) {
+  const Lanes result = finite.unless(x.equals(0), -kInfinity).unless(x.equals(kInfinity), x);
+  // All ones is a NaN, and cheaper to merge than any other.
+  return (result.bits() | -(~(x >= 0)).to_width(x.is_double() ? 64 : 32)).as_floats();
+}
+
+// A loop that calls a libm function, named by its double version, on each lane.
+Lanes call_libm(const std::string& name, llvm::ArrayRef<Lanes> arguments) {
+  const Lanes first = arguments.front();
+  llvm::IRBuilder<>& builder = first.builder();
+  llvm::Function* function = builder.GetInsertBlock()->getParent();
+  auto* type = llvm::cast<llvm::FixedVectorType>(first.value()->getType());
+  llvm::Type* element = type->getElementType();
+
+  llvm::IRBuilder<> entry(&function->getEntryBlock(), function->getEntryBlock().begin());
+  llvm::SmallVector<llvm::Value*, 2> slots;
+  for (const Lanes argument : arguments) {
+    slots.push_back(entry.CreateAlloca(type));
+    builder.CreateStore(argument.value(), slots.back());
+  }
+
+  llvm::BasicBlock* before = builder.GetInsertBlock();
+  auto* loop = llvm::BasicBlock::Create(builder.getContext(), "libm.lane", function);
+  auto* done = llvm::BasicBlock::Create(builder.getContext(), "libm.done", function);
+  builder.CreateBr(loop);
+  builder.SetInsertPoint(loop);
+  llvm::PHINode* lane = builder.CreatePHI(builder.getInt64Ty(), 2);
+  llvm::SmallVector<llvm::Value*, 2> scalars;
+  for (llvm::Value* slot : slots) {
+    scalars.push_back(builder.CreateLoad(element, builder.CreateGEP(element, slot, lane)));
+  }
+  const llvm::SmallVector<llvm::Type*, 2> parameters(scalars.size(), element);
+  const llvm::FunctionCallee callee = function->getParent()->getOrInsertFunction(
+      first.is_double() ? name : name + "f", llvm::FunctionType::get(element, parameters, false));
+  llvm::Value* result = builder.CreateCall(callee, scalars);
+  builder.CreateStore(result, builder.CreateGEP(element, slots.front(), lane));
+  llvm::Value* next = builder.CreateAdd(lane, builder.getInt64(1));
+  lane->addIncoming(builder.getInt64(0), before);
+  lane->addIncoming(next, loop);
+  builder.CreateCondBr(builder.CreateICmpEQ(next, builder.getInt64(type->getNumElements())), done,
+                       loop);
+
+  builder.SetInsertPoint(done);
+  return {builder, builder.CreateLoad(type, slots.front())};
+}
+
+// `usual`, with the result of libm's function in the lanes where `mask` is set, which is rare.
+Lanes unless_libm(Lanes usual, Lanes mask, const std::string& name, Lanes x) {
+  llvm::IRBuilder<>& builder = x.builder();
+  llvm::BasicBlock* before = builder.GetInsertBlock();
+  auto* rare = llvm::BasicBlock::Create(builder.getContext(), "libm", before->getParent());
+  auto* join = llvm::BasicBlock::Create(builder.getContext(), "libm.join", before->getParent());
+  // The unused lanes of a loop's tail may be poison, which must not decide a branch.
+  builder.CreateCondBr(builder.CreateOrReduce(builder.CreateFreeze(mask.value())), rare, join,
+                       llvm::MDBuilder(builder.getContext()).createUnlikelyBranchWeights());
+
+  builder.SetInsertPoint(rare);
+  const Lanes patched = usual.unless(mask, call_libm(name, {x}));
+  llvm::BasicBlock* rare_end = builder.GetInsertBlock();
+  builder.CreateBr(join);
+
+  builder.SetInsertPoint(join);
+  llvm::PHINode* result = builder.CreatePHI(x.value()->getType(), 2);
+  result->addIncoming(usual.value(), before);
+  result->addIncoming(patched.value(), rare_end);
+  return {builder, result};
+}
+
+// Up to here, the parts of pi/2 leave an accurate remainder.
+constexpr double kLargestInlineAngle = 0x1p20;
+
+Lanes subtract_quarter_turns(Lanes angle, Lanes turns, Isa isa) {
+  if (isa != Isa::Baseline) {
+    // A fused product is exact however long its factors are.
+    return subtract_multiple(
+        angle, turns, for_type(angle, polynomials::kHalfPiFloat, polynomials::kHalfPiDouble));
+  }
+  const Lanes rest =
+      subtract_multiple(angle.to_double(), turns.to_double(), polynomials::kHalfPiShort);
+  return angle.is_double() ? rest : rest.to_float();
+}
+
+// sin(angle + extra_turns * pi/2), for an angle from 0 to kLargestInlineAngle.
+Lanes shifted_sin(Lanes angle, int extra_turns, Isa isa) {
+  const Rounded turns = round_product(angle, 2 / std::numbers::pi, extra_turns);
+  const Lanes r = subtract_quarter_turns(angle, turns.value, isa);
+  const Lanes square = r * r;
+  const Lanes sin_tail =
+      polynomial(square, for_type(r, polynomials::kSinFloat, polynomials::kSinDouble));
+  const Lanes sin = mul_add(r * square, sin_tail, r);
+  const Lanes cos_tail =
+      polynomial(square, for_type(r, polynomials::kCosFloat, polynomials::kCosDouble));
+  const Lanes cos = mul_add(square, cos_tail, 1);
+
+  const int top_bit = angle.is_double() ? 63 : 31;
+  const Lanes is_odd_quadrant = (turns.low_bits << top_bit) < 0;
+  const Lanes lower_half_sign = (turns.low_bits << (top_bit - 1)).as_floats().sign_bit();
+  return sin.unless(is_odd_quadrant, cos).flip_sign(lower_half_sign);
+}
+
+// For floats with x >= 0. It works in double, since exp multiplies the error of y * log(x) by up
+// to 104. That also makes the result exact whenever it can be.
+Lanes unsigned_pow(Lanes x, Lanes y) {
+  const LogTerms terms = split_bits(normalized_bits(x));
+  const Lanes log = log_of_terms({.exponent = with_log_limits(terms.exponent, x).to_double(),
+                                  .fraction = terms.fraction.to_double()},
+                                 polynomials::kLogForPow);
+  const Lanes product = (log * y.to_double()).at_least(-120).at_most(120);
+  const Rounded n = round_product(product, log2e, product.exponent_bias());
+  const Lanes unscaled = polynomial(mul_add(n.value, -ln2, product), polynomials::kExpForPow);
+  return (unscaled * power_of_two(n.low_bits, product)).to_float();
+}
+
+Lanes float_pow(Lanes x, Lanes y) {
+  const Lanes base = x.abs();
+  const Lanes power = y.abs();
+  // From 2^23 every float is an integer, and from 2^24 an even one.
+  const Lanes shift = y.like(0).unless(power < 0x1p23, 0x1p23);
+  const Lanes shifted = power + shift;
+  const Lanes is_integer = (shifted - shift).equals(power);
+  const Lanes odd_sign = (shifted.bits() << 31).unless(~(is_integer & (power < 0x1p24)), 0);
+
+  const Lanes is_one = y.equals(0) | x.equals(1) | (base.equals(1) & is_integer);
+  const Lanes is_complex = (x < 0) & (x > -kInfinity) & ~is_integer;
+  return unsigned_pow(base, y)
+      .unless(is_one, 1)
+      .flip_sign(x.bits() & odd_sign)
+      .unless(is_complex, kNan);
+}
+
+}  // namespace
+
+llvm::Value* emit_exp(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+  const Lanes input(builder, x);
+  const double limit = input.is_double() ? 800 : 120;  // well past both overflow and underflow
+  const Lanes clamped = input.at_least(-limit).at_most(limit);
+  const Rounded n = round_product(clamped, log2e, 2 * input.exponent_bias());
+  const Lanes unscaled =
+      polynomial(subtract_ln2(clamped, n.value),
+                 for_type(input, polynomials::kExpFloat, polynomials::kExpDouble));
+  // 2^n may be out of range, so it comes as two factors. The last product then overflows, or
+  // rounds to a denormal, by itself.
+  const Lanes half = n.low_bits >> 1;
+  return (unscaled * power_of_two(half, input) * power_of_two(n.low_bits - half, input)).value();
+}
+
+llvm::Value* emit_expm1(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+  const Lanes input(builder, x);
+  const Lanes clamped = input.at_least(-40).at_most(input.is_double() ? 710 : 89);
+  // Half the result is computed, since 2^n overflows a little before the result does.
+  const Rounded n = round_product(clamped, log2e, input.exponent_bias() - 1);
+  const Lanes half_scale = power_of_two(n.low_bits, input);
+  const Lanes excess = expm1_near_zero(subtract_ln2(clamped, n.value));
+  const Lanes half = mul_add(half_scale, excess, half_scale - 0.5);
+  // Halving would round a denormal, and the sum would lose the sign of zero.
+  return (half + half).unless(input.abs() < 0x1p-60, input).value();
+}
+
+llvm::Value* emit_log(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+  const Lanes input(builder, x);
+  return with_log_limits(log_of_bits(normalized_bits(input)), input).value();
+}
+
+llvm::Value* emit_log1p(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+  const Lanes input(builder, x);
+  const Lanes sum = input + 1;
+  const Lanes rounded_away = input - (sum - 1);
+  const Lanes finite = log_of_bits(sum.bits()) + rounded_away / sum;
+  return with_log_limits(finite, sum).unless(input.equals(0), input).value();
+}
+
+llvm::Value* emit_tanh(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+  const Lanes input(builder, x);
+  const Lanes magnitude = input.abs().at_most(20);  // from here the result rounds to 1
+  const auto [scale, excess] = rough_exp_factors(magnitude + magnitude);
+  const Lanes expm1 = mul_add(scale, excess, scale - 1);
+  return (expm1 / (expm1 + 2)).flip_sign(input.sign_bit()).value();
+}
+
+// erf(x) = 1 - exp(x * P(x)) for x >= 0. One polynomial serves the whole range, because its error
+// counts for less and less as the result nears 1.
+llvm::Value* emit_erf(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+  const Lanes input(builder, x);
+  const Lanes magnitude = input.abs().at_most(input.is_double() ? 6 : 4);  // the end of the fit
+  const Lanes slope =
+      polynomial(magnitude, for_type(input, polynomials::kErfFloat, polynomials::kErfDouble));
+  const auto [scale, excess] = rough_exp_factors(magnitude * slope);
+  return mul_add(-scale, excess, input.like(1) - scale).flip_sign(input.sign_bit()).value();
+}
+
+llvm::Value* emit_sin(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
+  const Lanes input(builder, x);
+  const Lanes angle = input.abs();
+  const Lanes usual = shifted_sin(angle, 0, isa).flip_sign(input.sign_bit());
+  return unless_libm(usual, angle > kLargestInlineAngle, "sin", input).value();
+}
+
+llvm::Value* emit_cos(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
+  const Lanes input(builder, x);
+  const Lanes angle = input.abs();
+  const Lanes usual = shifted_sin(angle, 1, isa);
+  return unless_libm(usual, angle > kLargestInlineAngle, "cos", input).value();
+}
+
+llvm::Value* emit_pow(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x, llvm::Value* y) {
+  const Lanes base(builder, x);
+  const Lanes power(builder, y);
+  return (base.is_double() ? call_libm("pow", {base, power}) : float_pow(base, power)).value();
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,31 @@
+// Elementary functions as inline vector IR.
+//
+// Arguments are <N x float> or <N x double>, with N a power of two up to 32. The builder must be
+// at the end of an unterminated block, and may be left at the end of a new one.
+//
+// Results are within 4 ulp of the true value, with NaN, infinities, signed zeros and denormals as
+// libm gives them. A lane's result depends neither on N nor on the other lanes.
+#pragma once
+
+#include <llvm/IR/IRBuilder.h>
+
+#include "cpu/isa.h"
+
+namespace kiln::cpu {
+
+// These are free of branches.
+llvm::Value* emit_exp(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
+llvm::Value* emit_expm1(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
+llvm::Value* emit_log(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
+llvm::Value* emit_log1p(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
+llvm::Value* emit_tanh(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
+llvm::Value* emit_erf(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
+
+// These branch to libm when a lane's magnitude is above 2^20.
+llvm::Value* emit_sin(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
+llvm::Value* emit_cos(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
+
+// Free of branches for float; calls libm for each lane of double.
+llvm::Value* emit_pow(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* y);
+
+}  // namespace kiln::cpu
