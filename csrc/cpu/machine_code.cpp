@@ -48,14 +48,39 @@ std::unique_ptr<llvm::TargetMachine> make_target_machine(Isa isa) {
                                   llvm::CodeModel::Small, llvm::CodeGenOptLevel::Less));
 }
 
-llvm::TargetMachine& target_machine(Isa isa) {
-  // Never destroyed, because the last trace is compiled while the process exits.
-  static std::array<llvm::TargetMachine*, 3> machines{};
-  llvm::TargetMachine*& machine = machines.at(static_cast<size_t>(isa));
-  if (machine == nullptr) {
-    machine = make_target_machine(isa).release();
+// The passes are kept between modules, because setting them up is a large part of a small kernel.
+class CodeGenerator {
+ public:
+  explicit CodeGenerator(Isa isa) : machine_(make_target_machine(isa)) {
+    if (machine_->addPassesToEmitFile(passes_, stream_, nullptr, llvm::CodeGenFileType::ObjectFile,
+                                      /*DisableVerify=*/true)) {
+      throw std::runtime_error("LLVM cannot write object files for this architecture");
+    }
   }
-  return *machine;
+
+  std::string run(llvm::Module& module) {
+    module.setTargetTriple(machine_->getTargetTriple().str());
+    module.setDataLayout(machine_->createDataLayout());
+    object_.clear();
+    passes_.run(module);
+    return std::string(object_);
+  }
+
+ private:
+  std::unique_ptr<llvm::TargetMachine> machine_;
+  llvm::SmallString<0> object_;
+  llvm::raw_svector_ostream stream_{object_};
+  llvm::legacy::PassManager passes_;
+};
+
+CodeGenerator& code_generator(Isa isa) {
+  // Never destroyed, because the last trace is compiled while the process exits.
+  static std::array<CodeGenerator*, 3> generators{};
+  CodeGenerator*& generator = generators.at(static_cast<size_t>(isa));
+  if (generator == nullptr) {
+    generator = new CodeGenerator(isa);
+  }
+  return *generator;
 }
 
 void set_attributes(llvm::Function& function, Isa isa) {
@@ -104,24 +129,12 @@ size_t offset_table_bytes(const llvm::object::ObjectFile& file) {
 }  // namespace
 
 std::string compile_to_object(llvm::Module& module, Isa isa) {
-  llvm::TargetMachine& machine = target_machine(isa);
-  module.setTargetTriple(machine.getTargetTriple().str());
-  module.setDataLayout(machine.createDataLayout());
   for (llvm::Function& function : module) {
     if (!function.isDeclaration()) {
       set_attributes(function, isa);
     }
   }
-
-  llvm::SmallString<0> object;
-  llvm::raw_svector_ostream stream(object);
-  llvm::legacy::PassManager passes;
-  if (machine.addPassesToEmitFile(passes, stream, nullptr, llvm::CodeGenFileType::ObjectFile,
-                                  /*DisableVerify=*/true)) {
-    throw std::runtime_error("LLVM cannot write object files for " + module.getTargetTriple());
-  }
-  passes.run(module);
-  return std::string(object);
+  return code_generator(isa).run(module);
 }
 
 // Code and constants share the first pages of the mapping, so that a small kernel takes one page.
