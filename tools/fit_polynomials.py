@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-from mpmath import mp, mpf
+from mpmath import mp, mpf  # type: ignore[import-untyped]
 
 FLOAT_BITS = 24
 DOUBLE_BITS = 53
@@ -54,7 +54,7 @@ def remez(xs: list[mpf], ys: list[mpf], weights: list[mpf], terms: int) -> list[
         *coefficients, level = mp.lu_solve(rows, [ys[i] for i in peaks])
         errors = weighted_errors(coefficients, xs, ys, weights)
         if max(map(abs, errors)) <= abs(level) * 1.001:
-            return coefficients
+            return list(coefficients)
         peaks = alternating_peaks(errors, abs(level), terms + 1)
     raise ArithmeticError("the Remez exchange did not converge")
 
