@@ -1,0 +1,1 @@
+"""Compares eager PyTorch, torch.compile and Kiln. Run it with `./dev bench`."""

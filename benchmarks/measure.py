@@ -1,0 +1,60 @@
+"""Gives the runners turns at a workload, so that a change in the machine's load hits them all."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from tqdm import trange
+
+from benchmarks.agreement import check_agreement
+from benchmarks.runners import REFERENCE, RUNNERS
+from benchmarks.worker import Turn, fresh_worker
+from benchmarks.workloads import WORKLOADS
+
+COLD_STEPS = 3
+
+
+@dataclass
+class Samples:
+    """One runner's measurements of one workload."""
+
+    # The first COLD_STEPS steps together, in each fresh process.
+    cold_seconds: list[float] = field(default_factory=list)
+    # Each step's time per call, by round.
+    steady_seconds: list[list[float]] = field(default_factory=list)
+    peak_bytes: int = 0
+
+
+def measure(name: str, runners: Sequence[str], rounds: int, cold_starts: int) -> dict[str, Samples]:
+    """`runners` must include the reference. Raises if any result differs from the reference's."""
+    workload = WORKLOADS[name]
+    samples = {runner: Samples() for runner in runners}
+
+    def take_turns(workers: dict[str, Callable[[int], Turn]], steps: int) -> dict[str, Turn]:
+        turns = {runner: take_turn(steps) for runner, take_turn in workers.items()}
+        expected = turns[REFERENCE].last_result
+        for runner, turn in turns.items():
+            check_agreement(runner, turn.last_result, expected, workload.tolerance)
+        return turns
+
+    def start_cold(stack: ExitStack, chosen: Sequence[str]) -> dict[str, Callable[[int], Turn]]:
+        workers = {runner: stack.enter_context(fresh_worker(name, runner)) for runner in chosen}
+        for runner, turn in take_turns(workers, COLD_STEPS).items():
+            samples[runner].cold_seconds.append(sum(turn.seconds))
+        return workers
+
+    for _ in trange(cold_starts - 1, desc=f"{name}: cold starts", leave=False, disable=None):
+        with ExitStack() as stack:
+            start_cold(stack, [each for each in runners if RUNNERS[each].repeats_cold_start])
+
+    # The last processes stay for all rounds, so that Inductor compiles only once.
+    with ExitStack() as stack:
+        workers = start_cold(stack, runners)
+        for _ in trange(rounds, desc=f"{name}: rounds", leave=False, disable=None):
+            for runner, turn in take_turns(workers, workload.steps_per_round).items():
+                per_call = [seconds / workload.calls_per_step for seconds in turn.seconds]
+                samples[runner].steady_seconds.append(per_call)
+                samples[runner].peak_bytes = turn.peak_bytes
+            # Nobody always runs right after the same neighbour.
+            workers = dict(reversed(workers.items()))
+    return samples

@@ -1,0 +1,121 @@
+import json
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from benchmarks import measure
+from benchmarks.__main__ import main
+from benchmarks.agreement import DisagreementError, check_agreement
+from benchmarks.measure import Samples
+from benchmarks.report import Machine, format_duration, format_report, summarize
+from benchmarks.worker import Turn, fresh_worker
+
+EXPECTED = np.array([0.0, -100.0])
+
+
+def test_tolerance_scales_with_the_largest_magnitude():
+    check_agreement("kiln", np.array([0.09, -100.0]), EXPECTED, 1e-3)
+    with pytest.raises(DisagreementError, match=r"kiln differs from eager by 0\.11, and 0\.1 is"):
+        check_agreement("kiln", np.array([0.11, -100.0]), EXPECTED, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "message"),
+    [
+        (np.array([np.nan, -100.0]), EXPECTED, "kiln gave NaN"),
+        (EXPECTED, np.array([0.0, np.inf]), "eager gave NaN or infinity"),
+        (EXPECTED[None], EXPECTED, r"kiln gave float64 of shape \(1, 2\)"),
+        (EXPECTED.astype(np.float32), EXPECTED, "kiln gave float32"),
+    ],
+)
+def test_results_that_cannot_be_compared_disagree(actual, expected, message):
+    with pytest.raises(DisagreementError, match=message):
+        check_agreement("kiln", actual, expected, 1e-3)
+
+
+def test_report_gives_medians_and_pairs_the_rounds():
+    samples = {
+        "eager": Samples([1, 2, 9], [[4, 4, 50], [8, 8, 8], [6, 6, 6]], 100 * 2**20),
+        "kiln": Samples([3, 30, 4], [[2, 2, 2], [2, 2, 90], [4, 4, 4]], 80 * 2**20),
+    }
+    lines = format_report(Machine("Some CPU", 2, "2.14.1"), summarize("gpt2", samples)).splitlines()
+    assert lines[0] == "Some CPU, 2 threads, PyTorch 2.14.1"
+    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[4:6]] == [
+        ["gpt2", "eager", "2.00 s", "6.00 s", "", "100 MiB"],
+        ["gpt2", "kiln", "4.00 s", "2.00 s", "2.00x (1.50 to 4.00)", "80 MiB"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [(61.5, "61.50 s"), (0.25, "250.00 ms"), (1.5e-6, "1.50 us"), (8e-7, "0.80 us")],
+)
+def test_durations_get_a_fitting_unit(seconds, text):
+    assert format_duration(seconds) == text
+
+
+def fake_workers(monkeypatch, result=lambda workload, runner, steps_taken: 1.0):
+    """Replaces the processes with ones whose steps take 2 s. Returns the log of their turns."""
+    log = []
+
+    @contextmanager
+    def fake_worker(workload, runner):
+        steps_taken = 0
+
+        def take_turn(steps):
+            nonlocal steps_taken
+            steps_taken += steps
+            log.append(runner)
+            return Turn([2.0] * steps, np.array(result(workload, runner, steps_taken)), 2**20)
+
+        yield take_turn
+
+    monkeypatch.setattr(measure, "fresh_worker", fake_worker)
+    return log
+
+
+def test_runners_take_turns_and_inductor_starts_once(monkeypatch):
+    log = fake_workers(monkeypatch)
+    everyone = ["eager", "inductor", "kiln"]
+    samples = measure.measure("stencil", everyone, rounds=2, cold_starts=2)
+    assert log == ["eager", "kiln", *everyone, *everyone, *reversed(everyone)]
+    assert [own.cold_seconds for own in samples.values()] == [[6, 6], [6], [6, 6]]
+
+
+def test_late_disagreement_fails_the_run_and_keeps_the_other_workloads(monkeypatch, tmp_path):
+    def result(workload, runner, steps_taken):
+        return 2.0 if (workload, runner) == ("bert", "kiln") and steps_taken > 10 else 1.0
+
+    fake_workers(monkeypatch, result)
+    path = tmp_path / "results.json"
+    with pytest.raises(SystemExit, match="bert failed: kiln differs from eager by 1"):
+        main(["--workloads", "bert", "record-add", "--runners", "kiln", "--json", str(path)])
+    rows = json.loads(path.read_text())["rows"]
+    assert [(row["workload"], row["runner"], row["steady_seconds"]) for row in rows] == [
+        ("record-add", "eager", 0.001),
+        ("record-add", "kiln", 0.001),
+    ]
+
+
+def test_real_workers_agree_and_keep_their_state_between_turns():
+    with fresh_worker("stencil", "eager") as eager, fresh_worker("stencil", "kiln") as kiln:
+        after_one, after_two = eager(1).last_result, eager(1).last_result
+        actual = kiln(2).last_result
+    check_agreement("kiln", actual, after_two, 1e-5)
+    with pytest.raises(DisagreementError):
+        check_agreement("kiln", actual, after_one, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["--rounds", "0"], "at least 1, got '0'"),
+        (["--workloads", "gpt5"], "invalid choice: 'gpt5'"),
+        (["--json", "no/such/folder.json"], "not a file in an existing folder"),
+    ],
+)
+def test_bad_arguments_are_explained(argv, message, capsys):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(argv)
+    assert message in capsys.readouterr().err
