@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.22)
+project(torch_kiln LANGUAGES C CXX)
+
+option(KILN_DEVELOP "Put the extension in the source tree, and build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+if(KILN_DEVELOP)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  # With paths relative to the checkout, another checkout finds the same cache entries.
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ccache)
+  add_link_options(-B/usr/lib/llvm-19/bin -fuse-ld=lld)
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/torch.cmake)
+include(cmake/llvm.cmake)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/csrc/python/")
+add_library(kiln_core STATIC ${core_sources})
+target_include_directories(kiln_core PUBLIC csrc)
+target_compile_options(kiln_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
+                       $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+target_link_libraries(kiln_core PUBLIC kiln::torch kiln::llvm)
+
+file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+Python_add_library(_C MODULE WITH_SOABI ${python_sources})
+target_link_libraries(_C PRIVATE kiln_core ${TORCH_ROOT}/lib/libtorch_python.so)
+# LLVM's symbols stay hidden, so that another copy of it in the process cannot clash with ours.
+target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL LINKER:--gc-sections)
+
+if(KILN_DEVELOP)
+  set(package_dir ${PROJECT_SOURCE_DIR}/torch_kiln)
+  set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package_dir})
+
+  find_package(GTest REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(kiln_tests ${test_sources})
+  target_link_libraries(kiln_tests PRIVATE kiln_core GTest::gtest_main)
+else()
+  set(package_dir ${PROJECT_BINARY_DIR})
+  install(TARGETS _C DESTINATION torch_kiln)
+  install(FILES ${package_dir}/_build_info.py DESTINATION torch_kiln)
+endif()
+file(GENERATE OUTPUT ${package_dir}/_build_info.py
+     CONTENT "\"\"\"Written by the build.\"\"\"\n\nTORCH_SERIES = \"${TORCH_SERIES}\"\n")

@@ -1,0 +1,19 @@
+# Defines kiln::llvm: LLVM 19's code generator for this machine's architecture, linked statically.
+find_program(LLVM_CONFIG llvm-config-19)
+if(LLVM_CONFIG)
+  execute_process(COMMAND ${LLVM_CONFIG} --includedir OUTPUT_VARIABLE llvm_include
+                  OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
+if(NOT EXISTS "${llvm_include}/llvm/IR/IRBuilder.h")
+  message(FATAL_ERROR "Kiln needs LLVM 19's development files: install the package llvm-19-dev.")
+endif()
+execute_process(
+  COMMAND ${LLVM_CONFIG} --link-static --libfiles --system-libs nativecodegen runtimedyld transformutils
+  OUTPUT_VARIABLE llvm_libraries COMMAND_ERROR_IS_FATAL ANY)
+separate_arguments(llvm_libraries UNIX_COMMAND "${llvm_libraries}")
+# LLVM lists these for parts that Kiln does not link.
+list(FILTER llvm_libraries EXCLUDE REGEX "z3|xml2|tinfo")
+
+add_library(kiln::llvm INTERFACE IMPORTED)
+target_include_directories(kiln::llvm INTERFACE ${llvm_include})
+target_link_libraries(kiln::llvm INTERFACE ${llvm_libraries})

@@ -1,0 +1,101 @@
+#include "compiler/fusion.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace kiln {
+namespace {
+
+// Sinking a group keeps its inputs alive. Two calls let `silu(gate(x)) * up(x)` be one kernel.
+constexpr int32_t kMaxCallsCrossed = 2;
+
+}  // namespace
+
+Fuser::Fuser(const Graph& graph, std::span<const int64_t> byte_offsets,
+             std::vector<OffsetGuard>& guards)
+    : graph_(graph), merger_(graph, byte_offsets, guards), users_(graph.buffers.size()) {
+  entries_.reserve(graph.nodes.size() * 5 / 4);
+}
+
+void Fuser::add_if_open(int32_t position, Positions& found) {
+  if (position < 0) return;
+  int32_t root = position;
+  while (entries_[root].merged_into >= 0) root = entries_[root].merged_into;
+  if (root != position) entries_[position].merged_into = root;
+  if (entries_[root].is_open && std::ranges::find(found, root) == found.end()) {
+    found.push_back(root);
+  }
+}
+
+// Notes a use by the work that is about to be added, and collects the open groups that must
+// precede.
+void Fuser::use(int32_t buffer, bool writes, Positions& dependencies) {
+  const auto position = static_cast<int32_t>(entries_.size());
+  Users& users = users_[buffer];
+  if (users.writer != position) add_if_open(users.writer, dependencies);
+  if (!writes) {
+    users.readers.push_back(position);
+    return;
+  }
+  for (const int32_t reader : users.readers) {
+    if (reader != position) add_if_open(reader, dependencies);
+  }
+  users.readers.clear();
+  users.writer = position;
+
+  // A failure must be known before any later write to a tensor that existed before the trace.
+  if (graph_.buffers[buffer].is_input) {
+    Positions pending;
+    for (const int32_t fallible : fallible_) add_if_open(fallible, pending);
+    for (const int32_t open : pending) entries_[open].is_open = false;
+    fallible_.clear();
+  }
+}
+
+bool Fuser::is_near(const Entry& entry) const {
+  // A reduction's inputs are larger than its results, so holding them is never a gain.
+  const bool reduces = entry.work.group && entry.work.group->reduced != 0;
+  return calls_ - entry.calls_before <= (reduces ? 0 : kMaxCallsCrossed);
+}
+
+void Fuser::add_piece(Group piece) {
+  const auto position = static_cast<int32_t>(entries_.size());
+  Positions dependencies;
+  for (const Access& access : piece.accesses) {
+    if (access.buffer >= 0) use(access.buffer, access.prim == Prim::Store, dependencies);
+  }
+  if (piece.can_fail) fallible_.push_back(position);
+
+  for (const int32_t dependency : dependencies) {
+    Entry& entry = entries_[dependency];
+    const bool was_open = std::exchange(entry.is_open, false);
+    std::optional<Group>& early = entry.work.group;
+    if (was_open && early && is_near(entry) && merger_.merge(*early, piece) == Refusal::None) {
+      piece = std::move(*early);
+      early.reset();
+      entry.merged_into = position;
+    }
+  }
+  entries_.push_back(
+      {.work = {.group = std::move(piece)}, .is_open = true, .calls_before = calls_});
+}
+
+void Fuser::add_call(int32_t node) {
+  Positions dependencies;
+  for (const Operand& operand : graph_.operands_of(graph_.nodes[node])) {
+    if (operand.defined()) use(operand.buffer, operand.writes(), dependencies);
+  }
+  for (const int32_t dependency : dependencies) entries_[dependency].is_open = false;
+  entries_.push_back({.work = {.call = node}});
+  ++calls_;
+}
+
+std::vector<Work> Fuser::finish() {
+  std::vector<Work> work;
+  for (Entry& entry : entries_) {
+    if (entry.merged_into < 0) work.push_back(std::move(entry.work));
+  }
+  return work;
+}
+
+}  // namespace kiln

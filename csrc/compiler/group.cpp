@@ -1,0 +1,118 @@
+#include "compiler/group.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+namespace kiln {
+namespace {
+
+// The first access that moves along both dimensions decides, and stores speak before loads.
+bool belongs_outside(const Group& group, size_t dim, size_t other) {
+  for (const bool stores : {true, false}) {
+    for (const Access& access : group.accesses) {
+      if (access.prim == Prim::Index || (access.prim == Prim::Store) != stores) continue;
+      const int64_t stride = access.strides[dim];
+      const int64_t other_stride = access.strides[other];
+      if (stride != 0 && other_stride != 0 && stride != other_stride) return stride > other_stride;
+    }
+  }
+  return false;
+}
+
+bool can_join(const Group& group, size_t outer, size_t inner) {
+  return has_dim(group.reduced, outer) == has_dim(group.reduced, inner) &&
+         std::ranges::all_of(group.accesses, [&](const Access& access) {
+           return access.strides[outer] == access.strides[inner] * group.sizes[inner];
+         });
+}
+
+template <typename T>
+int64_t keep(std::vector<T>& kept, std::vector<T>& all, int64_t index) {
+  kept.push_back(std::move(all[index]));
+  return static_cast<int64_t>(kept.size()) - 1;
+}
+
+}  // namespace
+
+bool Group::spans_reduced(const Access& access) const {
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (has_dim(reduced, dim) && access.strides[dim] != 0) return true;
+  }
+  return false;
+}
+
+void simplify_loops(Group& group) {
+  // An insertion sort, because the order is only partial.
+  c10::SmallVector<size_t, 6> order;
+  for (size_t dim = 0; dim < group.sizes.size(); ++dim) {
+    if (group.sizes[dim] == 1) continue;
+    order.push_back(dim);
+    for (size_t at = order.size() - 1; at > 0 && belongs_outside(group, dim, order[at - 1]); --at) {
+      std::swap(order[at], order[at - 1]);
+    }
+  }
+
+  c10::SmallVector<size_t, 6> innermost;  // of each run of joined dimensions
+  Dims sizes;
+  DimMask reduced = 0;
+  for (const size_t dim : order) {
+    if (!innermost.empty() && can_join(group, innermost.back(), dim)) {
+      innermost.back() = dim;
+      sizes.back() *= group.sizes[dim];
+      continue;
+    }
+    if (has_dim(group.reduced, dim)) reduced |= dim_bit(sizes.size());
+    innermost.push_back(dim);
+    sizes.push_back(group.sizes[dim]);
+  }
+  for (Access& access : group.accesses) {
+    Dims strides;
+    for (const size_t dim : innermost) strides.push_back(access.strides[dim]);
+    access.strides = std::move(strides);
+  }
+  group.sizes = std::move(sizes);
+  group.reduced = reduced;
+}
+
+bool fits_loop_nest(const Group& group) { return std::popcount(group.reduced) <= 2; }
+
+void remove_dead_code(Group& group) {
+  c10::SmallVector<bool, 128> live(group.body.size(), false);
+  for (size_t id = group.body.size(); id-- > 0;) {
+    const Instr& instr = group.body[id];
+    if (instr.prim == Prim::Store) live[id] = group.accesses[instr.immediate].buffer >= 0;
+    if (instr.prim == Prim::Check) live[id] = true;
+    if (!live[id]) continue;
+    for (const int operand : instr.operands) {
+      if (operand >= 0) live[operand] = true;
+    }
+  }
+
+  std::vector<Access> accesses;
+  std::vector<Param> params;
+  accesses.reserve(group.accesses.size());
+  params.reserve(group.params.size());
+  c10::SmallVector<int16_t, 128> renamed(group.body.size());
+  int16_t count = 0;
+  for (size_t id = 0; id < group.body.size(); ++id) {
+    if (!live[id]) continue;
+    Instr instr = group.body[id];
+    for (int16_t& operand : instr.operands) {
+      if (operand >= 0) operand = renamed[operand];
+    }
+    if (uses_access(instr.prim)) {
+      instr.immediate = keep(accesses, group.accesses, instr.immediate);
+      accesses.back().instr = count;
+    } else if (instr.prim == Prim::Param) {
+      instr.immediate = keep(params, group.params, instr.immediate);
+    }
+    renamed[id] = count;
+    group.body[count++] = instr;
+  }
+  group.body.resize(count);
+  group.accesses = std::move(accesses);
+  group.params = std::move(params);
+}
+
+}  // namespace kiln

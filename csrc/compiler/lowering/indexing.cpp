@@ -1,0 +1,97 @@
+// Operators that move elements or depend on an element's position.
+#include <array>
+
+#include "compiler/lowering/lowering.h"
+
+namespace kiln {
+namespace {
+
+// (tensors, dim): a copy into each range of the result, which fuses with that part's producer.
+bool cat(Lowerer& lowerer) {
+  View range = lowerer.result();
+  const size_t dim = wrap_dim(lowerer.integer(1), range.rank());
+  for (const View& part : lowerer.tensors(0)) {
+    if (element_count(part.sizes) == 0) continue;
+    range.sizes[dim] = part.sizes[dim];
+    lowerer.begin(range.sizes);
+    lowerer.store(range, lowerer.load(part));
+    range.extra_bytes += part.sizes[dim] * range.strides[dim] * item_bytes(range.dtype);
+  }
+  return true;
+}
+
+// (start, end, step, out)
+bool arange(Lowerer& lowerer) {
+  const View result = lowerer.result();
+  if (result.rank() != 1) return false;
+  lowerer.begin(result.sizes);
+  const DType dtype = c10::isFloatingType(result.dtype) ? DType::Double : DType::Long;
+  const Value start = lowerer.operand(0, dtype);
+  const Value step = lowerer.operand(2, dtype);
+  lowerer.store(result, start + step * lowerer.index_along(0).to(dtype));
+  return true;
+}
+
+// (self, diagonal)
+template <bool kIsLower>
+bool triangle(Lowerer& lowerer) {
+  const View input = lowerer.tensor(0);
+  lowerer.begin(input.sizes);
+  Dims strides(input.rank() - 2, 0);
+  strides.append({-1, 1});
+  const Value band = lowerer.index(strides);
+  const Value diagonal = lowerer.number(lowerer.integer(1), DType::Long);
+  const Value x = lowerer.load(input);
+  lowerer.store(lowerer.result(), select(kIsLower ? band <= diagonal : band >= diagonal, x, 0));
+  return true;
+}
+
+bool store_gathered(Lowerer& lowerer, const View& source, size_t dim, const View& positions) {
+  const View result = lowerer.result();
+  lowerer.begin(result.sizes);
+  lowerer.store(result, lowerer.gather(source, dim, lowerer.load(positions)));
+  return true;
+}
+
+// (weight, indices, ...)
+bool embedding(Lowerer& lowerer) {
+  const View indices = lowerer.tensor(1);
+  return store_gathered(lowerer, lowerer.tensor(0), 0, indices.unsqueezed(dim_bit(indices.rank())));
+}
+
+// (self, dim, index)
+bool index_select(Lowerer& lowerer) {
+  const View source = lowerer.tensor(0);
+  if (source.rank() == 0) return false;
+  const size_t dim = wrap_dim(lowerer.integer(1), source.rank());
+  const DimMask trailing = first_dims(source.rank() - dim - 1) << 1U;
+  return store_gathered(lowerer, source, dim, lowerer.tensor(2).unsqueezed(trailing));
+}
+
+// (self, dim, index, sparse_grad)
+bool gather(Lowerer& lowerer) {
+  View source = lowerer.tensor(0);
+  const View positions = lowerer.tensor(2);
+  if (source.rank() == 0 || source.rank() != positions.rank()) return false;
+  const size_t dim = wrap_dim(lowerer.integer(1), source.rank());
+  const int64_t length = source.sizes[dim];
+  source.sizes = positions.sizes;
+  source.sizes[dim] = length;
+  return store_gathered(lowerer, source, dim, positions);
+}
+
+constexpr auto kOperators = std::to_array<Lowering>({
+    {"cat", cat},
+    {"arange.start_out", arange},
+    {"tril", triangle<true>},
+    {"triu", triangle<false>},
+    {"embedding", embedding},
+    {"index_select", index_select},
+    {"gather", gather},
+});
+
+}  // namespace
+
+std::span<const Lowering> indexing_operators() { return kOperators; }
+
+}  // namespace kiln

@@ -1,0 +1,222 @@
+#include "compiler/lowering/lowerer.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <utility>
+
+#include "compiler/lowering/lowering.h"
+#include "graph/operator.h"
+#include "graph/trace.h"
+
+namespace kiln {
+
+View View::unsqueezed(DimMask dims) const {
+  View view = *this;
+  for (; dims != 0; dims &= dims - 1) {
+    const size_t dim = std::min<size_t>(std::countr_zero(dims), view.rank());
+    view.sizes.insert(view.sizes.begin() + dim, 1);
+    view.strides.insert(view.strides.begin() + dim, 0);
+  }
+  return view;
+}
+
+View View::first_along(size_t dim) const {
+  View view = *this;
+  view.sizes[dim] = 1;
+  return view;
+}
+
+Lowerer::Lowerer(const Trace& trace, int32_t node, std::vector<Group>& pieces)
+    : trace_(trace),
+      node_index_(node),
+      node_(trace.graph.nodes[node]),
+      args_(trace.graph.args_of(node_)),
+      pieces_(pieces) {}
+
+const c10::IValue& Lowerer::value(int arg) const {
+  return trace_.bindings.values[args_[arg].index];
+}
+
+bool Lowerer::is_none(int arg) const {
+  return args_[arg].kind == ArgKind::Value && value(arg).isNone();
+}
+
+View Lowerer::view_of(uint32_t operand_index) const {
+  const Graph& graph = trace_.graph;
+  const Operand& operand = graph.operands[operand_index];
+  if (!operand.defined()) return {};
+  return {.operand = static_cast<int32_t>(operand_index),
+          .dtype = operand.dtype,
+          .sizes = Dims(graph.sizes(operand)),
+          .strides = Dims(graph.strides(operand))};
+}
+
+View Lowerer::tensor(int arg) const {
+  return args_[arg].kind == ArgKind::Tensor ? view_of(args_[arg].index) : View{};
+}
+
+std::vector<View> Lowerer::tensors(int arg) const {
+  std::vector<View> views;
+  views.reserve(args_[arg].count);
+  for (uint32_t at = 0; at < args_[arg].count; ++at)
+    views.push_back(view_of(args_[arg].index + at));
+  return views;
+}
+
+int64_t Lowerer::integer(int arg) const { return value(arg).toInt(); }
+
+Dims Lowerer::integers(int arg) const { return Dims(dims_argument(value(arg))); }
+
+bool Lowerer::flag(int arg) const { return value(arg).toBool(); }
+
+std::string_view Lowerer::text(int arg) const { return value(arg).toStringView(); }
+
+double Lowerer::baked() const {
+  const Lowering& lowering = *node_.op->lowering;
+  const bool is_scalar =
+      lowering.baked_arg >= 0 && args_[lowering.baked_arg].kind == ArgKind::Value;
+  const int chosen = is_scalar ? lowering.baked_case(value(lowering.baked_arg)) : -1;
+  return chosen < 0 ? std::numeric_limits<double>::quiet_NaN() : lowering.baked_cases[chosen];
+}
+
+View Lowerer::result(int index) const {
+  if (node_.first_result < node_.end_operand) return view_of(node_.first_result + index);
+  uint32_t operand = node_.first_operand;
+  while (!trace_.graph.operands[operand].writes()) ++operand;
+  return view_of(operand);
+}
+
+void Lowerer::begin(IntArrayRef sizes, DimMask reduced) {
+  Group& group = pieces_.emplace_back();
+  group.sizes = Dims(sizes);
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (has_dim(reduced, dim) && sizes[dim] != 1) group.reduced |= dim_bit(dim);
+  }
+  group.nodes.push_back(node_index_);
+  group.accesses.reserve(4);
+  group.body.reserve(16);
+  if (element_count(sizes) == 0) succeeded_ = false;
+}
+
+void Lowerer::begin_total(IntArrayRef sizes) {
+  begin(sizes, first_dims(sizes.size()));
+  piece().is_total = true;
+}
+
+Value Lowerer::access(Prim prim, const View& view, Value operand) {
+  Group& group = piece();
+  const size_t rank = group.sizes.size();
+  Access access{.prim = prim, .strides = Dims(rank, 0)};
+  if (view) {
+    access.dtype = view.dtype;
+    access.buffer = trace_.graph.operands[view.operand].buffer;
+    access.operand = view.operand;
+    access.extra_bytes = view.extra_bytes;
+  } else {
+    succeeded_ = false;
+  }
+  for (size_t back = 1; back <= view.rank(); ++back) {
+    const int64_t size = view.sizes[view.rank() - back];
+    if (size == 1) continue;
+    if (back > rank || size != group.sizes[rank - back]) {
+      succeeded_ = false;
+      break;
+    }
+    access.strides[rank - back] = view.strides[view.rank() - back];
+  }
+  const Value value(group, {.prim = prim,
+                            .dtype = access.dtype,
+                            .operands = {operand.id(), -1, -1},
+                            .immediate = static_cast<int64_t>(group.accesses.size())});
+  access.instr = value.id();
+  group.accesses.push_back(std::move(access));
+  return value;
+}
+
+Value Lowerer::load(const View& view) {
+  const Value value = access(Prim::Load, view);
+  return value.to(math_dtype(value.dtype()));
+}
+
+Value Lowerer::gather(const View& view, size_t dim, Value position) {
+  if (view.sizes[dim] == 0) succeeded_ = false;
+  const Value wide = position.to(DType::Long);
+  const Value is_inside = (wide >= 0) & (wide < number(view.sizes[dim], DType::Long));
+  check(is_inside);
+  const Value offset = select(is_inside, wide, 0) * number(view.strides[dim], DType::Long);
+  return access(Prim::Gather, view.first_along(dim), offset).to(math_dtype(view.dtype));
+}
+
+Value Lowerer::index(Dims strides) {
+  Group& group = piece();
+  const Value value(group, {.prim = Prim::Index,
+                            .dtype = DType::Long,
+                            .immediate = static_cast<int64_t>(group.accesses.size())});
+  group.accesses.push_back(
+      {.prim = Prim::Index, .strides = std::move(strides), .instr = value.id()});
+  return value;
+}
+
+Value Lowerer::index_along(size_t dim) {
+  Dims strides(piece().sizes.size(), 0);
+  strides[dim] = 1;
+  return index(std::move(strides));
+}
+
+Value Lowerer::param(const Param& param, DType dtype) {
+  Group& group = piece();
+  group.params.push_back(param);
+  return Value(group, {.prim = Prim::Param,
+                       .dtype = param.is_double ? DType::Double : DType::Long,
+                       .immediate = static_cast<int64_t>(group.params.size()) - 1})
+      .to(dtype);
+}
+
+Value Lowerer::operand(int arg, DType dtype) {
+  if (is_none(arg)) return {};
+  if (args_[arg].kind == ArgKind::Tensor) return load(tensor(arg), dtype);
+  return param({.value = static_cast<int32_t>(args_[arg].index),
+                .is_double = c10::isFloatingType(dtype) || dtype == DType::Bool},
+               dtype);
+}
+
+Value Lowerer::number(int64_t number, DType dtype) { return param({.bits = number}, dtype); }
+
+Value Lowerer::reduced_count(DType dtype) {
+  int64_t count = 1;
+  for (size_t dim = 0; dim < piece().sizes.size(); ++dim) {
+    if (has_dim(piece().reduced, dim)) count *= piece().sizes[dim];
+  }
+  return number(count, dtype);
+}
+
+Value Lowerer::random(DType dtype, int draw) {
+  const auto stream = std::ranges::find(args_, ArgKind::RandomStream, &Arg::kind);
+  const Value key = operand(static_cast<int>(stream - args_.begin()), DType::Long);
+  const Value position = index(row_major_strides(piece().sizes));
+  return {piece(),
+          {.prim = Prim::Random,
+           .dtype = dtype,
+           .operands = {position.id(), key.id(), -1},
+           .immediate = draw}};
+}
+
+Value Lowerer::reduce(Prim prim, Value value) {
+  if (piece().reduced != 0) return value.apply(prim, value.dtype());
+  // A sum starts from +0, which turns a lone -0 into +0.
+  return prim == Prim::ReduceSum ? value + 0 : value;
+}
+
+void Lowerer::check(Value condition) {
+  condition.apply(Prim::Check, DType::Bool);
+  piece().can_fail = true;
+}
+
+void Lowerer::store(const View& view, Value value) {
+  access(Prim::Store, view, value.to(view.dtype));
+  const BufferInfo& buffer = trace_.graph.buffers[piece().accesses.back().buffer];
+  if (buffer.is_input || buffer.first_writer != node_index_) piece().overwrites = true;
+}
+
+}  // namespace kiln

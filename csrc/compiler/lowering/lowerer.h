@@ -1,0 +1,97 @@
+// What a lowering works with: one node's arguments, and the pieces that it is turned into.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "compiler/lowering/value.h"
+
+namespace c10 {
+struct IValue;
+}
+
+namespace kiln {
+
+class Trace;
+
+// An operand, perhaps reshaped. It is broadcast to the piece's sizes where it is used.
+struct View {
+  int32_t operand = -1;
+  DType dtype = DType::Undefined;
+  Dims sizes;
+  Dims strides;
+  int64_t extra_bytes = 0;
+
+  explicit operator bool() const { return operand >= 0; }
+  size_t rank() const { return sizes.size(); }
+
+  // With new dimensions of size 1, at the positions that `dims` marks in the result.
+  View unsqueezed(DimMask dims) const;
+  // The first element along `dim`, with that dimension kept at size 1.
+  View first_along(size_t dim) const;
+};
+
+class Lowerer {
+ public:
+  Lowerer(const Trace& trace, int32_t node, std::vector<Group>& pieces);
+
+  const Node& node() const { return node_; }
+  // False once a view did not fit its piece, or a piece was empty: ATen then runs the node.
+  bool succeeded() const { return succeeded_; }
+
+  // Arguments, by their position in the schema. Only what the graph or the plan is keyed on can
+  // be read as a C++ value; scalars stay run-time parameters.
+  bool is_none(int arg) const;
+  View tensor(int arg) const;  // empty unless it is a device tensor
+  std::vector<View> tensors(int arg) const;
+  int64_t integer(int arg) const;
+  Dims integers(int arg) const;
+  bool flag(int arg) const;
+  std::string_view text(int arg) const;
+  // The scalar that selects the algorithm if it is one of the lowering's cases; otherwise NaN.
+  double baked() const;
+  // A new tensor that the node returns (empty if undefined), or else the argument that it writes.
+  View result(int index = 0) const;
+
+  // Starts a piece. Values of earlier pieces must not be used after this.
+  void begin(IntArrayRef sizes, DimMask reduced = 0);
+  void begin_total(IntArrayRef sizes);
+
+  Value load(const View& view);  // in its math dtype
+  Value load(const View& view, DType dtype) { return load(view).to(dtype); }
+  // The element `position` steps along `dim` from view.first_along(dim). Checks the bounds.
+  Value gather(const View& view, size_t dim, Value position);
+  // The sum of each loop's index times its stride.
+  Value index(Dims strides);
+  Value index_along(size_t dim);
+  // A scalar argument or a device tensor, converted to `dtype`; empty for None.
+  Value operand(int arg, DType dtype);
+  Value constant(double number, DType dtype) { return make_constant(piece(), dtype, number); }
+  // A number that follows from sizes, and so must not be baked into the kernel.
+  Value number(int64_t number, DType dtype);
+  Value reduced_count(DType dtype);
+  // Uniform in [0, 1), from the node's random stream and the element's position.
+  Value random(DType dtype, int draw = 0);
+
+  Value reduce(Prim prim, Value value);
+  Value sum(Value value) { return reduce(Prim::ReduceSum, value); }
+  Value mean(Value value) { return sum(value) / reduced_count(value.dtype()); }
+  void check(Value condition);
+  void store(const View& view, Value value);
+
+ private:
+  Group& piece() { return pieces_.back(); }
+  const c10::IValue& value(int arg) const;
+  View view_of(uint32_t operand) const;
+  Value param(const Param& param, DType dtype);
+  Value access(Prim prim, const View& view, Value operand = {});
+
+  const Trace& trace_;
+  int32_t node_index_;
+  const Node& node_;
+  std::span<const Arg> args_;
+  std::vector<Group>& pieces_;
+  bool succeeded_ = true;
+};
+
+}  // namespace kiln

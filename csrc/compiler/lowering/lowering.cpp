@@ -1,0 +1,125 @@
+#include "compiler/lowering/lowering.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <string>
+
+#include "graph/operator.h"
+#include "graph/trace.h"
+
+namespace kiln {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr std::array kExponents{1.0, 2.0, 3.0, -1.0, -2.0, 0.5, -0.5};
+constexpr std::array kNormOrders{1.0, 2.0, kInfinity};
+
+struct BakedArgument {
+  std::string_view name;
+  int arg;
+  std::span<const double> cases;
+};
+
+constexpr std::array kBakedArguments{
+    BakedArgument{"pow", 1, kExponents},
+    BakedArgument{"linalg_vector_norm", 1, kNormOrders},
+};
+
+std::vector<Lowering> collect_lowerings() {
+  std::vector<Lowering> all;
+  for (const auto table : {arithmetic_operators(), activation_operators(), fill_operators()}) {
+    for (const Pointwise& entry : table) {
+      all.push_back({.name = entry.name, .lower = lower_pointwise, .pointwise = &entry});
+    }
+  }
+  for (const Reduction& entry : reduction_operators()) {
+    all.push_back({.name = entry.name, .lower = lower_reduction, .reduction = &entry});
+  }
+  for (const auto table : {normalization_operators(), loss_operators(), indexing_operators()}) {
+    all.insert(all.end(), table.begin(), table.end());
+  }
+  for (const BakedArgument& baked : kBakedArguments) {
+    Lowering& lowering = *std::ranges::find(all, baked.name, &Lowering::name);
+    lowering.baked_arg = baked.arg;
+    lowering.baked_cases = baked.cases;
+  }
+  return all;
+}
+
+std::string join(std::string_view name, std::string_view overload) {
+  return overload.empty() ? std::string(name) : std::string(name) + '.' + std::string(overload);
+}
+
+std::string_view without_suffix(std::string_view text, std::string_view suffix) {
+  return text.ends_with(suffix) ? text.substr(0, text.size() - suffix.size()) : text;
+}
+
+bool is_plain(const Operand& operand) {
+  return !operand.defined() || (is_lowerable(operand.dtype) && !operand.is_conj &&
+                                !operand.is_neg && operand.rank < kMaxMaskedRank);
+}
+
+// The pointwise shape rule checks its own arguments, and takes CPU scalars for tensors.
+bool has_plain_args(const Trace& trace, const Node& node) {
+  return std::ranges::all_of(trace.graph.args_of(node), [&](const Arg& arg) {
+    if (arg.kind == ArgKind::Tensor) return trace.graph.operands[arg.index].defined();
+    return arg.kind == ArgKind::Tensors || arg.kind == ArgKind::Value;
+  });
+}
+
+}  // namespace
+
+int Lowering::baked_case(const c10::IValue& scalar) const {
+  if (!scalar.isDouble() && !scalar.isInt()) return -1;
+  const auto found = std::ranges::find(baked_cases, scalar.toScalar().toDouble());
+  return found == baked_cases.end() ? -1 : static_cast<int>(found - baked_cases.begin());
+}
+
+const Lowering* find_lowering(std::string_view name, std::string_view overload, size_t arg_count) {
+  static const auto* const all = new std::vector<Lowering>(collect_lowerings());
+  const std::string exact = join(name, overload);
+  const std::string_view family = without_suffix(name, "_");
+  const std::string branch = join(family, without_suffix(overload, "_out"));
+  const auto found = std::ranges::find_if(*all, [&](const Lowering& lowering) {
+    if (lowering.pointwise == nullptr) return lowering.name == exact;
+    return (lowering.name == family || lowering.name == branch) &&
+           lowering.pointwise->signature.size() == arg_count;
+  });
+  return found == all->end() ? nullptr : &*found;
+}
+
+bool is_lowerable(DType dtype) {
+  constexpr std::array kDtypes{DType::Float, DType::Long,   DType::Bool, DType::BFloat16,
+                               DType::Half,  DType::Double, DType::Int,  DType::Short,
+                               DType::Char,  DType::Byte};
+  return std::ranges::find(kDtypes, dtype) != kDtypes.end();
+}
+
+Dims dims_argument(const c10::IValue& value) {
+  Dims dims;
+  if (value.isInt()) {
+    dims.push_back(value.toInt());
+  } else if (value.isList()) {
+    for (const c10::IValue& element : value.toListRef()) dims.push_back(element.toInt());
+  }
+  return dims;
+}
+
+bool lower_node(const Trace& trace, int32_t node_index, std::vector<Group>& pieces) {
+  const Node& node = trace.graph.nodes[node_index];
+  const Lowering* lowering = node.op->lowering;
+  if (lowering == nullptr || node.is_order_dependent ||
+      !std::ranges::all_of(trace.graph.operands_of(node), is_plain)) {
+    return false;
+  }
+  if (lowering->pointwise == nullptr && !has_plain_args(trace, node)) return false;
+  Lowerer lowerer(trace, node_index, pieces);
+  if (!lowering->lower(lowerer) || !lowerer.succeeded()) return false;
+  return std::ranges::all_of(pieces, [](Group& piece) {
+    simplify_loops(piece);
+    return fits_loop_nest(piece) && !(piece.can_fail && piece.overwrites);
+  });
+}
+
+}  // namespace kiln

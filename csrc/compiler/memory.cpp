@@ -1,0 +1,130 @@
+#include "compiler/memory.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "graph/operator.h"
+
+namespace kiln {
+namespace {
+
+// A cache line: threads that write neighbouring buffers do not share one.
+constexpr int64_t kAlignment = 64;
+
+// Best fit over the gaps, which are kept in order of address.
+class ArenaLayout {
+ public:
+  int64_t size() const { return size_; }
+
+  int64_t take(int64_t bytes) {
+    auto best = gaps_.end();
+    for (auto gap = gaps_.begin(); gap != gaps_.end(); ++gap) {
+      if (gap->bytes >= bytes && (best == gaps_.end() || gap->bytes < best->bytes)) best = gap;
+    }
+    if (best == gaps_.end()) {
+      if (gaps_.empty() || gaps_.back().end() != size_) gaps_.push_back({size_, 0});
+      best = gaps_.end() - 1;
+      best->bytes = bytes;
+      size_ = best->end();
+    }
+    const int64_t offset = best->offset;
+    *best = {offset + bytes, best->bytes - bytes};
+    if (best->bytes == 0) gaps_.erase(best);
+    return offset;
+  }
+
+  void give_back(int64_t offset, int64_t bytes) {
+    auto gap =
+        gaps_.insert(std::ranges::lower_bound(gaps_, offset, {}, &Gap::offset), {offset, bytes});
+    join_with_next(gap);
+    if (gap != gaps_.begin()) join_with_next(gap - 1);
+  }
+
+ private:
+  struct Gap {
+    int64_t offset;
+    int64_t bytes;
+    int64_t end() const { return offset + bytes; }
+  };
+
+  void join_with_next(std::vector<Gap>::iterator gap) {
+    const auto next = gap + 1;
+    if (next == gaps_.end() || gap->end() != next->offset) return;
+    gap->bytes += next->bytes;
+    gaps_.erase(next);
+  }
+
+  std::vector<Gap> gaps_;
+  int64_t size_ = 0;
+};
+
+// Calls visit(buffer, is_allocated_by_aten) for each use of a buffer.
+template <typename Visit>
+void for_each_buffer(const Graph& graph, const Step& step, const Visit& visit) {
+  if (step.kernel) {
+    for (const Address& address : step.addresses) {
+      if (address.buffer >= 0) visit(address.buffer, false);
+    }
+    return;
+  }
+  const Node& node = graph.nodes[step.nodes.front()];
+  for (uint32_t index = node.first_operand; index < node.end_operand; ++index) {
+    const Operand& operand = graph.operands[index];
+    if (operand.defined()) {
+      visit(operand.buffer, index >= node.first_result && node.op->out_variant == nullptr);
+    }
+  }
+}
+
+void find_lifetimes(const Graph& graph, const std::vector<bool>& kept, Plan& plan) {
+  for (int32_t index = 0; std::cmp_less(index, plan.steps.size()); ++index) {
+    for_each_buffer(graph, plan.steps[index], [&](int32_t buffer, bool is_allocated_by_aten) {
+      Placement& placement = plan.placements[buffer];
+      placement.last_step = index;
+      if (placement.place != Place::None) return;
+      placement.first_step = index;
+      if (graph.buffers[buffer].is_input) {
+        placement.place = Place::Input;
+      } else if (is_allocated_by_aten) {
+        placement.place = Place::Adopted;
+      } else {
+        placement.place = kept[buffer] ? Place::Kept : Place::Arena;
+      }
+    });
+  }
+}
+
+}  // namespace
+
+void plan_memory(const Graph& graph, const std::vector<bool>& kept, Plan& plan) {
+  plan.placements.assign(graph.buffers.size(), {});
+  find_lifetimes(graph, kept, plan);
+
+  const auto padded = [&](int32_t buffer) {
+    return round_up(std::max<int64_t>(graph.buffers[buffer].bytes, 1), kAlignment);
+  };
+  ArenaLayout arena;
+  std::vector<bool> is_live(graph.buffers.size());
+  for (int32_t index = 0; std::cmp_less(index, plan.steps.size()); ++index) {
+    Step& step = plan.steps[index];
+    for_each_buffer(graph, step, [&](int32_t buffer, bool) {
+      if (is_live[buffer]) return;
+      is_live[buffer] = true;
+      Placement& placement = plan.placements[buffer];
+      if (placement.place == Place::Arena) placement.arena_offset = arena.take(padded(buffer));
+    });
+    for_each_buffer(graph, step, [&](int32_t buffer, bool) {
+      const Placement& placement = plan.placements[buffer];
+      if (placement.last_step != index || !is_live[buffer]) return;
+      is_live[buffer] = false;
+      if (placement.place == Place::Arena) {
+        arena.give_back(placement.arena_offset, padded(buffer));
+      } else {
+        step.released.push_back(buffer);
+      }
+    });
+  }
+  plan.arena_bytes = arena.size();
+}
+
+}  // namespace kiln

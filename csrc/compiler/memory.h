@@ -1,0 +1,12 @@
+// Gives every buffer of a plan its place. Temporaries share an arena by their lifetimes.
+#pragma once
+
+#include <vector>
+
+#include "compiler/plan.h"
+
+namespace kiln {
+
+void plan_memory(const Graph& graph, const std::vector<bool>& kept, Plan& plan);
+
+}  // namespace kiln

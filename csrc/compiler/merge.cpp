@@ -1,0 +1,248 @@
+#include "compiler/merge.h"
+
+#include <algorithm>
+#include <bit>
+#include <optional>
+#include <utility>
+
+namespace kiln {
+namespace {
+
+// Past these, registers run out and compile time grows faster than fusion pays.
+constexpr size_t kMaxAccesses = 32;
+constexpr size_t kMaxInstrs = 192;
+
+// How a dimension of the merged loops steps through one group: `factor` steps of its `dim`.
+struct Part {
+  int dim = -1;  // none: the group does not vary along it
+  int64_t factor = 0;
+};
+using Parts = c10::SmallVector<Part, 6>;
+
+// Loops that refine both groups'. Outermost first.
+struct Alignment {
+  Dims sizes;
+  DimMask reduced = 0;
+  Parts early;
+  Parts late;
+};
+
+Dims restride(const Access& access, const Parts& parts) {
+  Dims strides;
+  for (const Part& part : parts) {
+    strides.push_back(part.dim < 0 ? 0 : access.strides[part.dim] * part.factor);
+  }
+  return strides;
+}
+
+// Walks the dimensions that an access moves along, from its smallest stride up.
+class Walk {
+ public:
+  Walk(const Group& group, const Access& link) : group_(group), link_(link) {
+    for (int dim = 0; std::cmp_less(dim, group.sizes.size()); ++dim) {
+      if (link.strides[dim] == 0) {
+        unvisited_ |= dim_bit(dim);
+      } else {
+        dims_.push_back(dim);
+      }
+    }
+    std::ranges::sort(dims_, std::greater<>(), [&](int dim) { return link.strides[dim]; });
+  }
+
+  bool done() const { return dims_.empty(); }
+  DimMask unvisited() const { return unvisited_; }
+  Part part() const { return {dims_.back(), factor_}; }
+  int64_t stride() const { return link_.strides[dims_.back()] * factor_; }
+  int64_t remaining() const { return group_.sizes[dims_.back()] / factor_; }
+
+  void advance(int64_t size) {
+    factor_ *= size;
+    if (remaining() > 1) return;
+    dims_.pop_back();
+    factor_ = 1;
+  }
+
+ private:
+  const Group& group_;
+  const Access& link_;
+  c10::SmallVector<int, 6> dims_;
+  DimMask unvisited_ = 0;
+  int64_t factor_ = 1;
+};
+
+DimMask reduced_parts(const Group& group, const Parts& parts) {
+  DimMask mask = 0;
+  for (size_t dim = 0; dim < parts.size(); ++dim) {
+    if (parts[dim].dim >= 0 && has_dim(group.reduced, parts[dim].dim)) mask |= dim_bit(dim);
+  }
+  return mask;
+}
+
+// The two links see the same elements, which pairs up the dimensions that they move along. Only
+// strides decide, so sizes that are equal by accident do not. The links may stand still along a
+// group's reduced dimensions if the other group has none: that one then runs once for each row.
+std::optional<Alignment> align(const Group& early, const Access& early_link, const Group& late,
+                               const Access& late_link) {
+  Walk first(early, early_link);
+  Walk second(late, late_link);
+  const auto fits_once_per_row = [](const Walk& rows, const Group& of_rows, const Walk& other,
+                                    const Group& of_other) {
+    return rows.unvisited() == 0 ||
+           (rows.unvisited() == of_rows.reduced && other.unvisited() == 0 && of_other.reduced == 0);
+  };
+  if (!fits_once_per_row(first, early, second, late) ||
+      !fits_once_per_row(second, late, first, early)) {
+    return std::nullopt;
+  }
+
+  Alignment loops;
+  const auto add_outermost = [&](int64_t size, Part in_early, Part in_late) {
+    loops.sizes.insert(loops.sizes.begin(), size);
+    loops.early.insert(loops.early.begin(), in_early);
+    loops.late.insert(loops.late.begin(), in_late);
+  };
+  for (int dim = kMaxMaskedRank; (first.unvisited() | second.unvisited()) != 0 && dim-- > 0;) {
+    if (has_dim(first.unvisited(), dim)) add_outermost(early.sizes[dim], {dim, 1}, {});
+    if (has_dim(second.unvisited(), dim)) add_outermost(late.sizes[dim], {}, {dim, 1});
+  }
+  while (!first.done() && !second.done()) {
+    const int64_t size = std::min(first.remaining(), second.remaining());
+    if (first.stride() != second.stride() || first.remaining() % size != 0 ||
+        second.remaining() % size != 0) {
+      return std::nullopt;
+    }
+    add_outermost(size, first.part(), second.part());
+    first.advance(size);
+    second.advance(size);
+  }
+  if (!first.done() || !second.done()) return std::nullopt;
+
+  const DimMask early_reduced = reduced_parts(early, loops.early);
+  const DimMask late_reduced = reduced_parts(late, loops.late);
+  if (early_reduced != 0 && late_reduced != 0 && early_reduced != late_reduced) return std::nullopt;
+  loops.reduced = early_reduced | late_reduced;
+  if (std::popcount(loops.reduced) > 2) return std::nullopt;
+  // A second pass would keep threads from sharing the first.
+  if (early.is_total && early.reduced != 0 && !late.sizes.empty()) return std::nullopt;
+  return loops;
+}
+
+bool conflict(const Access& left, const Access& right) {
+  return left.buffer >= 0 && left.buffer == right.buffer &&
+         (left.prim == Prim::Store || right.prim == Prim::Store);
+}
+
+}  // namespace
+
+bool Merger::start_together(const Access& left, const Access& right) const {
+  return left.buffer >= 0 && left.buffer == right.buffer && left.dtype == right.dtype &&
+         left.prim != Prim::Gather && right.prim != Prim::Gather &&
+         byte_offsets_[left.operand] + left.extra_bytes ==
+             byte_offsets_[right.operand] + right.extra_bytes;
+}
+
+void Merger::rely_on(const Access& left, const Access& right) {
+  if (graph_.operands[left.operand].is_whole && graph_.operands[right.operand].is_whole) return;
+  guards_.push_back({left.operand, right.operand, right.extra_bytes - left.extra_bytes});
+}
+
+Refusal Merger::merge(Group& early, Group& late) {
+  if (early.accesses.size() + late.accesses.size() > kMaxAccesses ||
+      early.body.size() + late.body.size() > kMaxInstrs) {
+    return Refusal::TooLarge;
+  }
+  if ((early.can_fail || late.can_fail) && (early.overwrites || late.overwrites)) {
+    return Refusal::FailureInPlace;
+  }
+  Refusal refusal = Refusal::Overlap;
+  for (const Access& late_link : late.accesses) {
+    for (const Access& early_link : early.accesses) {
+      if (!start_together(early_link, late_link)) continue;
+      refusal = merge_through(early, late, early_link, late_link);
+      if (refusal == Refusal::None) return refusal;
+    }
+  }
+  return refusal;
+}
+
+Refusal Merger::merge_through(Group& early, Group& late, const Access& early_link,
+                              const Access& late_link) {
+  const std::optional<Alignment> loops = align(early, early_link, late, late_link);
+  if (!loops) return Refusal::Loops;
+
+  const size_t guard_count = guards_.size();
+  for (const Access& second : late.accesses) {
+    for (const Access& first : early.accesses) {
+      if (!conflict(first, second)) continue;
+      if (!start_together(first, second) ||
+          restride(first, loops->early) != restride(second, loops->late)) {
+        guards_.resize(guard_count);
+        return Refusal::Overlap;
+      }
+      rely_on(first, second);
+    }
+  }
+
+  for (Access& access : early.accesses) access.strides = restride(access, loops->early);
+  for (Access& access : late.accesses) access.strides = restride(access, loops->late);
+  early.sizes = loops->sizes;
+  early.reduced = loops->reduced;
+  append(early, late);
+  remove_dead_code(early);
+  simplify_loops(early);
+  return Refusal::None;
+}
+
+// The access among the first of `early` whose value `load` would see: a store before a load.
+const Access* Merger::source_of(const Group& early, size_t access_count, const Access& load) const {
+  const Access* source = nullptr;
+  for (const Access& access : std::span(early.accesses).first(access_count)) {
+    if (!start_together(access, load) || access.strides != load.strides) continue;
+    if (source == nullptr || access.prim == Prim::Store) source = &access;
+  }
+  return source;
+}
+
+void Merger::append(Group& early, Group& late) {
+  const size_t access_count = early.accesses.size();
+  c10::SmallVector<int16_t, 64> renamed;
+  for (Instr instr : late.body) {
+    const auto id = static_cast<int16_t>(early.body.size());
+    if (instr.prim == Prim::Load) {
+      const Access& load = late.accesses[instr.immediate];
+      if (const Access* source = source_of(early, access_count, load)) {
+        const bool is_stored = source->prim == Prim::Store;
+        if (!is_stored) rely_on(*source, load);
+        renamed.push_back(is_stored ? early.body[source->instr].operands[0] : source->instr);
+        continue;
+      }
+    }
+    for (int16_t& operand : instr.operands) {
+      if (operand >= 0) operand = renamed[operand];
+    }
+    if (uses_access(instr.prim)) {
+      early.accesses.push_back(late.accesses[instr.immediate]);
+      early.accesses.back().instr = id;
+      instr.immediate = static_cast<int64_t>(early.accesses.size()) - 1;
+    } else if (instr.prim == Prim::Param) {
+      early.params.push_back(late.params[instr.immediate]);
+      instr.immediate = static_cast<int64_t>(early.params.size()) - 1;
+    }
+    early.body.push_back(instr);
+    renamed.push_back(id);
+  }
+
+  // Conflicting accesses are the same view, so a later store replaces an earlier one.
+  for (const Access& store : late.accesses) {
+    if (store.prim != Prim::Store) continue;
+    for (Access& access : std::span(early.accesses).first(access_count)) {
+      if (access.prim == Prim::Store && access.buffer == store.buffer) access.buffer = -1;
+    }
+  }
+  early.nodes.append(late.nodes);
+  early.is_total |= late.is_total;
+  early.can_fail |= late.can_fail;
+  early.overwrites |= late.overwrites;
+}
+
+}  // namespace kiln

@@ -1,0 +1,55 @@
+#include "compiler/passes.h"
+
+#include <utility>
+
+#include "compiler/fusion.h"
+#include "compiler/liveness.h"
+#include "compiler/loop_nest.h"
+#include "compiler/lowering/lowering.h"
+#include "compiler/memory.h"
+#include "graph/trace.h"
+
+namespace kiln {
+
+Plan make_plan(const Trace& trace, const std::vector<bool>& kept, bool fuse,
+               const KernelSource& kernels) {
+  const Graph& graph = trace.graph;
+  Plan plan;
+
+  // 1. Drop the nodes that nothing needs.
+  const std::vector<bool> live = live_nodes(graph, kept);
+
+  // 2. Lower each node to pieces, and 3. fuse them as they come.
+  Fuser fuser(graph, trace.bindings.byte_offsets, plan.guards);
+  std::vector<Group> pieces;
+  for (int32_t node = 0; std::cmp_less(node, graph.nodes.size()); ++node) {
+    if (!live[node]) continue;
+    pieces.clear();
+    if (fuse && lower_node(trace, node, pieces)) {
+      for (Group& piece : pieces) fuser.add_piece(std::move(piece));
+    } else {
+      fuser.add_call(node);
+    }
+  }
+  std::vector<Work> work = fuser.finish();
+
+  // 4. Keep in registers what no other step reads.
+  remove_dead_stores(graph, kept, work);
+
+  // 5. Choose each group's loops, and find or compile its kernel.
+  plan.steps.reserve(work.size());
+  for (Work& item : work) {
+    Step& step = plan.steps.emplace_back();
+    if (item.group) {
+      step.kernel = kernels(make_loop_nest(std::move(*item.group), step));
+    } else {
+      step.nodes.push_back(item.call);
+    }
+  }
+
+  // 6. Place the buffers.
+  plan_memory(graph, kept, plan);
+  return plan;
+}
+
+}  // namespace kiln

@@ -1,0 +1,29 @@
+#include "compiler/plan.h"
+
+#include <algorithm>
+#include <sstream>
+
+namespace kiln {
+
+bool Plan::accepts(std::span<const int64_t> byte_offsets) const {
+  return std::ranges::all_of(guards, [&](const OffsetGuard& guard) {
+    return byte_offsets[guard.left] - byte_offsets[guard.right] == guard.difference;
+  });
+}
+
+std::string describe(const Graph& graph, const Plan& plan) {
+  std::ostringstream out;
+  out << "plan of " << plan.steps.size() << " steps, arena of " << plan.arena_bytes << " bytes\n";
+  for (const Step& step : plan.steps) {
+    if (step.kernel) {
+      out << "  kernel over " << IntArrayRef(step.geometry.sizes) << ", " << step.addresses.size()
+          << " accesses\n";
+    }
+    for (const int32_t node : step.nodes) {
+      out << (step.kernel ? "    " : "  ATen ") << describe(graph, graph.nodes[node]) << '\n';
+    }
+  }
+  return out.str();
+}
+
+}  // namespace kiln

@@ -1,0 +1,64 @@
+// How to run one graph at one set of sizes: steps in order, and a place for every buffer.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "compiler/group.h"
+#include "compiler/target.h"
+
+namespace kiln {
+
+// Offsets are bindings. A plan that takes two views for the same one records it here.
+struct OffsetGuard {
+  int32_t left = 0;  // operands
+  int32_t right = 0;
+  int64_t difference = 0;
+};
+
+struct Address {
+  int32_t buffer = -1;  // none for an Index, which starts at zero
+  int32_t operand = -1;
+  int64_t extra_bytes = 0;
+};
+
+struct Step {
+  // Without a kernel, there is one node and ATen runs it.
+  c10::SmallVector<int32_t, 4> nodes;
+  std::shared_ptr<const Kernel> kernel;
+  Geometry geometry;
+  std::vector<Address> addresses;
+  std::vector<Param> params;
+  // Buffers outside the arena that no later step uses.
+  c10::SmallVector<int32_t, 2> released;
+};
+
+enum class Place : uint8_t {
+  None,     // never touches memory
+  Input,    // has its memory already
+  Kept,     // allocated before the first step, and outlives the run
+  Adopted,  // takes over the memory that ATen returns
+  Arena,
+};
+
+struct Placement {
+  Place place = Place::None;
+  int64_t arena_offset = 0;
+  int32_t first_step = -1;
+  int32_t last_step = -1;
+};
+
+struct Plan {
+  std::vector<OffsetGuard> guards;
+  std::vector<Step> steps;
+  std::vector<Placement> placements;
+  int64_t arena_bytes = 0;
+
+  bool accepts(std::span<const int64_t> byte_offsets) const;
+};
+
+std::string describe(const Graph& graph, const Plan& plan);
+
+}  // namespace kiln

@@ -1,0 +1,56 @@
+// What the runtime needs from a kind of hardware.
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "compiler/ir.h"
+
+namespace kiln {
+
+// The loops of one launch: any number of batch dimensions, then outer, middle and inner.
+struct Geometry {
+  Dims sizes;
+  // For each dimension, every access's stride: in bytes, or in elements for an Index.
+  std::vector<int64_t> strides;
+};
+
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+
+  // `addresses` has the first element of each access, and `params` the bits of each parameter.
+  // Returns false if a Check failed.
+  virtual bool launch(const Geometry& geometry, std::span<const int64_t> addresses,
+                      std::span<const int64_t> params) const = 0;
+};
+
+struct MemoryUse {
+  int64_t allocated = 0;
+  int64_t peak_allocated = 0;
+  int64_t reserved = 0;  // with the arena, and freed blocks that await reuse
+};
+
+class Target {
+ public:
+  virtual ~Target() = default;
+
+  // The PyTorch device whose ATen kernels can work on this target's memory.
+  virtual c10::Device native_device() const = 0;
+
+  virtual c10::DataPtr allocate(int64_t bytes) = 0;
+  // Memory for a run's temporaries, valid until the next call or release_unused_memory().
+  virtual std::byte* arena(int64_t bytes) = 0;
+  virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+  virtual void release_unused_memory() = 0;
+  virtual MemoryUse memory_use() = 0;
+  virtual void reset_peak_memory() = 0;
+
+  virtual std::shared_ptr<const Kernel> compile(const KernelSpec& spec) = 0;
+};
+
+}  // namespace kiln

@@ -1,0 +1,343 @@
+// The loop nests. No IR pass runs afterwards, so each value is emitted in the outermost loop that
+// it varies in.
+#include "cpu/codegen/codegen.h"
+
+#include <llvm/IR/Module.h>
+#include <llvm/IR/Verifier.h>
+#include <llvm/Support/raw_ostream.h>
+
+#include <cstddef>
+#include <utility>
+
+#include "cpu/codegen/accumulator.h"
+#include "cpu/codegen/primitives.h"
+#include "cpu/kernel_abi.h"
+#include "cpu/machine_code.h"
+#include "cpu/schedule.h"
+
+namespace kiln::cpu {
+namespace {
+
+using llvm::Value;
+
+enum Loop : uint8_t { Outer, Middle, Inner };
+
+class KernelEmitter {
+ public:
+  KernelEmitter(const KernelSpec& spec, Isa isa, llvm::Function& function)
+      : spec_(spec), schedule_(make_schedule(spec)), builder_(function, isa), function_(function) {}
+
+  void emit() {
+    read_arguments();
+    InstrIds all = schedule_.row_effects;
+    for (const Pass& pass : schedule_.passes) {
+      std::ranges::copy(roots_of(spec_, pass), std::back_inserter(all));
+    }
+    compute(all, kUniform);
+    if (spec_.kind == LoopKind::Columns) {
+      emit_columns();
+    } else {
+      loop(Outer, [&] { emit_row(); });
+    }
+    leave();
+    builder_.promote_variables();
+  }
+
+ private:
+  // What is valid at the insertion point. Leaving a loop restores the scope around it.
+  struct Scope {
+    std::vector<Value*> values;
+    std::vector<Value*> starts;  // of each access, at the current turn of the outer loops
+    Value* middle_turn = nullptr;
+    Position at;
+  };
+
+  Value* word(unsigned argument, size_t byte_offset, llvm::Type* type) {
+    Value* address =
+        builder_.CreatePtrAdd(function_.getArg(argument), builder_.getInt64(byte_offset));
+    return builder_.CreateLoad(type, address);
+  }
+  Value* tile_number(size_t field) { return word(0, field, builder_.getInt64Ty()); }
+  Value* tile_pointer(size_t field) { return word(0, field, builder_.getPtrTy()); }
+
+  void read_arguments() {
+    const size_t count = spec_.accesses.size();
+    extents_ = {tile_number(offsetof(Tile, outer)), tile_number(offsetof(Tile, middle)),
+                tile_number(offsetof(Tile, inner))};
+    for (size_t access = 0; access < count; ++access) {
+      scope_.starts.push_back(word(1, access * sizeof(int64_t), builder_.getPtrTy()));
+    }
+    if (schedule_.slot_count > 0) {
+      scratch_ = tile_pointer(offsetof(Tile, scratch));
+      slot_bytes_ = tile_number(offsetof(Tile, slot_bytes));
+      line_bytes_ = tile_number(offsetof(Tile, line_bytes));
+    }
+    scope_.values.resize(spec_.body.size());
+    is_stashed_.resize(spec_.body.size());
+    failed_ = builder_.variable(builder_.type_of(DType::Bool));
+    builder_.CreateStore(llvm::Constant::getNullValue(failed_->getAllocatedType()), failed_);
+  }
+
+  // Read where it is used, so that outer strides hold no register across the inner loop.
+  Value* stride(Loop level, size_t access) {
+    const size_t position = level * spec_.accesses.size() + access;
+    return word(2, position * sizeof(int64_t), builder_.getInt64Ty());
+  }
+
+  Value* failed_lanes() { return builder_.CreateLoad(failed_->getAllocatedType(), failed_); }
+
+  void leave() {
+    builder_.CreateRet(
+        builder_.CreateZExt(builder_.CreateOrReduce(failed_lanes()), builder_.getInt32Ty()));
+  }
+
+  void loop(Loop level, llvm::function_ref<void()> body) {
+    const Scope outside = scope_;
+    builder_.loop(extents_[level], [&](Value* turn) {
+      const bool is_reduced = level == Middle || spec_.kind == LoopKind::Columns;
+      for (size_t access = 0; access < scope_.starts.size(); ++access) {
+        if (is_reduced && !spec_.accesses[access].spans_reduced) continue;
+        scope_.starts[access] = builder_.offset(scope_.starts[access], turn, stride(level, access));
+      }
+      if (level == Middle && spec_.kind != LoopKind::Columns) scope_.middle_turn = turn;
+      body();
+    });
+    scope_ = outside;
+  }
+
+  void inner_loop(const InstrIds& roots, llvm::function_ref<void()> finish) {
+    compute(roots, kPerRow | kAlongReduced);
+    const Scope outside = scope_;
+    builder_.vector_loop(extents_[Inner], [&](const Position& at) {
+      scope_.at = at;
+      compute(roots, kEverywhere);
+      finish();
+      scope_ = outside;
+    });
+  }
+
+  // Emits what `roots` need, as far as it varies only in the `allowed` ways. Stores are left to
+  // store(), which runs after all loads.
+  void compute(const InstrIds& roots, Variation allowed) {
+    const auto is_at_hand = [&](int id) {
+      if (scope_.values[id] == nullptr && is_stashed_[id] && allowed == kEverywhere) {
+        scope_.values[id] = builder_.CreateAlignedLoad(builder_.type_of(spec_.body[id].dtype),
+                                                       stash_address(id), llvm::Align());
+      }
+      return scope_.values[id] != nullptr || is_stashed_[id];
+    };
+    for (const int id : needed_by(spec_, roots, is_at_hand)) {
+      if ((schedule_.variation[id] & ~allowed) != 0 || spec_.body[id].prim == Prim::Store) continue;
+      scope_.values[id] = emit_instr(id);
+    }
+  }
+
+  Line line_of(const Instr& instr) {
+    const InnerStride pattern = spec_.accesses[instr.immediate].inner;
+    return {scope_.starts[instr.immediate],
+            pattern == InnerStride::Other ? stride(Inner, instr.immediate) : nullptr, pattern,
+            instr.dtype};
+  }
+
+  Value* emit_instr(int id) {
+    const Instr& instr = spec_.body[id];
+    if (is_reduction(instr.prim)) {
+      Accumulator column = column_accumulator(id);
+      return column.narrow(column.lanes());
+    }
+    Operands operands{};
+    for (size_t at = 0; at < operands.size() && instr.operands[at] >= 0; ++at) {
+      operands[at] = scope_.values[instr.operands[at]];
+    }
+    switch (instr.prim) {
+      case Prim::Load:
+        return builder_.load(line_of(instr), scope_.at);
+      case Prim::Gather:
+        return emit_gather(instr, operands[0]);
+      case Prim::Index:
+        return emit_index(line_of(instr));
+      case Prim::Param:
+        return builder_.splat(word(3, instr.immediate * sizeof(int64_t),
+                                   builder_.type_of(instr.dtype)->getElementType()));
+      case Prim::Check:
+        return emit_check(operands[0]);
+      default:
+        const int first = instr.operands[0];
+        return emit_primitive(builder_, instr, first < 0 ? instr.dtype : spec_.body[first].dtype,
+                              operands);
+    }
+  }
+
+  Value* emit_gather(const Instr& instr, Value* elements) {
+    Line line = line_of(instr);
+    if ((schedule_.variation[instr.operands[0]] & kAlongInner) != 0) {
+      return builder_.load(line, scope_.at, elements);
+    }
+    line.start = builder_.offset(line.start, builder_.first_lane(elements),
+                                 builder_.getInt64(item_bytes(instr.dtype)));
+    return builder_.load(line, scope_.at);
+  }
+
+  Value* emit_index(const Line& line) {
+    Value* start = builder_.CreatePtrToInt(line.start, builder_.getInt64Ty());
+    if (line.pattern == InnerStride::Broadcast) return builder_.splat(start);
+    Value* steps = builder_.lane_numbers(builder_.getInt64Ty());
+    Value* index = scope_.at.index;
+    if (line.pattern == InnerStride::Other) {
+      steps = builder_.CreateMul(steps, builder_.splat(line.stride));
+      index = builder_.CreateMul(index, line.stride);
+    }
+    return builder_.CreateAdd(builder_.splat(builder_.CreateAdd(start, index)), steps);
+  }
+
+  Value* emit_check(Value* condition) {
+    Value* fails = builder_.CreateNot(condition);
+    if (scope_.at.mask != nullptr) fails = builder_.CreateAnd(fails, scope_.at.mask);
+    builder_.CreateStore(builder_.CreateOr(failed_lanes(), fails), failed_);
+    return condition;
+  }
+
+  void store(const InstrIds& effects) {
+    for (const int id : effects) {
+      const Instr& instr = spec_.body[id];
+      if (instr.prim != Prim::Store) continue;
+      builder_.store(line_of(instr), scope_.at, scope_.values[instr.operands[0]]);
+    }
+  }
+
+  // Scratch lines are padded to whole vectors, so the tail needs no mask here.
+  Value* scratch_address(int slot, DType dtype) {
+    Value* address = builder_.offset(scratch_, builder_.getInt64(slot), slot_bytes_);
+    if (scope_.middle_turn != nullptr) {
+      address = builder_.offset(address, scope_.middle_turn, line_bytes_);
+    }
+    return builder_.offset(address, scope_.at.index, builder_.getInt64(item_bytes(dtype)));
+  }
+
+  Value* stash_address(int id) {
+    return scratch_address(schedule_.slots[id], spec_.body[id].dtype);
+  }
+
+  Accumulator column_accumulator(int id) {
+    const DType wide = Accumulator::wide_dtype(spec_.body[id]);
+    return {builder_, spec_.body[id], scratch_address(schedule_.slots[id], wide),
+            scratch_address(schedule_.slots[id] + 1, wide)};
+  }
+
+  Value* reduced_value(int id) { return scope_.values[spec_.body[id].operands[0]]; }
+
+  void emit_row() {
+    for (const Pass& pass : schedule_.passes) emit_row_pass(pass);
+    compute(schedule_.row_effects, kPerRow);
+    store(schedule_.row_effects);
+  }
+
+  void emit_row_pass(const Pass& pass) {
+    std::vector<Accumulator> accumulators;
+    for (const int id : pass.reductions) {
+      llvm::Type* type = builder_.type_of(Accumulator::wide_dtype(spec_.body[id]));
+      Value* total = builder_.variable(type);
+      accumulators.emplace_back(builder_, spec_.body[id], total, builder_.variable(type)).reset();
+    }
+    const InstrIds roots = roots_of(spec_, pass);
+    const auto sweep = [&] {
+      inner_loop(roots, [&] {
+        for (size_t at = 0; at < accumulators.size(); ++at) {
+          accumulators[at].add(reduced_value(pass.reductions[at]), scope_.at.mask);
+        }
+        for (const int id : pass.stashed) {
+          builder_.CreateAlignedStore(scope_.values[id], stash_address(id), llvm::Align());
+        }
+        store(pass.effects);
+      });
+    };
+    compute(roots, kPerRow);
+    if (spec_.kind == LoopKind::Pointwise) {
+      sweep();
+    } else {
+      loop(Middle, sweep);
+    }
+    for (const int id : pass.stashed) is_stashed_[id] = true;
+
+    if (spec_.kind == LoopKind::Total) exchange_partials(pass, accumulators);
+    for (size_t at = 0; at < accumulators.size(); ++at) {
+      scope_.values[pass.reductions[at]] = accumulators[at].narrow(accumulators[at].across_lanes());
+    }
+  }
+
+  void exchange_partials(const Pass& pass, std::vector<Accumulator>& accumulators) {
+    llvm::Type* word_type = builder_.getInt64Ty();
+    Value* out = tile_pointer(offsetof(Tile, partial_out));
+    builder_.when(builder_.CreateIsNotNull(out), [&] {
+      for (size_t at = 0; at < accumulators.size(); ++at) {
+        builder_.CreateStore(builder_.first_lane(accumulators[at].across_lanes()),
+                             builder_.CreateConstGEP1_64(word_type, out, at));
+      }
+      leave();
+    });
+    Value* partials = tile_pointer(offsetof(Tile, partials));
+    Value* first_lane = builder_.CreateIsNull(builder_.lane_numbers(builder_.getInt32Ty()));
+    builder_.loop(tile_number(offsetof(Tile, partial_count)), [&](Value* chunk) {
+      Value* words = builder_.offset(partials, chunk,
+                                     builder_.getInt64(accumulators.size() * sizeof(int64_t)));
+      for (size_t at = 0; at < accumulators.size(); ++at) {
+        const DType wide = Accumulator::wide_dtype(spec_.body[pass.reductions[at]]);
+        Value* partial = builder_.CreateLoad(builder_.type_of(wide)->getElementType(),
+                                             builder_.CreateConstGEP1_64(word_type, words, at));
+        accumulators[at].add_wide(builder_.splat(partial), first_lane);
+      }
+    });
+  }
+
+  // Each pass streams through whole lines, with one accumulator for each column in scratch memory.
+  void emit_columns() {
+    for (const Pass& pass : schedule_.passes) {
+      if (!pass.reductions.empty()) {
+        inner_loop({}, [&] {
+          for (const int id : pass.reductions) column_accumulator(id).reset();
+        });
+      }
+      const auto finish = [&] {
+        for (const int id : pass.reductions) column_accumulator(id).add(reduced_value(id), nullptr);
+        store(pass.effects);
+      };
+      loop(Outer, [&] { loop(Middle, [&] { inner_loop(roots_of(spec_, pass), finish); }); });
+    }
+    inner_loop(schedule_.row_effects, [&] { store(schedule_.row_effects); });
+  }
+
+  const KernelSpec& spec_;
+  Schedule schedule_;
+  VectorBuilder builder_;
+  llvm::Function& function_;
+  std::array<Value*, 3> extents_{};
+  Value* scratch_ = nullptr;
+  Value* slot_bytes_ = nullptr;
+  Value* line_bytes_ = nullptr;
+  llvm::AllocaInst* failed_ = nullptr;
+  std::vector<bool> is_stashed_;  // by a pass that has been emitted
+  Scope scope_;
+};
+
+}  // namespace
+
+std::string generate_object(const KernelSpec& spec, Isa isa, bool print_ir) {
+  llvm::LLVMContext context;
+  llvm::Module module(kKernelSymbol, context);
+  llvm::Type* pointer = llvm::PointerType::getUnqual(context);
+  auto* type = llvm::FunctionType::get(llvm::Type::getInt32Ty(context),
+                                       {pointer, pointer, pointer, pointer}, false);
+  auto* function =
+      llvm::Function::Create(type, llvm::Function::ExternalLinkage, kKernelSymbol, module);
+  for (llvm::Argument& argument : function->args()) argument.addAttr(llvm::Attribute::NoAlias);
+  KernelEmitter(spec, isa, *function).emit();
+
+  if (print_ir) llvm::errs() << *function;
+  // LLVM's code generator would abort the process on invalid IR.
+  std::string problem;
+  llvm::raw_string_ostream problems(problem);
+  TORCH_INTERNAL_ASSERT(!llvm::verifyFunction(*function, &problems), problem, describe(spec));
+  return compile_to_object(module, isa);
+}
+
+}  // namespace kiln::cpu

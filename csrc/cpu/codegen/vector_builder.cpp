@@ -1,0 +1,180 @@
+#include "cpu/codegen/vector_builder.h"
+
+#include <llvm/IR/Dominators.h>
+#include <llvm/Transforms/Utils/PromoteMemToReg.h>
+
+namespace kiln::cpu {
+namespace {
+
+using llvm::BasicBlock;
+using llvm::Value;
+
+// Views start anywhere.
+const llvm::Align kUnaligned;
+
+}  // namespace
+
+VectorBuilder::VectorBuilder(llvm::Function& function, Isa isa)
+    : IRBuilder(BasicBlock::Create(function.getContext(), "", &function)),
+      function_(function),
+      isa_(isa),
+      lanes_(float_lanes(isa)) {}
+
+llvm::FixedVectorType* VectorBuilder::stored_type(DType dtype) {
+  llvm::Type* element = getIntNTy(8 * item_bytes(dtype));
+  if (dtype == DType::Float) element = getFloatTy();
+  if (dtype == DType::Double) element = getDoubleTy();
+  return llvm::FixedVectorType::get(element, lanes_);
+}
+
+llvm::FixedVectorType* VectorBuilder::type_of(DType dtype) {
+  return dtype == DType::Bool ? llvm::FixedVectorType::get(getInt1Ty(), lanes_)
+                              : stored_type(dtype);
+}
+
+llvm::Constant* VectorBuilder::lane_numbers(llvm::Type* element) {
+  llvm::SmallVector<llvm::Constant*, 16> numbers;
+  for (unsigned lane = 0; lane < lanes_; ++lane) {
+    numbers.push_back(llvm::ConstantInt::get(element, lane));
+  }
+  return llvm::ConstantVector::get(numbers);
+}
+
+Value* VectorBuilder::offset(Value* pointer, Value* steps, Value* stride) {
+  return CreatePtrAdd(pointer, CreateMul(steps, stride));
+}
+
+llvm::AllocaInst* VectorBuilder::variable(llvm::Type* type) {
+  BasicBlock& entry = function_.getEntryBlock();
+  return llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(type);
+}
+
+void VectorBuilder::promote_variables() {
+  llvm::SmallVector<llvm::AllocaInst*> variables;
+  for (llvm::Instruction& instruction : function_.getEntryBlock()) {
+    auto* variable = llvm::dyn_cast<llvm::AllocaInst>(&instruction);
+    if (variable != nullptr && llvm::isAllocaPromotable(variable)) variables.push_back(variable);
+  }
+  llvm::DominatorTree dominators(function_);
+  llvm::PromoteMemToReg(variables, dominators);
+}
+
+void VectorBuilder::when(Value* condition, llvm::function_ref<void()> body) {
+  BasicBlock* inside = BasicBlock::Create(getContext(), "", &function_);
+  BasicBlock* after = BasicBlock::Create(getContext(), "", &function_);
+  CreateCondBr(condition, inside, after);
+  SetInsertPoint(inside);
+  body();
+  if (GetInsertBlock()->getTerminator() == nullptr) CreateBr(after);
+  SetInsertPoint(after);
+}
+
+void VectorBuilder::loop(Value* end, llvm::function_ref<void(Value*)> body, int64_t step) {
+  when(CreateICmpSGT(end, getInt64(0)), [&] {
+    BasicBlock* before = GetInsertBlock();
+    BasicBlock* head = BasicBlock::Create(getContext(), "", &function_);
+    CreateBr(head);
+    SetInsertPoint(head);
+    llvm::PHINode* index = CreatePHI(getInt64Ty(), 2);
+    index->addIncoming(getInt64(0), before);
+    body(index);
+    Value* next = CreateNSWAdd(index, getInt64(step));
+    index->addIncoming(next, GetInsertBlock());
+    BasicBlock* after = BasicBlock::Create(getContext(), "", &function_);
+    CreateCondBr(CreateICmpSLT(next, end), head, after);
+    SetInsertPoint(after);
+  });
+}
+
+void VectorBuilder::vector_loop(Value* end, llvm::function_ref<void(const Position&)> body) {
+  Value* count = CreateAnd(end, lanes_ - 1);
+  Value* whole = CreateSub(end, count);
+  loop(whole, [&](Value* index) { body({index}); }, lanes_);
+  when(CreateIsNotNull(count), [&] {
+    Value* limit = splat(CreateTrunc(count, getInt32Ty()));
+    body({whole, count, CreateICmpSLT(lane_numbers(getInt32Ty()), limit)});
+  });
+}
+
+Value* VectorBuilder::lane_address(const Line& line, const Position& at, Value* lane) {
+  if (line.pattern == InnerStride::Broadcast) return line.start;
+  Value* stride =
+      line.pattern == InnerStride::Unit ? getInt64(item_bytes(line.dtype)) : line.stride;
+  Value* first = offset(line.start, at.index, stride);
+  return lane == nullptr ? first : offset(first, lane, stride);
+}
+
+// Where a masked access is no instruction, LLVM would unroll it into a branch for each lane. A
+// small loop through the stack compiles much faster.
+bool VectorBuilder::moves_whole_vectors(const Line& line, const Position& at) const {
+  return line.pattern == InnerStride::Unit &&
+         (at.mask == nullptr || has_masked_access(isa_, static_cast<int>(item_bytes(line.dtype))));
+}
+
+Value* VectorBuilder::load(const Line& line, const Position& at, Value* elements) {
+  Value* stored = load_stored(line, at, elements);
+  return line.dtype == DType::Bool ? CreateIsNotNull(stored) : stored;
+}
+
+Value* VectorBuilder::load_stored(const Line& line, const Position& at, Value* elements) {
+  llvm::FixedVectorType* type = stored_type(line.dtype);
+  llvm::Type* element = type->getElementType();
+  Value* zeros = llvm::Constant::getNullValue(type);
+  const auto load_lane = [&](Value* lane) {
+    Value* address = lane_address(line, at, lane);
+    if (elements != nullptr) {
+      address = CreateGEP(element, address, CreateExtractElement(elements, lane));
+    }
+    return CreateAlignedLoad(element, address, kUnaligned);
+  };
+
+  if (elements == nullptr && line.pattern == InnerStride::Broadcast) {
+    return splat(load_lane(nullptr));
+  }
+  if (elements == nullptr && moves_whole_vectors(line, at)) {
+    Value* address = lane_address(line, at, nullptr);
+    if (at.mask != nullptr) return CreateMaskedLoad(type, address, kUnaligned, at.mask, zeros);
+    return CreateAlignedLoad(type, address, kUnaligned);
+  }
+  if (at.mask == nullptr) {
+    Value* vector = zeros;
+    for (unsigned lane = 0; lane < lanes_; ++lane) {
+      vector = CreateInsertElement(vector, load_lane(getInt64(lane)), lane);
+    }
+    return vector;
+  }
+  Value* staging = variable(type);
+  CreateStore(zeros, staging);
+  loop(at.count,
+       [&](Value* lane) { CreateStore(load_lane(lane), CreateGEP(element, staging, lane)); });
+  return CreateLoad(type, staging);
+}
+
+void VectorBuilder::store(const Line& line, const Position& at, Value* value) {
+  llvm::FixedVectorType* type = stored_type(line.dtype);
+  llvm::Type* element = type->getElementType();
+  if (line.dtype == DType::Bool) value = CreateZExt(value, type);
+  const auto store_lane = [&](Value* lane, Value* scalar) {
+    CreateAlignedStore(scalar, lane_address(line, at, lane), kUnaligned);
+  };
+
+  if (line.pattern == InnerStride::Broadcast) {
+    store_lane(nullptr, first_lane(value));
+  } else if (moves_whole_vectors(line, at) && at.mask != nullptr) {
+    CreateMaskedStore(value, lane_address(line, at, nullptr), kUnaligned, at.mask);
+  } else if (moves_whole_vectors(line, at)) {
+    store_lane(nullptr, value);
+  } else if (at.mask == nullptr) {
+    for (unsigned lane = 0; lane < lanes_; ++lane) {
+      store_lane(getInt64(lane), CreateExtractElement(value, lane));
+    }
+  } else {
+    Value* staging = variable(type);
+    CreateStore(value, staging);
+    loop(at.count, [&](Value* lane) {
+      store_lane(lane, CreateLoad(element, CreateGEP(element, staging, lane)));
+    });
+  }
+}
+
+}  // namespace kiln::cpu

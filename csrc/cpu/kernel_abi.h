@@ -1,0 +1,35 @@
+// The agreement between the launcher and generated code.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kiln::cpu {
+
+// The part of the three loops that one call runs.
+struct Tile {
+  int64_t outer = 1;
+  int64_t middle = 1;
+  int64_t inner = 1;
+
+  // The calling thread's own memory, in slots that hold a line for each turn of the middle loop.
+  std::byte* scratch = nullptr;
+  int64_t slot_bytes = 0;
+  int64_t line_bytes = 0;
+
+  // A total reduction that threads share. With `partial_out`, a call leaves one word for each
+  // reduction there and stops. The last call folds in `partials` and stores the results.
+  int64_t* partial_out = nullptr;
+  const int64_t* partials = nullptr;
+  int64_t partial_count = 0;
+};
+
+// `strides` has the outer, middle and inner loop's stride for every access, loop by loop.
+// Returns nonzero if a check failed.
+using KernelEntry = int32_t (*)(const Tile* tile, const int64_t* addresses, const int64_t* strides,
+                                const int64_t* params);
+
+inline constexpr const char* kKernelSymbol = "kiln_kernel";
+inline constexpr int64_t kMaxLanes = 16;
+
+}  // namespace kiln::cpu

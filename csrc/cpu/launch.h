@@ -1,0 +1,30 @@
+// Runs a generated kernel over its whole geometry, on PyTorch's threads.
+#pragma once
+
+#include <string_view>
+
+#include "compiler/target.h"
+#include "cpu/kernel_abi.h"
+#include "cpu/machine_code.h"
+
+namespace kiln::cpu {
+
+class CpuKernel final : public Kernel {
+ public:
+  CpuKernel(const KernelSpec& spec, std::string_view object);
+
+  bool launch(const Geometry& geometry, std::span<const int64_t> addresses,
+              std::span<const int64_t> params) const override;
+
+ private:
+  class Launch;
+
+  LoadedCode code_;
+  KernelEntry entry_;
+  LoopKind kind_;
+  int64_t instr_count_;
+  int64_t reduction_count_;
+  int64_t slot_count_;
+};
+
+}  // namespace kiln::cpu

@@ -1,0 +1,139 @@
+#include "cpu/memory_pool.h"
+
+#include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+
+namespace kiln::cpu {
+namespace {
+
+// A block starts with its size, and its data follows at this alignment.
+constexpr int64_t kHeaderBytes = 64;
+// malloc keeps the pages of smaller blocks by itself.
+constexpr int64_t kSmallestCached = int64_t{64} << 10;
+constexpr int64_t kCacheSlack = int64_t{32} << 20;
+
+// Eight sizes for each doubling, so that a tensor which grows a little finds its old block.
+int64_t size_class(int64_t bytes) {
+  return round_up(bytes, static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)) / 8));
+}
+
+int64_t& size_of(void* block) { return *static_cast<int64_t*>(block); }
+
+std::byte* map_pages(int64_t bytes) {
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) return nullptr;
+  madvise(pages, bytes, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(pages);
+}
+
+}  // namespace
+
+MemoryPool& MemoryPool::instance() {
+  static auto* const pool = new MemoryPool;
+  return *pool;
+}
+
+MemoryPool::MemoryPool() {
+  const auto unlock = [] { instance().mutex_.unlock(); };
+  pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+}
+
+c10::DataPtr MemoryPool::allocate(int64_t bytes) {
+  const int64_t size = size_class(bytes + kHeaderBytes);
+  const std::scoped_lock lock(mutex_);
+  std::byte* block =
+      size < kSmallestCached ? static_cast<std::byte*>(c10::alloc_cpu(size)) : take_cached(size);
+  const int64_t peak = std::max(peak_bytes_, allocated_bytes_ + size);
+  if (block == nullptr) {
+    // The cache never lifts the total far above what has been in use at once.
+    trim_cache(peak + peak / 8 + kCacheSlack - allocated_bytes_ - size);
+    block = map_or_throw(size);
+  }
+  size_of(block) = size;
+  allocated_bytes_ += size;
+  peak_bytes_ = peak;
+  return {block + kHeaderBytes, block, give_back, c10::DeviceType::CPU};
+}
+
+void MemoryPool::give_back(void* block) {
+  MemoryPool& pool = instance();
+  const int64_t size = size_of(block);
+  const std::scoped_lock lock(pool.mutex_);
+  pool.allocated_bytes_ -= size;
+  if (size < kSmallestCached) {
+    c10::free_cpu(block);
+    return;
+  }
+  pool.cache_[size].push_back({static_cast<std::byte*>(block), pool.clock_++});
+  pool.cached_bytes_ += size;
+}
+
+std::byte* MemoryPool::take_cached(int64_t bytes) {
+  const auto found = cache_.find(bytes);
+  if (found == cache_.end() || found->second.empty()) return nullptr;
+  std::byte* block = found->second.back().block;
+  found->second.pop_back();
+  cached_bytes_ -= bytes;
+  return block;
+}
+
+void MemoryPool::trim_cache(int64_t limit) {
+  while (cached_bytes_ > limit) {
+    const auto oldest = std::ranges::min_element(cache_, {}, [&](const auto& entry) {
+      return entry.second.empty() ? clock_ : entry.second.front().age;
+    });
+    munmap(oldest->second.front().block, oldest->first);
+    oldest->second.pop_front();
+    cached_bytes_ -= oldest->first;
+  }
+}
+
+std::byte* MemoryPool::map_or_throw(int64_t bytes) {
+  std::byte* pages = map_pages(bytes);
+  if (pages == nullptr) {
+    trim_cache(0);
+    pages = map_pages(bytes);
+  }
+  TORCH_CHECK_WITH(OutOfMemoryError, pages != nullptr, "kiln: cannot allocate ", bytes, " bytes");
+  return pages;
+}
+
+std::byte* MemoryPool::arena(int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (bytes > arena_bytes_) {
+    release_arena();
+    // Pages cost nothing until they are touched, and the next plan may be a little larger.
+    const int64_t size = size_class(std::max(bytes + bytes / 4, kCacheSlack));
+    arena_ = map_or_throw(size);
+    arena_bytes_ = size;
+  }
+  return arena_;
+}
+
+void MemoryPool::release_arena() {
+  if (arena_ != nullptr) munmap(arena_, arena_bytes_);
+  arena_ = nullptr;
+  arena_bytes_ = 0;
+}
+
+void MemoryPool::release_unused() {
+  const std::scoped_lock lock(mutex_);
+  trim_cache(0);
+  release_arena();
+}
+
+MemoryUse MemoryPool::use() {
+  const std::scoped_lock lock(mutex_);
+  return {allocated_bytes_, peak_bytes_, allocated_bytes_ + cached_bytes_ + arena_bytes_};
+}
+
+void MemoryPool::reset_peak() {
+  const std::scoped_lock lock(mutex_);
+  peak_bytes_ = allocated_bytes_;
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,50 @@
+// Host memory that is kept for reuse: the first touch of a fresh page costs more than a kernel.
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "compiler/target.h"
+
+namespace kiln::cpu {
+
+class MemoryPool {
+ public:
+  // Never destroyed, since blocks come back until the process ends.
+  static MemoryPool& instance();
+
+  c10::DataPtr allocate(int64_t bytes);
+  std::byte* arena(int64_t bytes);
+  void release_unused();
+  MemoryUse use();
+  void reset_peak();
+
+ private:
+  struct Cached {
+    std::byte* block;
+    int64_t age;
+  };
+
+  MemoryPool();
+  static void give_back(void* block);
+  std::byte* take_cached(int64_t bytes);
+  void trim_cache(int64_t limit);
+  std::byte* map_or_throw(int64_t bytes);
+  void release_arena();
+
+  std::mutex mutex_;
+  std::map<int64_t, std::deque<Cached>> cache_;  // by size, oldest first
+  int64_t clock_ = 0;
+  int64_t cached_bytes_ = 0;
+  int64_t allocated_bytes_ = 0;
+  int64_t peak_bytes_ = 0;
+  std::byte* arena_ = nullptr;
+  int64_t arena_bytes_ = 0;
+};
+
+}  // namespace kiln::cpu

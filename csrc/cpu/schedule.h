@@ -1,0 +1,61 @@
+// Decides in which loop, and in which pass over a row, each instruction of a kernel runs.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "compiler/ir.h"
+
+namespace kiln::cpu {
+
+// The loops that a value changes along. It is computed outside the others.
+using Variation = uint8_t;
+inline constexpr Variation kUniform = 0;
+inline constexpr Variation kPerRow = 1;
+inline constexpr Variation kAlongReduced = 2;
+inline constexpr Variation kAlongInner = 4;
+inline constexpr Variation kEverywhere = kPerRow | kAlongReduced | kAlongInner;
+
+using InstrIds = std::vector<int>;
+
+// One sweep over the reduced loops.
+struct Pass {
+  InstrIds reductions;
+  InstrIds stashed;  // costly values that a later pass reads back from scratch memory
+  // Stores and checks. Only the last pass has them, so that every load sees the old contents.
+  InstrIds effects;
+};
+
+struct Schedule {
+  std::vector<Variation> variation;
+  std::vector<Pass> passes;
+  InstrIds row_effects;  // run once for each row, after the passes
+  // The scratch slot of a stashed value, or the first of a column reduction's two.
+  std::vector<int> slots;
+  int slot_count = 0;
+};
+
+Schedule make_schedule(const KernelSpec& spec);
+
+// The instructions that `roots` need, roots included and in order. Those that `is_known` accepts
+// are left out with all that only they need; a reduction's operand belongs to an earlier pass.
+template <typename IsKnown>
+InstrIds needed_by(const KernelSpec& spec, const InstrIds& roots, const IsKnown& is_known) {
+  std::vector<bool> is_needed(spec.body.size());
+  for (const int root : roots) is_needed[root] = true;
+  InstrIds needed;
+  for (int id = static_cast<int>(spec.body.size()); id-- > 0;) {
+    if (!is_needed[id] || is_known(id)) continue;
+    needed.insert(needed.begin(), id);
+    if (is_reduction(spec.body[id].prim)) continue;
+    for (const int operand : spec.body[id].operands) {
+      if (operand >= 0) is_needed[operand] = true;
+    }
+  }
+  return needed;
+}
+
+// What a pass computes: its effects, and the operands of its reductions.
+InstrIds roots_of(const KernelSpec& spec, const Pass& pass);
+
+}  // namespace kiln::cpu

@@ -1,0 +1,116 @@
+// The device's guard, hooks and allocator.
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "device/device.h"
+#include "record/generator.h"
+#include "record/tensor.h"
+#include "runtime/context.h"
+
+namespace kiln {
+namespace {
+
+// One device with one stream. Work is ordered by the trace, so events have nothing to do but cut.
+class Guard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  c10::DeviceType type() const override { return kKiln; }
+  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  c10::Device getDevice() const override { return kiln_device(); }
+  void setDevice(c10::Device device) const override {
+    TORCH_CHECK(device.index() <= 0, "kiln: there is one device, kiln:0, and no ", device);
+  }
+  void uncheckedSetDevice(c10::Device /*device*/) const noexcept override {}
+  c10::Device exchangeDevice(c10::Device device) const override {
+    setDevice(device);
+    return kiln_device();
+  }
+
+  c10::Stream getStream(c10::Device /*device*/) const override { return stream(); }
+  c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream(); }
+  c10::Stream getNewStream(c10::Device /*device*/, int /*priority*/) const override {
+    return stream();
+  }
+  c10::Stream exchangeStream(c10::Stream /*stream*/) const override { return stream(); }
+  bool queryStream(const c10::Stream& /*stream*/) const override { return finish(); }
+  void synchronizeStream(const c10::Stream& /*stream*/) const override { finish(); }
+  void synchronizeDevice(c10::DeviceIndex /*index*/) const override { finish(); }
+
+  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
+              c10::EventFlag /*flag*/) const override {}
+  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  bool queryEvent(void* /*event*/) const override { return finish(); }
+  void synchronizeEvent(void* /*event*/) const override { finish(); }
+
+ private:
+  static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, kiln_device()); }
+  static bool finish() {
+    Context::instance().sync();
+    return true;
+  }
+};
+
+class Hooks final : public at::PrivateUse1HooksInterface {
+ public:
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
+  c10::DeviceIndex deviceCount() const override { return 1; }
+  c10::DeviceIndex getCurrentDevice() const override { return 0; }
+  c10::Device getDeviceFromPtr(void* /*data*/) const override { return kiln_device(); }
+  // The device reads ordinary host memory as fast as any.
+  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override {
+    return default_generator();
+  }
+  at::Generator getNewGenerator(c10::DeviceIndex /*index*/) const override {
+    return new_generator();
+  }
+
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    resize_storage(storage, bytes);
+  }
+};
+
+class Allocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override { return allocate_buffer(bytes); }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    bytes_at(to, count).copy_(bytes_at(from, count));
+  }
+
+  bool initialized() override { return true; }
+  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
+  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
+  void resetPeakStats(c10::DeviceIndex /*index*/) override {
+    Context::instance().target().reset_peak_memory();
+  }
+
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    // With the lock, no run is using the arena.
+    const Context::Lock lock = Context::instance().lock();
+    Context::instance().target().release_unused_memory();
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*index*/) override {
+    constexpr auto kAll = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    const MemoryUse use = Context::instance().target().memory_use();
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[kAll] = {.current = use.allocated, .peak = use.peak_allocated};
+    stats.reserved_bytes[kAll] = {.current = use.reserved};
+    return stats;
+  }
+};
+
+}  // namespace
+
+// PyTorch keeps these pointers until the process ends.
+void register_backend() {
+  c10::impl::registerDeviceGuard(kKiln, new Guard);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  c10::SetAllocator(kKiln, new Allocator);
+}
+
+}  // namespace kiln

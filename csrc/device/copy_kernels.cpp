@@ -1,0 +1,65 @@
+#include "device/kernels.h"
+#include "record/recorder.h"
+#include "record/transfer.h"
+#include "runtime/metrics.h"
+#include "runtime/native.h"
+
+namespace kiln {
+namespace {
+
+using at::Tensor;
+
+Timing& download_time() {
+  static Timing& time = timing("TransferFromDeviceTime");
+  return time;
+}
+
+void record_copy(const Tensor& destination, const Tensor& source) {
+  static const auto* const signature =
+      new Signature(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""));
+  torch::jit::Stack stack{destination, source, false};
+  record(*signature, stack);
+}
+
+void download(const Tensor& destination, const Tensor& source) {
+  static Counter& cause = counter("aten::copy_");
+  const Tensor native = borrow(source, &cause);
+  const Stopwatch stopwatch(download_time());
+  const NativeScope scope;
+  destination.copy_(native);
+}
+
+Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
+  if (self.is_same(source) || self.is_meta()) return self;
+  if (!is_kiln(self)) {
+    download(self, source);
+  } else if (is_kiln(source)) {
+    record_copy(self, source);
+  } else if (!upload_into_unused(self, source)) {
+    // The write keeps its place among the pending uses, but the source may change before the cut.
+    record_copy(self, source.is_cpu() && source.dim() == 0 ? source : upload(source));
+  }
+  return self;
+}
+
+Tensor copy_from(const Tensor& source, const Tensor& destination, bool non_blocking) {
+  Tensor self = destination;
+  return copy(self, source, non_blocking);
+}
+
+at::Scalar read_scalar(const Tensor& self) {
+  static Counter& cause = counter("aten::_local_scalar_dense");
+  const Tensor native = borrow(self, &cause);
+  const Stopwatch stopwatch(download_time());
+  return number_in(native);
+}
+
+}  // namespace
+
+void register_copy_kernels(torch::Library& library) {
+  library.impl("copy_", TORCH_FN(copy));
+  library.impl("_copy_from", TORCH_FN(copy_from));
+  library.impl("_local_scalar_dense", TORCH_FN(read_scalar));
+}
+
+}  // namespace kiln

@@ -1,0 +1,24 @@
+#include "device/device.h"
+
+#include <c10/core/DeviceType.h>
+#include <c10/util/Exception.h>
+
+#include "runtime/context.h"
+
+namespace kiln {
+
+void register_device() {
+  [[maybe_unused]] static const bool registered = [] {
+    TORCH_CHECK(!c10::is_privateuse1_backend_registered(),
+                "kiln: PyTorch has room for one device from outside, and '",
+                c10::get_privateuse1_backend(), "' has taken it");
+    Context::instance();
+    c10::register_privateuse1_backend("kiln");
+    register_backend();
+    register_operators();
+    prepare_autograd();
+    return true;
+  }();
+}
+
+}  // namespace kiln

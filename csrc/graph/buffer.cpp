@@ -1,0 +1,80 @@
+#include "graph/buffer.h"
+
+#include <c10/util/Exception.h>
+
+#include <vector>
+
+namespace kiln {
+namespace {
+
+// No process can map an address with this bit, so a stray read faults instead of misreading.
+constexpr uint64_t kAddressTag = uint64_t{1} << 62;
+constexpr size_t kMaxBuffers = kAddressTag >> Buffer::kAddressBits;
+
+struct LiveBuffers {
+  std::mutex mutex;
+  std::vector<Buffer*> by_id;
+  std::vector<uint32_t> free_ids;
+};
+
+// Never destroyed: tensors may outlive static destructors.
+LiveBuffers& live_buffers() {
+  static auto* const buffers = new LiveBuffers;
+  return *buffers;
+}
+
+uint32_t enroll(Buffer* buffer, int64_t bytes) {
+  TORCH_CHECK_WITH(OutOfMemoryError, bytes >= 0 && bytes < Buffer::kMaxBytes, "kiln: a tensor of ",
+                   static_cast<uint64_t>(bytes), " bytes is past the device's limit of ",
+                   Buffer::kMaxBytes >> 30, " GiB");
+  LiveBuffers& live = live_buffers();
+  const std::scoped_lock lock(live.mutex);
+  if (live.free_ids.empty()) {
+    TORCH_CHECK_WITH(OutOfMemoryError, live.by_id.size() < kMaxBuffers, "kiln: more than ",
+                     kMaxBuffers, " storages are alive");
+    live.by_id.push_back(buffer);
+    return static_cast<uint32_t>(live.by_id.size() - 1);
+  }
+  const uint32_t id = live.free_ids.back();
+  live.free_ids.pop_back();
+  live.by_id[id] = buffer;
+  return id;
+}
+
+}  // namespace
+
+Buffer::Buffer(int64_t bytes) : bytes_(bytes), id_(enroll(this, bytes)) {}
+
+Buffer::~Buffer() {
+  LiveBuffers& live = live_buffers();
+  const std::scoped_lock lock(live.mutex);
+  live.by_id[id_] = nullptr;
+  live.free_ids.push_back(id_);
+}
+
+void* Buffer::address() const {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address is a name, never dereferenced
+  return reinterpret_cast<void*>(kAddressTag | (uint64_t{id_} << kAddressBits));
+}
+
+std::pair<Buffer*, int64_t> Buffer::at_address(const void* address) {
+  const uint64_t bits = reinterpret_cast<uintptr_t>(address) ^ kAddressTag;
+  const uint64_t id = bits >> kAddressBits;
+  LiveBuffers& live = live_buffers();
+  const std::scoped_lock lock(live.mutex);
+  return {id < live.by_id.size() ? live.by_id[id] : nullptr, bits % kMaxBytes};
+}
+
+std::mutex& Buffer::address_mutex() { return live_buffers().mutex; }
+
+void Buffer::mark_unreachable() {
+  reachable_.store(false, std::memory_order_relaxed);
+  if (is_pending_input.load(std::memory_order_relaxed)) pinned_bytes() += bytes_;
+}
+
+std::atomic<int64_t>& Buffer::pinned_bytes() {
+  static std::atomic<int64_t> bytes{0};
+  return bytes;
+}
+
+}  // namespace kiln

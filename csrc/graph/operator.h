@@ -1,0 +1,25 @@
+// What the compiler and the executor know about one PyTorch operator.
+#pragma once
+
+#include <string>
+
+namespace c10 {
+class OperatorHandle;
+}
+
+namespace kiln {
+
+class Counter;
+struct Lowering;
+
+// Made when the device is registered and never freed, so its address identifies it.
+struct Operator {
+  std::string name;  // such as "aten::add.Tensor"
+  const c10::OperatorHandle* handle = nullptr;
+  // The overload that writes into memory of our choice, where that one is preferred.
+  const c10::OperatorHandle* out_variant = nullptr;
+  const Lowering* lowering = nullptr;
+  Counter* unfused_count = nullptr;
+};
+
+}  // namespace kiln

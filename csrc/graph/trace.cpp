@@ -1,0 +1,122 @@
+#include "graph/trace.h"
+
+#include <utility>
+
+namespace kiln {
+namespace {
+
+// Several small fields as one word of a key: a byte each, but for the first.
+template <typename... Bytes>
+int64_t pack(int64_t word, Bytes... bytes) {
+  ((word = word * 256 + static_cast<uint8_t>(bytes)), ...);
+  return word;
+}
+
+}  // namespace
+
+bool TensorView::is_whole() const {
+  return element_count(sizes) * item_bytes(dtype) == buffer->bytes() &&
+         has_distinct_elements(sizes, strides);
+}
+
+void Trace::begin_node(Node node) {
+  node.first_arg = graph.args.size();
+  node.first_operand = node.first_result = node.end_operand = graph.operands.size();
+  graph.nodes.push_back(node);
+  graph.structure.push_back(reinterpret_cast<intptr_t>(node.op));
+  graph.structure.push_back(pack(0, node.promoted, node.can_fail, node.is_order_dependent));
+}
+
+void Trace::add_arg(ArgKind kind, uint32_t operand_count) {
+  graph.args.push_back({.kind = kind,
+                        .index = static_cast<uint32_t>(graph.operands.size()),
+                        .count = operand_count});
+  graph.structure.push_back(pack(operand_count, kind));
+  ++graph.nodes.back().arg_count;
+}
+
+void Trace::add_value_arg(ArgKind kind, c10::IValue value, DType dtype) {
+  graph.args.push_back(
+      {.kind = kind, .dtype = dtype, .index = static_cast<uint32_t>(bindings.values.size())});
+  // Whether a Python number is 1 or 1.5 shows in the promoted dtype, where it matters at all.
+  const DType keyed = kind == ArgKind::HostScalar ? dtype : DType::Undefined;
+  graph.structure.push_back(pack(0, keyed, value.isNone(), kind));
+  bindings.values.push_back(std::move(value));
+  ++graph.nodes.back().arg_count;
+}
+
+void Trace::begin_results() { graph.nodes.back().first_result = graph.operands.size(); }
+
+void Trace::add_operand(const TensorView& view, Use use) {
+  Operand operand;
+  if (view.buffer != nullptr) {
+    operand = {.buffer = slot_of(*view.buffer),
+               .first_dim = static_cast<uint32_t>(graph.shapes.size()),
+               .rank = static_cast<uint16_t>(view.sizes.size()),
+               .dtype = view.dtype,
+               .use = use,
+               .is_conj = view.is_conj,
+               .is_neg = view.is_neg,
+               .is_whole = view.is_whole()};
+    for (const int64_t size : view.sizes) graph.shapes.push_back(size);
+    for (const int64_t stride : view.strides) graph.shapes.push_back(stride);
+    BufferInfo& info = graph.buffers[operand.buffer];
+    if (operand.writes() && info.first_writer < 0) {
+      info.first_writer = static_cast<int32_t>(graph.nodes.size() - 1);
+    }
+  }
+  const bool is_input = operand.defined() && graph.buffers[operand.buffer].is_input;
+  const int flags = int{operand.is_conj} + 2 * int{operand.is_neg} + 4 * int{is_input};
+  graph.structure.push_back(
+      pack(int64_t{operand.buffer} * 65536 + operand.rank, operand.dtype, operand.use, flags));
+  graph.operands.push_back(operand);
+  bindings.byte_offsets.push_back(view.byte_offset);
+  graph.nodes.back().end_operand = graph.operands.size();
+}
+
+TensorView Trace::view_of(uint32_t operand_index) const {
+  const Operand& operand = graph.operands[operand_index];
+  if (!operand.defined()) return {};
+  return {.buffer = bindings.buffers[operand.buffer].get(),
+          .dtype = operand.dtype,
+          .sizes = graph.sizes(operand),
+          .strides = graph.strides(operand),
+          .byte_offset = bindings.byte_offsets[operand_index],
+          .is_conj = operand.is_conj,
+          .is_neg = operand.is_neg};
+}
+
+int32_t Trace::slot_of(Buffer& buffer) {
+  if (buffer.slot < 0) {
+    const bool is_input = static_cast<bool>(buffer.memory);
+    buffer.slot = static_cast<int32_t>(graph.buffers.size());
+    buffer.is_pending_input.store(is_input, std::memory_order_relaxed);
+    graph.buffers.push_back({.bytes = buffer.bytes(), .is_input = is_input});
+    graph.shapes.push_back(buffer.bytes());
+    bindings.buffers.push_back(BufferRef::reclaim_copy(&buffer));
+  }
+  return buffer.slot;
+}
+
+void Trace::release_buffer(int32_t slot) {
+  const BufferRef buffer = std::move(bindings.buffers[slot]);
+  if (!buffer) return;
+  buffer->slot = -1;
+  buffer->is_pending_input.store(false, std::memory_order_relaxed);
+}
+
+void Trace::clear() {
+  for (int32_t slot = 0; std::cmp_less(slot, bindings.buffers.size()); ++slot) release_buffer(slot);
+  Buffer::pinned_bytes() = 0;
+  graph.nodes.clear();
+  graph.args.clear();
+  graph.operands.clear();
+  graph.buffers.clear();
+  graph.structure.clear();
+  graph.shapes.clear();
+  bindings.buffers.clear();
+  bindings.byte_offsets.clear();
+  bindings.values.clear();
+}
+
+}  // namespace kiln

@@ -1,0 +1,58 @@
+// The operations recorded since the last cut: a graph, and the bindings that no cache depends on.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <vector>
+
+#include "graph/buffer.h"
+#include "graph/graph.h"
+
+namespace kiln {
+
+// A tensor as the trace takes it. The sizes and strides are borrowed.
+struct TensorView {
+  Buffer* buffer = nullptr;  // null for an undefined tensor
+  DType dtype = DType::Undefined;
+  IntArrayRef sizes;
+  IntArrayRef strides;
+  int64_t byte_offset = 0;
+  bool is_conj = false;
+  bool is_neg = false;
+
+  Region region() const { return {sizes, strides, item_bytes(dtype), byte_offset}; }
+  bool is_whole() const;
+};
+
+struct Bindings {
+  std::vector<BufferRef> buffers;
+  std::vector<int64_t> byte_offsets;  // one for each operand
+  std::vector<c10::IValue> values;    // never tensors: dropping one can run Python
+};
+
+class Trace {
+ public:
+  Graph graph;
+  Bindings bindings;
+
+  bool empty() const { return graph.nodes.empty(); }
+
+  // A node is added by begin_node, an add_arg for each argument (each before its operands),
+  // begin_results, and the results' operands. `node` brings the operator and the flags.
+  void begin_node(Node node);
+  void add_arg(ArgKind kind, uint32_t operand_count);
+  void add_value_arg(ArgKind kind, c10::IValue value, DType dtype = DType::Undefined);
+  void begin_results();
+  void add_operand(const TensorView& view, Use use);
+
+  TensorView view_of(uint32_t operand_index) const;
+
+  // Lets go of a buffer early, so that one which the user has dropped is freed.
+  void release_buffer(int32_t slot);
+  void clear();
+
+ private:
+  int32_t slot_of(Buffer& buffer);
+};
+
+}  // namespace kiln

@@ -1,0 +1,84 @@
+#include "record/generator.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/util/hash.h>
+
+#include <array>
+#include <atomic>
+#include <cstring>
+
+#include "record/tensor.h"
+
+namespace kiln {
+namespace {
+
+// Atomics, not the base's mutex: a forked data loader seeds it while another thread may hold that.
+class KilnGenerator final : public c10::GeneratorImpl {
+ public:
+  KilnGenerator()
+      : GeneratorImpl(kiln_device(), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+
+  void set_current_seed(uint64_t seed) override {
+    seed_ = seed;
+    offset_ = 0;
+  }
+  uint64_t current_seed() const override { return seed_; }
+  void set_offset(uint64_t offset) override { offset_ = offset; }
+  uint64_t get_offset() const override { return offset_; }
+
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return seed_;
+  }
+
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const State state{seed_, offset_};
+    const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, DType::Byte);
+    std::memcpy(bytes.mutable_data_ptr(), state.data(), sizeof(State));
+    return bytes.getIntrusivePtr();
+  }
+
+  void set_state(const c10::TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    TORCH_CHECK(bytes.numel() == sizeof(State), "kiln: a generator's state has ", sizeof(State),
+                " bytes, but this one has ", bytes.numel());
+    State state{};
+    std::memcpy(state.data(), bytes.data(), sizeof(State));
+    seed_ = state[0];
+    offset_ = state[1];
+  }
+
+  uint64_t next_stream() { return c10::twang_mix64(c10::twang_mix64(seed_) + offset_++); }
+
+ private:
+  using State = std::array<uint64_t, 2>;
+
+  GeneratorImpl* clone_impl() const override {
+    auto* copy = new KilnGenerator;
+    copy->set_current_seed(seed_);
+    copy->set_offset(offset_);
+    return copy;
+  }
+
+  std::atomic<uint64_t> seed_{c10::default_rng_seed_val};
+  std::atomic<uint64_t> offset_{0};
+};
+
+}  // namespace
+
+at::Generator new_generator() { return at::make_generator<KilnGenerator>(); }
+
+const at::Generator& default_generator() {
+  static const auto* const generator = new at::Generator(new_generator());
+  return *generator;
+}
+
+int64_t next_stream(const std::optional<at::Generator>& given) {
+  const at::Generator& generator = given && given->defined() ? *given : default_generator();
+  TORCH_CHECK(generator.device().type() == kKiln,
+              "Expected a 'kiln' device type for generator but found '", generator.device().type(),
+              "'");
+  return static_cast<int64_t>(generator.get<KilnGenerator>()->next_stream());
+}
+
+}  // namespace kiln

@@ -1,0 +1,16 @@
+// The shapes of an operator that has no rule: its own kernel runs once on zeros, and is remembered.
+//
+// Unlike the Meta device this needs no Python, covers every operator, and gives exactly eager's
+// strides. It costs one more run of the operator for each new set of sizes.
+#pragma once
+
+#include "record/signature.h"
+
+namespace kiln {
+
+// False if the operator refused the call or the zeros. Running it for real then tells which.
+bool probe_shapes(const Signature& signature, Args args, Inference& inference);
+
+void clear_probes();
+
+}  // namespace kiln

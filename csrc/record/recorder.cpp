@@ -1,0 +1,261 @@
+#include "record/recorder.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "compiler/lowering/lowering.h"
+#include "record/generator.h"
+#include "record/immediate.h"
+#include "record/probe.h"
+#include "record/transfer.h"
+#include "runtime/context.h"
+#include "runtime/metrics.h"
+
+namespace kiln {
+namespace {
+
+// A 0-d CPU tensor counts as a number, as it does beside CUDA tensors.
+void check_devices(const Signature& signature, Args args) {
+  for (size_t arg = 0; arg < args.size(); ++arg) {
+    const Parameter& parameter = signature.parameters[arg];
+    const bool may_be_indices = signature.effects.has(Effects::Indexes) && args[arg].isList();
+    for_each_tensor(args[arg], [&](const at::Tensor& tensor) {
+      const bool may_be_number =
+          args[arg].isTensor() && tensor.dim() == 0 && parameter.use == Use::Read;
+      TORCH_CHECK(is_kiln(tensor) || (tensor.is_cpu() && (may_be_number || may_be_indices)),
+                  "Expected all tensors to be on the same device, but ", signature.op.name,
+                  " got '", signature.handle.schema().arguments()[arg].name(), "' on ",
+                  tensor.device(), " and others on kiln:0");
+    });
+  }
+}
+
+// Moves indices to the device. Returns false if there is a mask among them.
+bool prepare_indices(std::span<c10::IValue> args) {
+  bool has_mask = false;
+  args[1] = map_tensors(args[1], [&](const at::Tensor& index) {
+    has_mask |= index.scalar_type() == DType::Bool || index.scalar_type() == DType::Byte;
+    return is_kiln(index) ? index : upload(index);
+  });
+  return !has_mask;
+}
+
+class NodeRecorder {
+ public:
+  NodeRecorder(const Signature& signature, std::span<c10::IValue> args)
+      : signature_(signature), args_(args) {}
+
+  // False if the operator has to run at once.
+  bool infer() {
+    if (signature_.effects.has(Effects::Indexes) && !prepare_indices(args_) &&
+        signature_.parameters[0].use == Use::Read) {
+      return false;
+    }
+    for (c10::IValue& value : args_) {
+      if (value.isDevice()) value = Context::instance().target().native_device();
+    }
+    if (signature_.rule != nullptr) {
+      ShapeCall call{args(), inference_, signature_.op.lowering,
+                     signature_.returned_args.empty() ? -1 : signature_.returned_args.front()};
+      if (signature_.rule(call)) return true;
+    }
+    // Kernels refuse some overlaps, which the probe's separate tensors would not show.
+    collect_views();
+    return !writes_shared_buffer() && probe_shapes(signature_, args(), inference_);
+  }
+
+  void append(c10::SmallVector<at::Tensor, 3>& results) {
+    make_results(results);
+    collect_views();
+    const Node node{.op = &signature_.op,
+                    .promoted = inference_.promoted,
+                    .default_dtype = c10::get_default_dtype_as_scalartype(),
+                    .can_fail = inference_.can_fail || signature_.effects.has(Effects::CanFail),
+                    .is_order_dependent = is_order_dependent()};
+    take_values();
+
+    Context& context = Context::instance();
+    const Context::Lock lock = context.lock();
+    context.cut_if_too_large(lock, /*is_boundary=*/signature_.op.lowering == nullptr);
+    check_contents();
+    Trace& trace = context.trace(lock);
+    trace.begin_node(node);
+    for (size_t arg = 0; arg < args_.size(); ++arg) append_arg(trace, arg);
+    trace.begin_results();
+    for (size_t at = 0; at < results.size(); ++at) {
+      if (signature_.returned_args[at] < 0) trace.add_operand(view_of(results[at]), Use::Write);
+    }
+  }
+
+ private:
+  struct UsedView {
+    TensorView view;
+    Use use;
+  };
+
+  struct HostValue {
+    size_t arg;
+    ArgKind kind;
+    DType dtype;
+    c10::IValue value;
+  };
+
+  Args args() const { return c10::ArrayRef<c10::IValue>(args_.data(), args_.size()); }
+
+  void collect_views() {
+    views_.clear();
+    for (size_t arg = 0; arg < args_.size(); ++arg) {
+      for_each_tensor(args_[arg], [&](const at::Tensor& tensor) {
+        if (is_kiln(tensor)) views_.push_back({view_of(tensor), signature_.use_of(args(), arg)});
+      });
+    }
+  }
+
+  template <typename Predicate>
+  bool any_write_beside(const Predicate& predicate) const {
+    return std::ranges::any_of(views_, [&](const UsedView& written) {
+      return written.use != Use::Read && std::ranges::any_of(views_, [&](const UsedView& other) {
+               return &other != &written && other.view.buffer == written.view.buffer &&
+                      predicate(written.view, other.view);
+             });
+    });
+  }
+
+  bool writes_shared_buffer() const {
+    // A pointwise operator may always write the very view that it reads.
+    const bool is_pointwise = signature_.handle.hasTag(at::Tag::pointwise);
+    return any_write_beside([&](const TensorView& written, const TensorView& other) {
+      return !is_pointwise || !same_or_disjoint(written.region(), other.region());
+    });
+  }
+
+  bool is_order_dependent() const {
+    const auto overlaps_itself = [](const UsedView& used) {
+      return used.use != Use::Read && !has_distinct_elements(used.view.sizes, used.view.strides);
+    };
+    return std::ranges::any_of(views_, overlaps_itself) ||
+           any_write_beside([](const TensorView& written, const TensorView& other) {
+             return !same_or_disjoint(written.region(), other.region());
+           });
+  }
+
+  void make_results(c10::SmallVector<at::Tensor, 3>& results) {
+    for (size_t at = 0; at < signature_.returned_args.size(); ++at) {
+      const Shape& shape = inference_.results[at];
+      const int arg = signature_.returned_args[at];
+      results.push_back(arg < 0 ? new_tensor(shape) : args_[arg].toTensor());
+      const at::Tensor& result = results.back();
+      if (arg >= 0 && (result.sizes() != IntArrayRef(shape.sizes) ||
+                       result.strides() != IntArrayRef(shape.strides))) {
+        resize_tensor(result, shape.sizes, shape.strides);
+      }
+    }
+  }
+
+  // Reads what the user could change before the cut. This dispatches, so the lock is not held.
+  void take_values() {
+    for (size_t arg = 0; arg < args_.size(); ++arg) {
+      const c10::IValue& value = args_[arg];
+      if (signature_.parameters[arg].is_generator) {
+        host_values_.push_back({arg, ArgKind::RandomStream, DType::Undefined,
+                                next_stream(value.toOptional<at::Generator>())});
+      } else if (value.isTensor() && value.toTensor().defined() && value.toTensor().is_cpu()) {
+        const at::Tensor& tensor = value.toTensor();
+        const bool is_wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+        host_values_.push_back({arg, is_wrapped ? ArgKind::WrappedNumber : ArgKind::HostScalar,
+                                tensor.scalar_type(), number_in(tensor)});
+      }
+    }
+  }
+
+  // What a failure left uncomputed raises again, until it is overwritten whole.
+  void check_contents() const {
+    for (const auto& [view, use] : views_) {
+      if (view.buffer->error && !(use == Use::Write && view.is_whole())) {
+        std::rethrow_exception(view.buffer->error);
+      }
+    }
+    for (const UsedView& used : views_) used.view.buffer->error = nullptr;
+  }
+
+  void append_operand(Trace& trace, const c10::IValue& value) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      const UsedView& used = views_[next_view_++];
+      trace.add_operand(used.view, used.use);
+    } else {
+      trace.add_operand({}, Use::Read);
+    }
+  }
+
+  void append_arg(Trace& trace, size_t arg) {
+    const c10::IValue& value = args_[arg];
+    if (next_host_value_ < host_values_.size() && host_values_[next_host_value_].arg == arg) {
+      HostValue& host = host_values_[next_host_value_++];
+      trace.add_value_arg(host.kind, std::move(host.value), host.dtype);
+    } else if (value.isTensor() && value.toTensor().defined()) {
+      trace.add_arg(ArgKind::Tensor, 1);
+      append_operand(trace, value);
+    } else if (value.isTensorList() || value.isOptionalTensorList()) {
+      trace.add_arg(value.isTensorList() ? ArgKind::Tensors : ArgKind::OptionalTensors,
+                    value.toListRef().size());
+      for (const c10::IValue& element : value.toListRef()) append_operand(trace, element);
+    } else if (value.isTensor()) {
+      const bool is_optional =
+          signature_.handle.schema().arguments()[arg].type()->kind() == c10::TypeKind::OptionalType;
+      if (is_optional) {
+        trace.add_value_arg(ArgKind::Value, {});
+      } else {
+        trace.add_arg(ArgKind::Tensor, 1);
+        append_operand(trace, value);
+      }
+    } else {
+      append_value(trace, arg);
+    }
+  }
+
+  void append_value(Trace& trace, size_t arg) {
+    const c10::IValue& value = args_[arg];
+    const KeyedBy keyed_by = signature_.parameters[arg].keyed_by;
+    if (keyed_by != KeyedBy::Nothing) {
+      append_to_key(keyed_by == KeyedBy::Plan ? trace.graph.shapes : trace.graph.structure, value);
+    }
+    trace.add_value_arg(ArgKind::Value, value);
+    const Lowering* lowering = signature_.op.lowering;
+    if (lowering != nullptr && std::cmp_equal(lowering->baked_arg, arg)) {
+      trace.graph.structure.push_back(lowering->baked_case(value));
+    }
+  }
+
+  const Signature& signature_;
+  std::span<c10::IValue> args_;
+  Inference inference_;
+  c10::SmallVector<UsedView, 6> views_;  // of the kiln tensors among the arguments, in order
+  c10::SmallVector<HostValue, 2> host_values_;
+  size_t next_view_ = 0;
+  size_t next_host_value_ = 0;
+};
+
+}  // namespace
+
+void record(const Signature& signature, torch::jit::Stack& stack) {
+  static Counter& recorded = counter("RecordedOp");
+  if (signature.effects.has(Effects::RunsAtOnce)) {
+    run_at_once(signature, stack);
+    return;
+  }
+  const size_t count = signature.parameters.size();
+  check_devices(signature, torch::jit::last(stack, count));
+  NodeRecorder recorder(signature, std::span(stack).last(count));
+  if (!recorder.infer()) {
+    run_at_once(signature, stack);
+    return;
+  }
+  c10::SmallVector<at::Tensor, 3> results;
+  recorder.append(results);
+  recorded.add();
+  torch::jit::drop(stack, count);
+  for (at::Tensor& result : results) stack.emplace_back(std::move(result));
+}
+
+}  // namespace kiln

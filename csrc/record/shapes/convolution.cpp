@@ -1,0 +1,122 @@
+// Convolution and pooling of images.
+#include <array>
+#include <optional>
+
+#include "record/shapes/shapes.h"
+
+namespace kiln {
+namespace {
+
+// Each has a number for the height and one for the width, or one for both.
+struct Window {
+  Dims size;
+  Dims stride;
+  Dims padding;
+  Dims dilation;
+};
+
+std::optional<Dims> slide(const at::Tensor& input, int64_t channels, Window window) {
+  for (Dims* pair : {&window.size, &window.stride, &window.padding, &window.dilation}) {
+    if (pair->size() == 1) pair->push_back(int64_t{pair->front()});
+    if (pair->size() != 2) return std::nullopt;
+  }
+  Dims sizes{input.size(0), channels};
+  for (size_t axis = 0; axis < 2; ++axis) {
+    const int64_t reach = window.dilation[axis] * (window.size[axis] - 1) + 1;
+    const int64_t room = input.sizes()[2 + axis] + 2 * window.padding[axis] - reach;
+    if (window.size[axis] < 1 || window.stride[axis] < 1 || window.dilation[axis] < 1 ||
+        window.padding[axis] < 0 || room < 0) {
+      return std::nullopt;
+    }
+    sizes.push_back(room / window.stride[axis] + 1);
+  }
+  return sizes;
+}
+
+bool is_image_batch(const at::Tensor& tensor) {
+  return is_real(tensor) && tensor.dim() == 4 && tensor.numel() > 0;
+}
+
+// From `first`: (input, weight, _, stride, padding, dilation, transposed, output_padding, groups)
+std::optional<Dims> convolved_sizes(const ShapeCall& call, size_t first) {
+  const at::Tensor& input = call.tensor(first);
+  const at::Tensor& weight = call.tensor(first + 1);
+  const int64_t groups = call.integer(first + 8);
+  if (!is_image_batch(input) || !is_image_batch(weight) || weight.dtype() != input.dtype() ||
+      call.flag(first + 6) || groups < 1 || weight.size(0) % groups != 0 ||
+      weight.size(1) * groups != input.size(1)) {
+    return std::nullopt;
+  }
+  return slide(input, weight.size(0),
+               {Dims(weight.sizes().slice(2)), call.integers(first + 3), call.integers(first + 4),
+                call.integers(first + 5)});
+}
+
+at::MemoryFormat convolved_format(const at::Tensor& input, const at::Tensor& weight) {
+  const at::MemoryFormat format = input.suggest_memory_format();
+  return format == at::MemoryFormat::ChannelsLast ? format : weight.suggest_memory_format();
+}
+
+bool convolution(ShapeCall& call) {
+  const std::optional<Dims> sizes = convolved_sizes(call, 0);
+  const at::Tensor& input = call.tensor(0);
+  return sizes && absent_or_matches(call.tensor(2), (*sizes)[1], input) &&
+         call.give(*sizes, input.scalar_type(), convolved_format(input, call.tensor(1)));
+}
+
+// (grad, ..., mask) -> (input, weight, bias)
+bool convolution_backward(ShapeCall& call) {
+  const std::optional<Dims> sizes = convolved_sizes(call, 1);
+  const at::Tensor& input = call.tensor(1);
+  const at::Tensor& weight = call.tensor(2);
+  if (!sizes || !matches(call.tensor(0), *sizes, input)) return false;
+  const DType dtype = input.scalar_type();
+  for (const IntArrayRef grad : {input.sizes(), weight.sizes()}) {
+    call.wants_next(10) ? call.give(grad, dtype, convolved_format(input, weight))
+                        : call.give_undefined();
+  }
+  return call.wants_next(10) ? call.give(weight.size(0), dtype) : call.give_undefined();
+}
+
+// From `first`: (self, kernel_size, stride, padding, dilation, ceil_mode)
+std::optional<Dims> pooled_sizes(const ShapeCall& call, size_t first) {
+  const at::Tensor& input = call.tensor(first);
+  Window window{call.integers(first + 1), call.integers(first + 2), call.integers(first + 3),
+                call.integers(first + 4)};
+  if (window.stride.empty()) window.stride = window.size;
+  if (!is_image_batch(input) || call.flag(first + 5) || window.size.empty() ||
+      window.padding.empty() ||
+      std::ranges::max(window.padding) > std::ranges::min(window.size) / 2) {
+    return std::nullopt;
+  }
+  return slide(input, input.size(1), window);
+}
+
+bool max_pool(ShapeCall& call) {
+  const std::optional<Dims> sizes = pooled_sizes(call, 0);
+  const at::Tensor& input = call.tensor(0);
+  return sizes && call.give(*sizes, input.scalar_type(), input.suggest_memory_format()) &&
+         call.give(*sizes, DType::Long, input.suggest_memory_format());
+}
+
+// (grad, ..., indices)
+bool max_pool_backward(ShapeCall& call) {
+  const std::optional<Dims> sizes = pooled_sizes(call, 1);
+  const at::Tensor& input = call.tensor(1);
+  return sizes && matches(call.tensor(0), *sizes, input) &&
+         call.tensor(7).sizes() == IntArrayRef(*sizes) &&
+         call.give(input.sizes(), input.scalar_type(), input.suggest_memory_format());
+}
+
+constexpr auto kRules = std::to_array<NamedRule>({
+    {"convolution", convolution},
+    {"convolution_backward", convolution_backward},
+    {"max_pool2d_with_indices", max_pool},
+    {"max_pool2d_with_indices_backward", max_pool_backward},
+});
+
+}  // namespace
+
+std::span<const NamedRule> convolution_rules() { return kRules; }
+
+}  // namespace kiln

@@ -1,0 +1,94 @@
+// Matrix products and attention.
+#include <ATen/ExpandUtils.h>
+
+#include <array>
+
+#include "record/shapes/shapes.h"
+
+namespace kiln {
+namespace {
+
+// (left, right), or with kFirst = 1: (addend, left, right, beta, alpha)
+template <int64_t kRank, size_t kFirst>
+bool product(ShapeCall& call) {
+  const at::Tensor& left = call.tensor(kFirst);
+  const at::Tensor& right = call.tensor(kFirst + 1);
+  if (!is_real(left) || left.dim() != kRank || right.dim() != kRank) return false;
+  Dims sizes(left.sizes());
+  sizes.back() = right.size(-1);
+  Dims right_sizes = sizes;
+  right_sizes[kRank - 2] = left.size(-1);
+  if (!matches(right, right_sizes, left)) return false;
+  if (kFirst == 1) {
+    const at::Tensor& addend = call.tensor(0);
+    if (addend.dtype() != left.dtype() || !at::is_expandable_to(addend.sizes(), sizes) ||
+        call.args[3].isComplexDouble() || call.args[4].isComplexDouble()) {
+      return false;
+    }
+  }
+  return call.give(sizes, left.scalar_type());
+}
+
+// Of sizes [batch, heads, length, ...], with the length outside the heads in memory.
+bool give_heads_inside(ShapeCall& call, Dims sizes, DType dtype) {
+  std::swap(sizes[1], sizes[2]);
+  Dims strides = row_major_strides(sizes);
+  std::swap(sizes[1], sizes[2]);
+  std::swap(strides[1], strides[2]);
+  return call.give_strided(sizes, strides, dtype);
+}
+
+// The query, key and value start at `first`.
+bool is_plain_attention(const ShapeCall& call, size_t first, size_t dropout_arg) {
+  const at::Tensor& query = call.tensor(first);
+  const at::Tensor& key = call.tensor(first + 1);
+  if (!is_real(query) || query.dim() != 4 || key.dim() != 4 || query.numel() == 0 ||
+      key.numel() == 0 || call.args[dropout_arg].toDouble() != 0) {
+    return false;
+  }
+  const at::Tensor& mask = call.tensor(dropout_arg + 2);
+  const std::array scores{query.size(0), query.size(1), query.size(2), key.size(2)};
+  if (mask.defined() && (mask.dtype() != query.dtype() || (mask.dim() != 2 && mask.dim() != 4) ||
+                         !at::is_expandable_to(mask.sizes(), scores))) {
+    return false;
+  }
+  return matches(key, {query.size(0), key.size(1), key.size(2), query.size(3)}, query) &&
+         matches(call.tensor(first + 2), key) && query.size(1) % key.size(1) == 0;
+}
+
+// (query, key, value, dropout_p, is_causal, attn_mask?, scale?) -> (output, logsumexp)
+bool attention(ShapeCall& call) {
+  if (!is_plain_attention(call, 0, 3)) return false;
+  const at::Tensor& query = call.tensor(0);
+  const DType dtype = query.scalar_type();
+  const Dims strides = query.is_non_overlapping_and_dense()
+                           ? Dims(query.strides())
+                           : Dims(at::infer_dense_strides(query.sizes(), query.strides()));
+  return call.give_strided(query.sizes(), strides, dtype) &&
+         give_heads_inside(call, Dims(query.sizes().slice(0, 3)),
+                           dtype == DType::Double ? dtype : DType::Float);
+}
+
+// (grad, query, key, value, output, logsumexp, dropout_p, is_causal, attn_mask?, scale?)
+bool attention_backward(ShapeCall& call) {
+  if (!is_plain_attention(call, 1, 6) || !matches(call.tensor(0), call.tensor(1))) return false;
+  for (size_t arg = 1; arg <= 3; ++arg) {
+    give_heads_inside(call, Dims(call.tensor(arg).sizes()), call.tensor(arg).scalar_type());
+  }
+  return true;
+}
+
+constexpr auto kRules = std::to_array<NamedRule>({
+    {"mm", product<2, 0>},
+    {"bmm", product<3, 0>},
+    {"addmm", product<2, 1>},
+    {"baddbmm", product<3, 1>},
+    {"_scaled_dot_product_flash_attention_for_cpu", attention},
+    {"_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward},
+});
+
+}  // namespace
+
+std::span<const NamedRule> product_rules() { return kRules; }
+
+}  // namespace kiln

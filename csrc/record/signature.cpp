@@ -1,0 +1,129 @@
+#include "record/signature.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "compiler/lowering/lowering.h"
+#include "runtime/metrics.h"
+
+namespace kiln {
+namespace {
+
+// The type inside any Optional and List.
+c10::TypeKind innermost_kind(c10::TypePtr type) {
+  while (type->kind() == c10::TypeKind::OptionalType || type->kind() == c10::TypeKind::ListType) {
+    type = type->containedType(0);
+  }
+  return type->kind();
+}
+
+KeyedBy keyed_by(c10::TypeKind kind) {
+  if (kind == c10::TypeKind::NumberType || kind == c10::TypeKind::FloatType)
+    return KeyedBy::Nothing;
+  return kind == c10::TypeKind::SymIntType ? KeyedBy::Plan : KeyedBy::Graph;
+}
+
+}  // namespace
+
+Signature::Signature(const c10::OperatorHandle& handle) : handle(handle) {
+  op.name = c10::toString(handle.operator_name());
+  op.handle = &this->handle;
+  op.unfused_count =
+      &counter("unfused::" + handle.schema().name().substr(handle.schema().name().find("::") + 2));
+  cut_count = &counter(handle.schema().name());
+  consult_tables();
+  read_schema();
+}
+
+void Signature::consult_tables() {
+  constexpr std::string_view kPrefix = "aten::";
+  const c10::FunctionSchema& schema = handle.schema();
+  if (!op.name.starts_with(kPrefix)) {
+    // Deferring a user's own operator would show it stale globals and reorder its side effects.
+    effects.flags = Effects::RunsAtOnce;
+    return;
+  }
+  const std::string_view name = std::string_view(op.name).substr(kPrefix.size());
+  effects = find_effects(name);
+  op.lowering =
+      find_lowering(std::string_view(schema.name()).substr(kPrefix.size()), schema.overload_name(),
+                    std::ranges::count(schema.arguments(), false, &c10::Argument::is_out));
+  rule = find_shape_rule(name, op.lowering);
+  if (rule == nullptr && op.lowering == nullptr && !handle.hasTag(at::Tag::pointwise)) {
+    effects.flags |= Effects::CanFail;
+  }
+  const bool depends_on_data =
+      handle.hasTag(at::Tag::dynamic_output_shape) || handle.hasTag(at::Tag::data_dependent_output);
+  if (depends_on_data && !effects.has(Effects::Indexes)) effects.flags |= Effects::RunsAtOnce;
+  if (effects.has(Effects::PrefersOut)) {
+    out_variant_ = c10::Dispatcher::singleton().findSchemaOrThrow(schema.name().c_str(), "out");
+    op.out_variant = &*out_variant_;
+  }
+}
+
+void Signature::read_schema() {
+  const std::vector<c10::Argument>& arguments = handle.schema().arguments();
+  for (const c10::Argument& argument : arguments) {
+    const c10::TypeKind kind = innermost_kind(argument.real_type());
+    Parameter parameter{.keyed_by = keyed_by(kind),
+                        .is_generator = kind == c10::TypeKind::GeneratorType,
+                        .is_out = argument.is_out()};
+    if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {
+      parameter.use = argument.is_out() ? Use::Write : Use::ReadWrite;
+    }
+    if (kind == c10::TypeKind::ClassType || kind == c10::TypeKind::StorageType) {
+      effects.flags |= Effects::RunsAtOnce;
+    }
+    parameters.push_back(parameter);
+  }
+  const Pointwise* pointwise = op.lowering == nullptr ? nullptr : op.lowering->pointwise;
+  if (pointwise != nullptr && pointwise->signature.front() == 'w') parameters[0].use = Use::Write;
+
+  for (const c10::Argument& result : handle.schema().returns()) {
+    const c10::AliasInfo* alias = result.alias_info();
+    const auto same = std::ranges::find_if(arguments, [&](const c10::Argument& argument) {
+      return alias != nullptr && alias->isWrite() && argument.alias_info() != nullptr &&
+             argument.alias_info()->beforeSets() == alias->beforeSets();
+    });
+    returned_args.push_back(same == arguments.end() ? -1
+                                                    : static_cast<int>(same - arguments.begin()));
+    const bool is_view = alias != nullptr && same == arguments.end();
+    if (is_view || result.type()->kind() != c10::TypeKind::TensorType) {
+      effects.flags |= Effects::RunsAtOnce;
+    }
+  }
+}
+
+Use Signature::use_of(Args args, size_t arg) const {
+  const bool is_hidden = std::cmp_equal(effects.hidden_writes[0], arg) ||
+                         std::cmp_equal(effects.hidden_writes[1], arg);
+  if (is_hidden && (effects.written_if < 0 || args[effects.written_if].toBool())) {
+    return Use::ReadWrite;
+  }
+  return parameters[arg].use;
+}
+
+void append_to_key(Key& key, const c10::IValue& value) {
+  if (value.isInt()) {
+    key.insert(key.end(), {1, value.toInt()});
+  } else if (value.isBool()) {
+    key.insert(key.end(), {2, int64_t{value.toBool()}});
+  } else if (value.isDouble()) {
+    key.insert(key.end(), {3, std::bit_cast<int64_t>(value.toDouble())});
+  } else if (value.isComplexDouble()) {
+    key.insert(key.end(), {4, std::bit_cast<int64_t>(value.toComplexDouble().real()),
+                           std::bit_cast<int64_t>(value.toComplexDouble().imag())});
+  } else if (value.isString()) {
+    const std::string_view text = value.toStringView();
+    key.insert(key.end(), {5, std::ssize(text)});
+    key.insert(key.end(), text.begin(), text.end());
+  } else if (value.isList()) {
+    key.insert(key.end(), {6, std::ssize(value.toListRef())});
+    for (const c10::IValue& element : value.toListRef()) append_to_key(key, element);
+  } else {
+    key.push_back(0);
+  }
+}
+
+}  // namespace kiln

@@ -1,0 +1,75 @@
+// An operator's schema and its entries in Kiln's tables, digested once for the recorder.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <optional>
+#include <vector>
+
+#include "graph/operator.h"
+#include "record/effects.h"
+#include "record/shapes/shapes.h"
+
+namespace kiln {
+
+// The cache that depends on an argument's value.
+enum class KeyedBy : uint8_t { Nothing, Graph, Plan };
+
+struct Parameter {
+  Use use = Use::Read;
+  KeyedBy keyed_by = KeyedBy::Graph;
+  bool is_generator = false;
+  bool is_out = false;
+};
+
+// The operator inside points back into it, so it must not move.
+class Signature {
+ public:
+  explicit Signature(const c10::OperatorHandle& handle);
+  Signature(const Signature&) = delete;
+  Signature& operator=(const Signature&) = delete;
+  ~Signature() = default;
+
+  c10::OperatorHandle handle;
+  Operator op;
+  Effects effects;
+  ShapeRule rule = nullptr;
+  std::vector<Parameter> parameters;
+  // For each return, the argument that it is, or -1 for a new tensor.
+  std::vector<int> returned_args;
+  Counter* cut_count = nullptr;
+
+  // How this call uses an argument, hidden writes included.
+  Use use_of(Args args, size_t arg) const;
+
+ private:
+  void read_schema();
+  void consult_tables();
+
+  std::optional<c10::OperatorHandle> out_variant_;
+};
+
+// Calls visit(tensor) for each defined tensor in an argument.
+template <typename Visit>
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& element : value.toListRef()) for_each_tensor(element, visit);
+  }
+}
+
+// The argument with each defined tensor replaced by change(tensor). Lists are copied.
+template <typename Change>
+c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
+  if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
+  if (!value.isList()) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  for (const c10::IValue& element : value.toListRef()) list.push_back(map_tensors(element, change));
+  return list;
+}
+
+// Appends a value that holds no tensor.
+void append_to_key(Key& key, const c10::IValue& value);
+
+}  // namespace kiln

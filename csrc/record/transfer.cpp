@@ -1,0 +1,70 @@
+#include "record/transfer.h"
+
+#include <ATen/ExpandUtils.h>
+
+#include <utility>
+
+#include "runtime/context.h"
+#include "runtime/metrics.h"
+#include "runtime/native.h"
+
+namespace kiln {
+namespace {
+
+at::Tensor over_memory(const TensorView& view) {
+  const c10::DataPtr& memory = view.buffer->memory;
+  const auto release = [](void* buffer) { BufferRef::reclaim(static_cast<Buffer*>(buffer)); };
+  c10::DataPtr shared(memory.get(), BufferRef::reclaim_copy(view.buffer).release(), release,
+                      memory.device());
+  return native_tensor(native_storage(std::move(shared), view.buffer->bytes()), view);
+}
+
+at::Tensor new_tensor_like(const at::Tensor& source) {
+  Shape shape{Dims(source.sizes()), Dims(source.strides()), source.scalar_type()};
+  if (!source.is_non_overlapping_and_dense()) {
+    shape.strides = Dims(at::infer_dense_strides(source.sizes(), source.strides()));
+  }
+  return new_tensor(shape);
+}
+
+}  // namespace
+
+at::Tensor borrow(const at::Tensor& tensor, Counter* cause) {
+  const TensorView view = view_of(tensor);
+  Context& context = Context::instance();
+  context.materialize(context.lock(), *view.buffer, cause);
+  const NativeScope scope;
+  return over_memory(view);
+}
+
+at::Tensor adopt(const at::Tensor& native) {
+  at::Tensor tensor = new_tensor_like(native);
+  const TensorView view = view_of(tensor);
+  view.buffer->memory = take_memory(native, view, view.buffer->bytes());
+  if (!view.buffer->memory) upload_into_unused(tensor, native);
+  return tensor;
+}
+
+bool upload_into_unused(const at::Tensor& destination, const at::Tensor& source) {
+  static Timing& transfer_time = timing("TransferToDeviceTime");
+  const TensorView view = view_of(destination);
+  Context& context = Context::instance();
+  {
+    const Context::Lock lock = context.lock();
+    if (view.buffer->memory || view.buffer->slot >= 0 || view.buffer->error) return false;
+    context.cut_if_too_large(lock, /*is_boundary=*/true);
+    view.buffer->memory = context.target().allocate(view.buffer->bytes());
+  }
+  const Stopwatch stopwatch(transfer_time);
+  const NativeScope scope;
+  over_memory(view).copy_(source);
+  return true;
+}
+
+at::Tensor upload(const at::Tensor& source) {
+  at::Tensor tensor = new_tensor_like(source);
+  upload_into_unused(tensor, source);
+  return tensor;
+}
+
+}  // namespace kiln

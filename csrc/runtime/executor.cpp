@@ -1,0 +1,90 @@
+#include "runtime/executor.h"
+
+#include <bit>
+#include <utility>
+
+#include "runtime/aten_call.h"
+#include "runtime/metrics.h"
+#include "runtime/native.h"
+#include "runtime/recovery.h"
+
+namespace kiln {
+namespace {
+
+// All at once, so that running out of memory cannot leave half an update.
+void reserve_memory(const Plan& plan, Frame& frame) {
+  std::byte* arena = frame.target.arena(plan.arena_bytes);
+  for (int32_t slot = 0; std::cmp_less(slot, plan.placements.size()); ++slot) {
+    const Placement& placement = plan.placements[slot];
+    if (placement.place == Place::Arena) {
+      frame.addresses[slot] = arena + placement.arena_offset;
+    } else if (placement.place == Place::Kept) {
+      frame.allocate(slot);
+    } else {
+      frame.addresses[slot] =
+          static_cast<std::byte*>(frame.trace.bindings.buffers[slot]->memory.get());
+    }
+  }
+}
+
+int64_t bits_of(const Param& param, const Bindings& bindings) {
+  if (param.value < 0) return param.bits;
+  const c10::IValue& value = bindings.values[param.value];
+  if (value.isDouble()) {
+    return param.is_double ? std::bit_cast<int64_t>(value.toDouble())
+                           : static_cast<int64_t>(value.toDouble());
+  }
+  const int64_t whole = value.isBool() ? int64_t{value.toBool()} : value.toInt();
+  return param.is_double ? std::bit_cast<int64_t>(static_cast<double>(whole)) : whole;
+}
+
+bool launch(const Step& step, const Frame& frame) {
+  static Counter& launches = counter("KernelLaunch");
+  const Bindings& bindings = frame.trace.bindings;
+  c10::SmallVector<int64_t, 32> addresses;
+  for (const Address& address : step.addresses) {
+    addresses.push_back(address.buffer < 0
+                            ? 0
+                            : reinterpret_cast<intptr_t>(frame.addresses[address.buffer]) +
+                                  bindings.byte_offsets[address.operand] + address.extra_bytes);
+  }
+  c10::SmallVector<int64_t, 32> params;
+  for (const Param& param : step.params) params.push_back(bits_of(param, bindings));
+  launches.add();
+  return step.kernel->launch(step.geometry, addresses, params);
+}
+
+}  // namespace
+
+void execute(const Plan& plan, Trace& trace, Target& target) {
+  static Timing& execute_time = timing("ExecuteTime");
+  const Stopwatch stopwatch(execute_time);
+  const NativeScope scope;
+  Frame frame{trace, target, std::vector<std::byte*>(plan.placements.size())};
+  try {
+    reserve_memory(plan, frame);
+  } catch (...) {
+    abandon(trace, std::current_exception());
+  }
+
+  for (size_t index = 0; index < plan.steps.size(); ++index) {
+    const Step& step = plan.steps[index];
+    bool passed_checks = true;
+    try {
+      if (step.kernel) {
+        passed_checks = launch(step, frame);
+      } else {
+        call_aten(frame, step.nodes.front());
+      }
+    } catch (...) {
+      recover(plan, frame, index, std::current_exception());
+    }
+    if (!passed_checks) recover(plan, frame, index, nullptr);
+    for (const int32_t slot : step.released) {
+      trace.release_buffer(slot);
+      frame.addresses[slot] = nullptr;
+    }
+  }
+}
+
+}  // namespace kiln

@@ -1,0 +1,20 @@
+// What happens to the rest of a trace after a failure. Both functions end by throwing it.
+#pragma once
+
+#include <exception>
+
+#include "compiler/plan.h"
+#include "runtime/frame.h"
+
+namespace kiln {
+
+// Nothing has run, and nothing will: tensors that existed keep their values, and new ones raise.
+[[noreturn]] void abandon(Trace& trace, const std::exception_ptr& error);
+
+// The steps before `failed_step` have run. The remaining nodes run one by one through ATen, in the
+// program's order, except those that depend on the failure and later writes to tensors that existed
+// before the trace. `error` is null for a kernel's failed check, which ATen then raises properly.
+[[noreturn]] void recover(const Plan& plan, Frame& frame, size_t failed_step,
+                          const std::exception_ptr& error);
+
+}  // namespace kiln

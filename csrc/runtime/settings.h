@@ -1,0 +1,21 @@
+// What the environment asks for. It is read once, when the device is registered.
+#pragma once
+
+#include "cpu/isa.h"
+
+namespace kiln {
+
+struct Settings {
+  cpu::Isa isa = cpu::Isa::Baseline;  // KILN_MAX_ISA
+  bool fuse = true;                   // KILN_FUSION
+  // KILN_DUMP
+  bool dump_graphs = false;
+  bool dump_plans = false;
+  bool dump_kernels = false;
+  bool dump_llvm = false;
+
+  // Throws std::invalid_argument for a value that means nothing.
+  static Settings from_environment();
+};
+
+}  // namespace kiln

@@ -1,0 +1,21 @@
+"""Kiln: a lazy device and graph compiler for PyTorch.
+
+Importing the package changes nothing in PyTorch. `device()` registers the device.
+"""
+
+from importlib.metadata import version as _installed_version
+
+from torch_kiln import metrics, runtime
+from torch_kiln._device import device, device_count, manual_seed, sync, wait_device_ops
+
+__version__ = _installed_version("torch_kiln")
+
+__all__ = [
+    "device",
+    "device_count",
+    "manual_seed",
+    "metrics",
+    "runtime",
+    "sync",
+    "wait_device_ops",
+]
