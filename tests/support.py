@@ -1,0 +1,70 @@
+"""What several test files share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import torch_kiln
+from torch_kiln import metrics
+
+
+def count(name):
+    return metrics.counter_value(name) or 0
+
+
+def counts(prefix):
+    names = (name for name in metrics.counter_names() if name.startswith(prefix))
+    return {name.removeprefix(prefix): count(name) for name in names}
+
+
+def unfused():
+    return counts("unfused::")
+
+
+def on(device, tree):
+    """A copy of each tensor on `device`, as a new leaf."""
+
+    def move(tensor):
+        return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+
+    return tree_map_only(torch.Tensor, move, tree)
+
+
+def assert_same(actual, expected, **tolerances):
+    torch.testing.assert_close(on("cpu", actual), expected, equal_nan=True, **tolerances)
+
+
+def assert_identical(actual, expected):
+    assert_same(actual, expected, rtol=0, atol=0)
+
+
+def check(function, *inputs, **tolerances):
+    """Run `function` on the CPU and on the device, compare, and return the device's result."""
+    expected = function(*on("cpu", inputs))
+    actual = function(*on(torch_kiln.device(), inputs))
+    assert_same(actual, expected, **tolerances)
+    return actual
+
+
+def run_python(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+
+
+def run_script(source, **environment):
+    """Run `source` in a new process, which must succeed, with `torch` and `torch_kiln` imported."""
+    result = run_python("-c", "import torch, torch_kiln\n" + textwrap.dedent(source), **environment)
+    assert result.returncode == 0, result.stderr
+    return result
