@@ -33,6 +33,8 @@ target_include_directories(kiln_core PUBLIC csrc)
 target_compile_options(kiln_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
                        $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 target_link_libraries(kiln_core PUBLIC kiln::torch kiln::llvm)
+# The disk cache tells builds apart by this.
+target_link_options(kiln_core PUBLIC LINKER:--build-id=sha1)
 
 file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${python_sources})

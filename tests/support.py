@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import torch_kiln
 from torch_kiln import metrics
+from torch_kiln._extension import core
 
 
 def count(name):
@@ -49,6 +51,16 @@ def check(function, *inputs, **tolerances):
     actual = function(*on(torch_kiln.device(), inputs))
     assert_same(actual, expected, **tolerances)
     return actual
+
+
+@contextlib.contextmanager
+def fusion(is_on):
+    """As KILN_FUSION does for a whole process."""
+    core.set_fusion(is_on)
+    try:
+        yield
+    finally:
+        core.set_fusion(True)
 
 
 def run_python(*arguments, **environment):

@@ -7,15 +7,20 @@ from importlib.metadata import version as _installed_version
 
 from torch_kiln import metrics, runtime
 from torch_kiln._device import device, device_count, manual_seed, sync, wait_device_ops
+from torch_kiln._explain import Explanation, explain
+from torch_kiln._regions import compile, step
 
 __version__ = _installed_version("torch_kiln")
-
 __all__ = [
+    "Explanation",
+    "compile",
     "device",
     "device_count",
+    "explain",
     "manual_seed",
     "metrics",
     "runtime",
+    "step",
     "sync",
     "wait_device_ops",
 ]

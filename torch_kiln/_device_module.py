@@ -38,7 +38,7 @@ def set_device(device: _Device) -> None:
         raise ValueError(f"there is one kiln device, with index 0, and none with index {index}")
 
 
-class device(contextlib.nullcontext[None]):  # noqa: N801
+class device(contextlib.nullcontext[None]):  
     """Select a device for a block. There is only one."""
 
     def __init__(self, device: _Device) -> None:
@@ -48,7 +48,7 @@ class device(contextlib.nullcontext[None]):  # noqa: N801
 
 def synchronize(device: _Device = None) -> None:
     set_device(device)
-    core.sync(False)
+    core.wait(False)
 
 
 def manual_seed(seed: int) -> None:
@@ -73,5 +73,4 @@ def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    """None: `torch.autocast("kiln")` warns, and leaves every operator in its own dtype."""
-    return []
+    return [torch.bfloat16, torch.float16]

@@ -1,8 +1,10 @@
 """The caches of graphs, plans and kernels."""
 
+import os
+
 from torch_kiln._extension import core
 
-__all__ = ["clear_cache", "get_num_cached_compilation_graph"]
+__all__ = ["clear_cache", "get_num_cached_compilation_graph", "initialize_cache"]
 
 
 def get_num_cached_compilation_graph() -> int:
@@ -10,6 +12,14 @@ def get_num_cached_compilation_graph() -> int:
     return core.graph_count()
 
 
+def initialize_cache(path: str | os.PathLike[str] | None, readonly: bool = False) -> None:
+    """Keep kernels in the folder `path` from now on, or with None only in memory."""
+    folder = b"" if path is None else os.fsencode(os.path.expanduser(path))  # noqa: PTH111
+    if path is not None and (not folder or b"\0" in folder):
+        raise ValueError(f"expected the name of a folder, or None, got {path!r}")
+    core.move_disk_cache(folder, bool(readonly))
+
+
 def clear_cache() -> None:
-    """Empty the memory caches."""
+    """Empty the memory caches. The disk cache stays as it is."""
     core.clear_caches()

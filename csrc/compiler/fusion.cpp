@@ -66,27 +66,34 @@ void Fuser::add_piece(Group piece) {
   }
   if (piece.can_fail) fallible_.push_back(position);
 
+  Refusal refusal = Refusal::None;
   for (const int32_t dependency : dependencies) {
     Entry& entry = entries_[dependency];
     const bool was_open = std::exchange(entry.is_open, false);
     std::optional<Group>& early = entry.work.group;
-    if (was_open && early && is_near(entry) && merger_.merge(*early, piece) == Refusal::None) {
-      piece = std::move(*early);
-      early.reset();
-      entry.merged_into = position;
+    if (!was_open || !early) continue;
+    const Refusal verdict = is_near(entry) ? merger_.merge(*early, piece) : Refusal::TooFar;
+    if (verdict != Refusal::None) {
+      refusal = verdict;
+      continue;
     }
+    if (refusal == Refusal::None) refusal = entry.work.refusal;
+    piece = std::move(*early);
+    early.reset();
+    entry.merged_into = position;
   }
-  entries_.push_back(
-      {.work = {.group = std::move(piece)}, .is_open = true, .calls_before = calls_});
+  entries_.push_back({.work = {.group = std::move(piece), .refusal = refusal},
+                      .is_open = true,
+                      .calls_before = calls_});
 }
 
-void Fuser::add_call(int32_t node) {
+void Fuser::add_call(int32_t node, Refusal refusal) {
   Positions dependencies;
   for (const Operand& operand : graph_.operands_of(graph_.nodes[node])) {
     if (operand.defined()) use(operand.buffer, operand.writes(), dependencies);
   }
   for (const int32_t dependency : dependencies) entries_[dependency].is_open = false;
-  entries_.push_back({.work = {.call = node}});
+  entries_.push_back({.work = {.call = node, .refusal = refusal}});
   ++calls_;
 }
 

@@ -17,6 +17,7 @@ namespace kiln {
 struct Work {
   std::optional<Group> group;
   int32_t call = -1;
+  Refusal refusal = Refusal::None;
 };
 
 class Fuser {
@@ -25,7 +26,7 @@ class Fuser {
         std::vector<OffsetGuard>& guards);
 
   void add_piece(Group piece);
-  void add_call(int32_t node);
+  void add_call(int32_t node, Refusal refusal);
   std::vector<Work> finish();
 
  private:

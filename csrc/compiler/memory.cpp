@@ -96,12 +96,14 @@ void find_lifetimes(const Graph& graph, const std::vector<bool>& kept, Plan& pla
 
 }  // namespace
 
-void plan_memory(const Graph& graph, const std::vector<bool>& kept, Plan& plan) {
+void plan_memory(const Graph& graph, const std::vector<bool>& kept, int64_t guard_bytes,
+                 Plan& plan) {
   plan.placements.assign(graph.buffers.size(), {});
   find_lifetimes(graph, kept, plan);
 
   const auto padded = [&](int32_t buffer) {
-    return round_up(std::max<int64_t>(graph.buffers[buffer].bytes, 1), kAlignment);
+    return round_up(std::max<int64_t>(graph.buffers[buffer].bytes, 1) + 2 * guard_bytes,
+                    kAlignment);
   };
   ArenaLayout arena;
   std::vector<bool> is_live(graph.buffers.size());
@@ -111,14 +113,15 @@ void plan_memory(const Graph& graph, const std::vector<bool>& kept, Plan& plan) 
       if (is_live[buffer]) return;
       is_live[buffer] = true;
       Placement& placement = plan.placements[buffer];
-      if (placement.place == Place::Arena) placement.arena_offset = arena.take(padded(buffer));
+      if (placement.place != Place::Arena) return;
+      placement.arena_offset = arena.take(padded(buffer)) + guard_bytes;
     });
     for_each_buffer(graph, step, [&](int32_t buffer, bool) {
       const Placement& placement = plan.placements[buffer];
       if (placement.last_step != index || !is_live[buffer]) return;
       is_live[buffer] = false;
       if (placement.place == Place::Arena) {
-        arena.give_back(placement.arena_offset, padded(buffer));
+        arena.give_back(placement.arena_offset - guard_bytes, padded(buffer));
       } else {
         step.released.push_back(buffer);
       }

@@ -7,6 +7,7 @@
 
 namespace kiln {
 
-void plan_memory(const Graph& graph, const std::vector<bool>& kept, Plan& plan);
+void plan_memory(const Graph& graph, const std::vector<bool>& kept, int64_t guard_bytes,
+                 Plan& plan);
 
 }  // namespace kiln

@@ -9,14 +9,6 @@
 
 namespace kiln {
 
-enum class Refusal : uint8_t {
-  None,
-  TooLarge,        // the kernel would pass the cap on its size
-  FailureInPlace,  // a check could fail after a store had replaced earlier contents
-  Loops,           // no shared view lines the loops up, or they reduce different dimensions
-  Overlap,         // one writes a buffer that the other sees through a different view
-};
-
 class Merger {
  public:
   // Relations between offsets that a merge relies on are added to `guards`.

@@ -11,7 +11,7 @@
 
 namespace kiln {
 
-Plan make_plan(const Trace& trace, const std::vector<bool>& kept, bool fuse,
+Plan make_plan(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
                const KernelSource& kernels) {
   const Graph& graph = trace.graph;
   Plan plan;
@@ -25,10 +25,11 @@ Plan make_plan(const Trace& trace, const std::vector<bool>& kept, bool fuse,
   for (int32_t node = 0; std::cmp_less(node, graph.nodes.size()); ++node) {
     if (!live[node]) continue;
     pieces.clear();
-    if (fuse && lower_node(trace, node, pieces)) {
+    const Refusal refusal = options.fuse ? lower_node(trace, node, pieces) : Refusal::FusionOff;
+    if (refusal == Refusal::None) {
       for (Group& piece : pieces) fuser.add_piece(std::move(piece));
     } else {
-      fuser.add_call(node);
+      fuser.add_call(node, refusal);
     }
   }
   std::vector<Work> work = fuser.finish();
@@ -40,15 +41,16 @@ Plan make_plan(const Trace& trace, const std::vector<bool>& kept, bool fuse,
   plan.steps.reserve(work.size());
   for (Work& item : work) {
     Step& step = plan.steps.emplace_back();
+    step.refusal = item.refusal;
     if (item.group) {
-      step.kernel = kernels(make_loop_nest(std::move(*item.group), step));
+      step.kernel = kernels(make_loop_nest(std::move(*item.group), step), step);
     } else {
       step.nodes.push_back(item.call);
     }
   }
 
   // 6. Place the buffers.
-  plan_memory(graph, kept, plan);
+  plan_memory(graph, kept, options.guard_bytes, plan);
   return plan;
 }
 

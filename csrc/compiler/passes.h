@@ -11,11 +11,16 @@ namespace kiln {
 
 class Trace;
 
-using KernelSource = std::function<std::shared_ptr<const Kernel>(const KernelSpec&)>;
+using KernelSource = std::function<std::shared_ptr<const Kernel>(const KernelSpec&, const Step&)>;
 
-// `kept` marks the buffers whose contents must outlive the run. Without `fuse`, ATen runs every
-// node. The plan depends on the bindings only through its guards.
-Plan make_plan(const Trace& trace, const std::vector<bool>& kept, bool fuse,
+struct PlanOptions {
+  bool fuse = true;         // otherwise ATen runs every node
+  int64_t guard_bytes = 0;  // left free on each side of a temporary
+};
+
+// `kept` marks the buffers whose contents must outlive the run. The plan depends on the bindings
+// only through its guards.
+Plan make_plan(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
                const KernelSource& kernels);
 
 }  // namespace kiln

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "compiler/group.h"
+#include "compiler/refusal.h"
 #include "compiler/target.h"
 
 namespace kiln {
@@ -28,6 +29,7 @@ struct Step {
   // Without a kernel, there is one node and ATen runs it.
   c10::SmallVector<int32_t, 4> nodes;
   std::shared_ptr<const Kernel> kernel;
+  Refusal refusal = Refusal::None;
   Geometry geometry;
   std::vector<Address> addresses;
   std::vector<Param> params;

@@ -8,6 +8,8 @@
 #include <span>
 #include <vector>
 
+#include <string>
+#include <string_view>
 #include "compiler/ir.h"
 
 namespace kiln {
@@ -43,14 +45,20 @@ class Target {
   virtual c10::Device native_device() const = 0;
 
   virtual c10::DataPtr allocate(int64_t bytes) = 0;
-  // Memory for a run's temporaries, valid until the next call or release_unused_memory().
-  virtual std::byte* arena(int64_t bytes) = 0;
+  // Takes charge of memory that ATen allocated.
+  virtual c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) = 0;
+  // Memory for a run's temporaries. It must be dropped before any other run, or release, begins.
+  virtual c10::DataPtr arena(int64_t bytes) = 0;
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
   virtual void release_unused_memory() = 0;
   virtual MemoryUse memory_use() = 0;
   virtual void reset_peak_memory() = 0;
 
-  virtual std::shared_ptr<const Kernel> compile(const KernelSpec& spec) = 0;
+  // Returns code that can be stored, and loaded by any target with the same identity.
+  virtual std::string compile(const KernelSpec& spec) = 0;
+  virtual std::shared_ptr<const Kernel> load(const KernelSpec& spec, std::string_view code) = 0;
+  // Names the hardware's features and this build of the code generator.
+  virtual std::string identity() const = 0;
 };
 
 }  // namespace kiln

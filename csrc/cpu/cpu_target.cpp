@@ -2,12 +2,35 @@
 
 #include <cstring>
 
+#include <link.h>
 #include "cpu/codegen/codegen.h"
 #include "cpu/launch.h"
 #include "cpu/memory_pool.h"
 
+// The linker defines this.
+extern "C" [[gnu::visibility("hidden")]] const ElfW(Ehdr) kElfHeader asm("__ehdr_start");
+
 namespace kiln::cpu {
 namespace {
+
+// The linker's hash of this binary, which includes LLVM. It is read from memory, because an upgrade
+// may have replaced the file.
+std::string build_id() {
+  const auto* image = reinterpret_cast<const char*>(&kElfHeader);
+  const std::span segments(reinterpret_cast<const ElfW(Phdr)*>(image + kElfHeader.e_phoff),
+                           kElfHeader.e_phnum);
+  for (const ElfW(Phdr) & segment : segments) {
+    if (segment.p_type != PT_NOTE) continue;
+    const auto alignment = static_cast<int64_t>(segment.p_align);
+    for (uint64_t at = segment.p_offset; at < segment.p_offset + segment.p_filesz;) {
+      const auto& note = *reinterpret_cast<const ElfW(Nhdr)*>(image + at);
+      const uint64_t text = at + round_up(int64_t{sizeof(note)} + note.n_namesz, alignment);
+      if (note.n_type == NT_GNU_BUILD_ID) return {image + text, note.n_descsz};
+      at = text + round_up(note.n_descsz, alignment);
+    }
+  }
+  TORCH_INTERNAL_ASSERT(false, "kiln was linked without --build-id");
+}
 
 class CpuTarget final : public Target {
  public:
@@ -16,15 +39,25 @@ class CpuTarget final : public Target {
   c10::Device native_device() const override { return c10::DeviceType::CPU; }
 
   c10::DataPtr allocate(int64_t bytes) override { return pool_.allocate(bytes); }
-  std::byte* arena(int64_t bytes) override { return pool_.arena(bytes); }
+  c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) override {
+    return pool_.adopt(std::move(memory), bytes);
+  }
+  c10::DataPtr arena(int64_t bytes) override { return pool_.arena(bytes); }
   void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
   void release_unused_memory() override { pool_.release_unused(); }
   MemoryUse memory_use() override { return pool_.use(); }
   void reset_peak_memory() override { pool_.reset_peak(); }
 
-  std::shared_ptr<const Kernel> compile(const KernelSpec& spec) override {
-    return std::make_shared<CpuKernel>(spec, generate_object(spec, isa_, print_ir_));
+  std::string compile(const KernelSpec& spec) override {
+    return generate_object(spec, isa_, print_ir_);
   }
+
+  std::shared_ptr<const Kernel> load(const KernelSpec& spec, std::string_view code) override {
+    return std::make_shared<CpuKernel>(spec, code);
+  }
+
+  // Code is generated for an instruction set and never for a particular CPU.
+  std::string identity() const override { return std::string(isa_name(isa_)) + ' ' + build_id(); }
 
  private:
   Isa isa_;

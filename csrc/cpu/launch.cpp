@@ -18,6 +18,7 @@ constexpr int64_t kMaxColumnTile = 512;
 // A total is split by its size alone, so the sum does not depend on the number of threads.
 constexpr int64_t kTotalChunk = 32'768;
 constexpr int64_t kMaxChunks = 32;
+constexpr int64_t kMaxKeptScratch = int64_t{8} << 20;
 
 using Addresses = c10::SmallVector<int64_t, 32>;
 
@@ -42,12 +43,15 @@ void for_ranges(int64_t count, bool in_parallel, Body body) {
               "kiln: a kernel's thread ran out of memory");
 }
 
-std::byte* thread_scratch(int64_t bytes) {
-  struct alignas(64) Line {
-    std::array<std::byte, 64> bytes;
-  };
-  thread_local std::vector<Line> lines;
-  lines.resize(std::max<size_t>(lines.size(), divide_up(bytes, sizeof(Line))));
+struct alignas(64) CacheLine {
+  std::array<std::byte, 64> bytes;
+};
+
+// A thread keeps what ordinary rows need. More than that comes from `own`, and goes with it.
+std::byte* scratch_memory(int64_t bytes, std::vector<CacheLine>& own) {
+  thread_local std::vector<CacheLine> kept;
+  std::vector<CacheLine>& lines = bytes <= kMaxKeptScratch ? kept : own;
+  lines.resize(std::max<size_t>(lines.size(), divide_up(bytes, sizeof(CacheLine))));
   return reinterpret_cast<std::byte*>(lines.data());
 }
 
@@ -87,10 +91,11 @@ class CpuKernel::Launch {
   }
 
   void call(Tile tile, const Addresses& addresses) {
+    std::vector<CacheLine> own;
     if (kernel_.slot_count_ > 0) {
       tile.line_bytes = round_up(tile.inner, kMaxLanes) * int64_t{sizeof(double)};
       tile.slot_bytes = tile.line_bytes * (kernel_.kind_ == LoopKind::Columns ? 1 : tile.middle);
-      tile.scratch = thread_scratch(tile.slot_bytes * kernel_.slot_count_);
+      tile.scratch = scratch_memory(tile.slot_bytes * kernel_.slot_count_, own);
     }
     const int64_t* strides = geometry_.strides.data() + outer_dim_ * addresses.size();
     if (kernel_.entry_(&tile, addresses.data(), strides, params_.data()) != 0) failed_ = true;

@@ -56,6 +56,7 @@ c10::DataPtr MemoryPool::allocate(int64_t bytes) {
   size_of(block) = size;
   allocated_bytes_ += size;
   peak_bytes_ = peak;
+  peak_use_ = std::max(peak_use_, allocated_bytes_ + counted_bytes_);
   return {block + kHeaderBytes, block, give_back, c10::DeviceType::CPU};
 }
 
@@ -102,7 +103,29 @@ std::byte* MemoryPool::map_or_throw(int64_t bytes) {
   return pages;
 }
 
-std::byte* MemoryPool::arena(int64_t bytes) {
+c10::DataPtr MemoryPool::counted(c10::DataPtr memory, int64_t bytes) {
+  struct Counted {
+    c10::DataPtr memory;
+    int64_t bytes;
+  };
+  const auto release = [](void* context) {
+    const std::unique_ptr<Counted> owner(static_cast<Counted*>(context));
+    const std::scoped_lock lock(instance().mutex_);
+    instance().counted_bytes_ -= owner->bytes;
+  };
+  void* data = memory.get();
+  auto* owner = new Counted{std::move(memory), bytes};
+  counted_bytes_ += bytes;
+  peak_use_ = std::max(peak_use_, allocated_bytes_ + counted_bytes_);
+  return {data, owner, release, c10::DeviceType::CPU};
+}
+
+c10::DataPtr MemoryPool::adopt(c10::DataPtr memory, int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  return counted(std::move(memory), bytes);
+}
+
+c10::DataPtr MemoryPool::arena(int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   if (bytes > arena_bytes_) {
     release_arena();
@@ -111,7 +134,7 @@ std::byte* MemoryPool::arena(int64_t bytes) {
     arena_ = map_or_throw(size);
     arena_bytes_ = size;
   }
-  return arena_;
+  return counted({arena_, c10::DeviceType::CPU}, bytes);
 }
 
 void MemoryPool::release_arena() {
@@ -124,16 +147,18 @@ void MemoryPool::release_unused() {
   const std::scoped_lock lock(mutex_);
   trim_cache(0);
   release_arena();
+  peak_bytes_ = allocated_bytes_;
 }
 
 MemoryUse MemoryPool::use() {
   const std::scoped_lock lock(mutex_);
-  return {allocated_bytes_, peak_bytes_, allocated_bytes_ + cached_bytes_ + arena_bytes_};
+  const int64_t used = allocated_bytes_ + counted_bytes_;
+  return {used, peak_use_, used + cached_bytes_ + arena_bytes_};
 }
 
 void MemoryPool::reset_peak() {
   const std::scoped_lock lock(mutex_);
-  peak_bytes_ = allocated_bytes_;
+  peak_use_ = allocated_bytes_ + counted_bytes_;
 }
 
 }  // namespace kiln::cpu

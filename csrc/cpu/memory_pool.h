@@ -19,7 +19,8 @@ class MemoryPool {
   static MemoryPool& instance();
 
   c10::DataPtr allocate(int64_t bytes);
-  std::byte* arena(int64_t bytes);
+  c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes);
+  c10::DataPtr arena(int64_t bytes);
   void release_unused();
   MemoryUse use();
   void reset_peak();
@@ -32,6 +33,7 @@ class MemoryPool {
 
   MemoryPool();
   static void give_back(void* block);
+  c10::DataPtr counted(c10::DataPtr memory, int64_t bytes);
   std::byte* take_cached(int64_t bytes);
   void trim_cache(int64_t limit);
   std::byte* map_or_throw(int64_t bytes);
@@ -43,6 +45,9 @@ class MemoryPool {
   int64_t cached_bytes_ = 0;
   int64_t allocated_bytes_ = 0;
   int64_t peak_bytes_ = 0;
+  // These also count the arena while a run uses it, and memory that ATen allocated.
+  int64_t counted_bytes_ = 0;
+  int64_t peak_use_ = 0;
   std::byte* arena_ = nullptr;
   int64_t arena_bytes_ = 0;
 };

@@ -24,12 +24,12 @@ struct EngineAccess : Engine {
   }
 };
 
-bool sync_after_backward() {
+bool cut_after_backward() {
   thread_local int arranged_for = -1;
   const int task = torch::autograd::get_current_graph_task_id();
   if (task < 0) return false;
   if (std::exchange(arranged_for, task) != task) {
-    Engine::get_default_engine().queue_callback([] { Context::instance().sync(); });
+    Engine::get_default_engine().queue_callback([] { Context::instance().cut(Cause::Kind::Size); });
   }
   return true;
 }
@@ -38,7 +38,7 @@ bool sync_after_backward() {
 
 void prepare_autograd() {
   EngineAccess::add_missing_queue(Engine::get_default_engine());
-  Context::hooks().sync_after_backward = sync_after_backward;
+  Context::hooks().cut_after_backward = cut_after_backward;
 }
 
 }  // namespace kiln

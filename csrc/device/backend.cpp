@@ -1,10 +1,11 @@
 // The device's guard, hooks and allocator.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/CPUAllocator.h>
+
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "device/device.h"
+#include "device/pinned_memory.h"
 #include "record/generator.h"
 #include "record/tensor.h"
 #include "runtime/context.h"
@@ -46,7 +47,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
  private:
   static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, kiln_device()); }
   static bool finish() {
-    Context::instance().sync();
+    Context::instance().wait();
     return true;
   }
 };
@@ -59,8 +60,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   c10::DeviceIndex deviceCount() const override { return 1; }
   c10::DeviceIndex getCurrentDevice() const override { return 0; }
   c10::Device getDeviceFromPtr(void* /*data*/) const override { return kiln_device(); }
-  // The device reads ordinary host memory as fast as any.
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator(); }
+  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
 
   const at::Generator& getDefaultGenerator(c10::DeviceIndex /*index*/) const override {
     return default_generator();

@@ -14,6 +14,8 @@ Timing& download_time() {
   return time;
 }
 
+Cause read_by(const char* name) { return {Cause::Kind::Read, name, &counter(name)}; }
+
 void record_copy(const Tensor& destination, const Tensor& source) {
   static const auto* const signature =
       new Signature(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""));
@@ -22,8 +24,8 @@ void record_copy(const Tensor& destination, const Tensor& source) {
 }
 
 void download(const Tensor& destination, const Tensor& source) {
-  static Counter& cause = counter("aten::copy_");
-  const Tensor native = borrow(source, &cause);
+  static const Cause kCause = read_by("aten::copy_");
+  const Tensor native = borrow(source, Use::Read, kCause);
   const Stopwatch stopwatch(download_time());
   const NativeScope scope;
   destination.copy_(native);
@@ -48,8 +50,8 @@ Tensor copy_from(const Tensor& source, const Tensor& destination, bool non_block
 }
 
 at::Scalar read_scalar(const Tensor& self) {
-  static Counter& cause = counter("aten::_local_scalar_dense");
-  const Tensor native = borrow(self, &cause);
+  static const Cause kCause = read_by("aten::_local_scalar_dense");
+  const Tensor native = borrow(self, Use::Read, kCause);
   const Stopwatch stopwatch(download_time());
   return number_in(native);
 }

@@ -6,6 +6,10 @@
 
 #include <tuple>
 
+#include <ATen/ExpandUtils.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/_assert_async.h>
+#include <optional>
 #include "device/kernels.h"
 
 namespace kiln {
@@ -23,12 +27,82 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double probability,
   return {at::native_dropout_backward(input, mask, kept == 0 ? 0 : 1 / kept), mask};
 }
 
+using OptionalGenerator = std::optional<at::Generator>;
+
+Tensor& bernoulli_of_each(Tensor& self, const Tensor& chances, OptionalGenerator generator) {
+  TORCH_CHECK(chances.is_floating_point(),
+              "bernoulli_ needs floating-point probabilities, but got ", chances.scalar_type());
+  const Tensor moved = chances.to(self.device());
+  at::_assert_async((moved.ge(0) & moved.le(1)).all(),
+                    "Expected p_in >= 0 && p_in <= 1 to be true, but got false.");
+  const at::ScalarType dtype = moved.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  return self.copy_(
+      self.new_empty(self.sizes(), dtype).uniform_(0, 1, std::move(generator)).lt(moved));
+}
+
+Tensor normal_around(const Tensor& mean, double deviation, OptionalGenerator generator) {
+  TORCH_CHECK(deviation >= 0, "normal expects std >= 0.0, but found std ", deviation);
+  return mean.new_empty(mean.sizes()).normal_(0, deviation, std::move(generator)).add_(mean);
+}
+
+Tensor scaled_noise(const Tensor& like, at::IntArrayRef sizes, const Tensor& deviation,
+                    OptionalGenerator generator) {
+  TORCH_CHECK(!deviation.is_complex(), "normal expects standard deviation to be non-complex");
+  at::_assert_async(deviation.ge(0).all(), "normal expects all elements of std >= 0.0");
+  return like.new_empty(sizes).normal_(0, 1, std::move(generator)).mul_(deviation);
+}
+
+Tensor normal_spread(double mean, const Tensor& deviation, OptionalGenerator generator) {
+  return scaled_noise(deviation, deviation.sizes(), deviation, std::move(generator)).add_(mean);
+}
+
+Tensor normal_of_each(const Tensor& mean, const Tensor& deviation, OptionalGenerator generator) {
+  return scaled_noise(mean, at::infer_size(mean.sizes(), deviation.sizes()), deviation,
+                      std::move(generator))
+      .add_(mean);
+}
+
+Tensor biased(const Tensor& gates, const std::optional<Tensor>& bias) {
+  return bias && bias->defined() ? gates + *bias : gates;
+}
+
+// Only CUDA has kernels for these two. Their last result serves only CUDA's gradient.
+std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& from_input, const Tensor& from_hidden,
+                                             const Tensor& cell,
+                                             const std::optional<Tensor>& input_bias,
+                                             const std::optional<Tensor>& hidden_bias) {
+  const Tensor all = biased(from_input, input_bias) + biased(from_hidden, hidden_bias);
+  const std::vector<Tensor> gates = all.chunk(4, 1);
+  const Tensor next = gates[1].sigmoid() * cell + gates[0].sigmoid() * gates[2].tanh();
+  return {gates[3].sigmoid() * next.tanh(), next, all};
+}
+
+std::tuple<Tensor, Tensor> gru_cell(const Tensor& from_input, const Tensor& from_hidden,
+                                    const Tensor& hidden, const std::optional<Tensor>& input_bias,
+                                    const std::optional<Tensor>& hidden_bias) {
+  const std::vector<Tensor> inputs = biased(from_input, input_bias).chunk(3, 1);
+  const std::vector<Tensor> hiddens = biased(from_hidden, hidden_bias).chunk(3, 1);
+  const Tensor reset = (inputs[0] + hiddens[0]).sigmoid();
+  const Tensor fresh = (inputs[2] + reset * hiddens[2]).tanh();
+  return {(hidden - fresh) * (inputs[1] + hiddens[1]).sigmoid() + fresh, reset};
+}
+
 Tensor clone_now(const Tensor& self) { return self.clone(); }
 
 }  // namespace
 
 void register_decompositions(torch::Library& library) {
   library.impl("native_dropout", TORCH_FN(dropout));
+  library.impl("bernoulli_.Tensor", TORCH_FN(bernoulli_of_each));
+  library.impl("normal.Tensor_float", TORCH_FN(normal_around));
+  library.impl("normal.float_Tensor", TORCH_FN(normal_spread));
+  library.impl("normal.Tensor_Tensor", TORCH_FN(normal_of_each));
+  // Above autograd too, which then differentiates their parts.
+  for (torch::Library* level :
+       {&library, &new_library("aten", c10::DispatchKey::AutogradPrivateUse1)}) {
+    level->impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
+    level->impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
+  }
   library.impl("_lazy_clone", TORCH_FN(clone_now));
 
   // Without this, attention is 14 small operators instead of the CPU's flash kernel.

@@ -2,8 +2,17 @@
 #pragma once
 
 #include <torch/library.h>
+#include <span>
+#include <string_view>
 
 namespace kiln {
+
+// Never destroyed, which would remove its kernels.
+torch::Library& new_library(const char* name_space, c10::DispatchKey key);
+
+inline std::string_view without_namespace(std::string_view name) {
+  return name.substr(name.find("::") + 2);
+}
 
 // Allocation, views and other changes of metadata.
 void register_storage_kernels(torch::Library& library);
@@ -11,5 +20,8 @@ void register_storage_kernels(torch::Library& library);
 void register_copy_kernels(torch::Library& library);
 // Operators that are better expressed through others.
 void register_decompositions(torch::Library& library);
+
+// torch.autocast, with the CPU's choice of precision for each operator.
+void register_autocast(std::span<const c10::OperatorHandle> operators);
 
 }  // namespace kiln

@@ -38,21 +38,99 @@ void run_other_operator(const c10::OperatorHandle& handle, torch::jit::Stack* st
 // The others have a kernel for every device that calls simpler operators, which are then recorded:
 // that is how factories, `_foreach_*` and the gradients of views come to fuse.
 bool is_recorded(const c10::OperatorHandle& handle) {
-  constexpr std::string_view kPrefix = "aten::";
-  const std::string name = c10::toString(handle.operator_name());
-  if (!name.starts_with(kPrefix) || handle.hasKernelForDispatchKey(DispatchKey::PrivateUse1))
-    return false;
-  const Effects effects = find_effects(std::string_view(name).substr(kPrefix.size()));
+  if (handle.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) return false;
+  const Effects effects = find_effects(without_namespace(c10::toString(handle.operator_name())));
   return effects.has(Effects::RecordWhole) ||
          (handle.hasKernelForDispatchKey(DispatchKey::CPU) && !effects.has(Effects::Decompose));
 }
 
-// Never destroyed, which would remove its kernels.
-torch::Library& new_library(const char* name_space, DispatchKey key) {
-  return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
+// A sparse or nested layout. Its operators run at once on the CPU's kernels.
+struct Layout {
+  DispatchKey key;
+  DispatchKey cpu_key;
+};
+
+constexpr auto kLayouts = std::to_array<Layout>({
+    {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCPU},
+    {DispatchKey::SparseCsrPrivateUse1, DispatchKey::SparseCsrCPU},
+    {DispatchKey::NestedTensorPrivateUse1, DispatchKey::NestedTensorCPU},
+});
+
+// For those layouts, these kernels only handle the parts through other operators, so they serve any
+// device as they are.
+constexpr auto kDeviceNeutral = std::to_array<std::string_view>({
+    "_coalesced_",
+    "_dimI",
+    "_dimV",
+    "_indices",
+    "_nested_tensor_size",
+    "_nested_tensor_storage_offsets",
+    "_nested_tensor_strides",
+    "_nnz",
+    "_sparse_coo_tensor_with_dims",
+    "_sparse_coo_tensor_with_dims_and_tensors",
+    "_to_copy",
+    "_values",
+    "alias",
+    "ccol_indices",
+    "clone",
+    "col_indices",
+    "copy_",
+    "copy_sparse_to_sparse_",
+    "crow_indices",
+    "dense_dim",
+    "detach",
+    "empty",
+    "empty_like",
+    "indices",
+    "is_coalesced",
+    "is_pinned",
+    "resize_",
+    "resize_as_sparse_",
+    "row_indices",
+    "sparse_dim",
+    "sparse_resize_",
+    "sparse_resize_and_clear_",
+    "values",
+    "zero_",
+    "zeros",
+});
+
+void run_as_on_cpu(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                   torch::jit::Stack* stack) {
+  const auto* layout = std::ranges::find(kLayouts, keys.highestPriorityTypeId(), &Layout::key);
+  handle.callBoxedForDispatchKey(layout->cpu_key, *stack);
+}
+
+void register_layout(const Layout& layout, std::span<const c10::OperatorHandle> operators) {
+  torch::Library& aten = new_library("aten", layout.key);
+  for (const c10::OperatorHandle& handle : operators) {
+    if (!handle.hasKernelForDispatchKey(layout.cpu_key)) continue;
+    const bool is_neutral =
+        std::ranges::count(kDeviceNeutral, without_namespace(handle.schema().name())) > 0;
+    aten.impl(c10::toString(handle.operator_name()).c_str(),
+              is_neutral ? torch::CppFunction::makeFromBoxedFunction<run_as_on_cpu>()
+                         : torch::CppFunction::makeFromBoxedFunction<run_other_operator>());
+  }
+  new_library("_", layout.key)
+      .fallback(torch::CppFunction::makeFromBoxedFunction<run_other_operator>());
+}
+
+std::vector<c10::OperatorHandle> aten_operators() {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  std::vector<c10::OperatorHandle> operators;
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(name);
+    if (handle && name.getNamespace() == "aten") operators.push_back(*handle);
+  }
+  return operators;
 }
 
 }  // namespace
+
+torch::Library& new_library(const char* name_space, DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
+}
 
 void register_operators() {
   torch::Library& aten = new_library("aten", DispatchKey::PrivateUse1);
@@ -60,15 +138,16 @@ void register_operators() {
   register_copy_kernels(aten);
   register_decompositions(aten);
 
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    const std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(name);
-    if (!handle || !is_recorded(*handle)) continue;
-    aten.impl(c10::toString(name).c_str(),
-              torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RecordingKernel>(*handle)));
+  const std::vector<c10::OperatorHandle> operators = aten_operators();
+  for (const c10::OperatorHandle& handle : operators) {
+    if (!is_recorded(handle)) continue;
+    aten.impl(c10::toString(handle.operator_name()).c_str(),
+              torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RecordingKernel>(handle)));
   }
   new_library("_", DispatchKey::PrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<run_other_operator>());
+  for (const Layout& layout : kLayouts) register_layout(layout, operators);
+  register_autocast(operators);
 }
 
 }  // namespace kiln

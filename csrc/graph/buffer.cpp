@@ -46,6 +46,7 @@ uint32_t enroll(Buffer* buffer, int64_t bytes) {
 Buffer::Buffer(int64_t bytes) : bytes_(bytes), id_(enroll(this, bytes)) {}
 
 Buffer::~Buffer() {
+  if (is_pinned_) pinned_bytes() -= bytes_;
   LiveBuffers& live = live_buffers();
   const std::scoped_lock lock(live.mutex);
   live.by_id[id_] = nullptr;
@@ -69,7 +70,8 @@ std::mutex& Buffer::address_mutex() { return live_buffers().mutex; }
 
 void Buffer::mark_unreachable() {
   reachable_.store(false, std::memory_order_relaxed);
-  if (is_pending_input.load(std::memory_order_relaxed)) pinned_bytes() += bytes_;
+  is_pinned_ = is_pending_input.load(std::memory_order_relaxed);
+  if (is_pinned_) pinned_bytes() += bytes_;
 }
 
 std::atomic<int64_t>& Buffer::pinned_bytes() {

@@ -4,6 +4,7 @@
 #include <c10/core/Allocator.h>
 #include <c10/util/intrusive_ptr.h>
 
+#include <c10/util/SmallVector.h>
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -13,6 +14,7 @@
 namespace kiln {
 
 class Buffer;
+class Trace;
 using BufferRef = c10::intrusive_ptr<Buffer>;
 
 class Buffer final : public c10::intrusive_ptr_target {
@@ -38,21 +40,27 @@ class Buffer final : public c10::intrusive_ptr_target {
   // Called by the storage's deleter, on any thread and without a lock.
   void mark_unreachable();
 
-  // The bytes of inputs that only the pending trace keeps alive.
+  // The bytes of inputs that only a pending trace keeps alive.
   static std::atomic<int64_t>& pinned_bytes();
   std::atomic<bool> is_pending_input{false};
+
+  struct PendingUse {
+    Trace* trace;
+    int32_t slot;
+  };
 
   // The context's lock guards the rest.
   c10::DataPtr memory;
   // Set while the contents are lost to a failure; reading raises it.
   std::exception_ptr error;
-  // The position in the pending trace, or -1.
-  int32_t slot = -1;
+  // Several threads' traces may read it. One that writes it has it alone.
+  c10::SmallVector<PendingUse, 1> pending;
 
  private:
   int64_t bytes_;
   uint32_t id_;
   std::atomic<bool> reachable_{true};
+  bool is_pinned_ = false;
 };
 
 }  // namespace kiln

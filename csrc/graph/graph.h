@@ -51,6 +51,7 @@ enum class ArgKind : uint8_t {
 struct Arg {
   ArgKind kind = ArgKind::Value;
   DType dtype = DType::Undefined;  // of a host scalar or wrapped number
+  bool is_structural = false;      // a value that is part of the graph's identity
   uint32_t index = 0;              // of the first operand, or of the value in the bindings
   uint32_t count = 0;              // of operands
 };
@@ -74,6 +75,9 @@ struct BufferInfo {
   int64_t bytes = 0;
   bool is_input = false;  // it had contents before the trace
   int32_t first_writer = -1;
+
+  // Its contents will be right only once the trace has run.
+  bool awaits_run() const { return !is_input || first_writer >= 0; }
 };
 
 struct Graph {

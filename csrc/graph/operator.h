@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace c10 {
 class OperatorHandle;
@@ -14,7 +15,9 @@ struct Lowering;
 
 // Made when the device is registered and never freed, so its address identifies it.
 struct Operator {
-  std::string name;  // such as "aten::add.Tensor"
+  std::string name;        // such as "aten::add.Tensor"
+  std::string short_name;  // "add"
+  std::vector<std::string> arg_names;
   const c10::OperatorHandle* handle = nullptr;
   // The overload that writes into memory of our choice, where that one is preferred.
   const c10::OperatorHandle* out_variant = nullptr;

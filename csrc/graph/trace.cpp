@@ -1,5 +1,6 @@
 #include "graph/trace.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace kiln {
@@ -19,7 +20,19 @@ bool TensorView::is_whole() const {
          has_distinct_elements(sizes, strides);
 }
 
-void Trace::begin_node(Node node) {
+const BufferInfo* Trace::find(const Buffer& buffer) const {
+  for (const auto& [trace, slot] : buffer.pending) {
+    if (trace == this) return &graph.buffers[slot];
+  }
+  return nullptr;
+}
+
+void Trace::begin_node(Node node, SourceLine line) {
+  if (!line.empty()) {
+    lines.resize(graph.nodes.size());
+    lines.push_back(line);
+  }
+  if (node.can_fail) last_fallible = static_cast<int32_t>(graph.nodes.size());
   node.first_arg = graph.args.size();
   node.first_operand = node.first_result = node.end_operand = graph.operands.size();
   graph.nodes.push_back(node);
@@ -87,27 +100,32 @@ TensorView Trace::view_of(uint32_t operand_index) const {
 }
 
 int32_t Trace::slot_of(Buffer& buffer) {
-  if (buffer.slot < 0) {
-    const bool is_input = static_cast<bool>(buffer.memory);
-    buffer.slot = static_cast<int32_t>(graph.buffers.size());
-    buffer.is_pending_input.store(is_input, std::memory_order_relaxed);
-    graph.buffers.push_back({.bytes = buffer.bytes(), .is_input = is_input});
-    graph.shapes.push_back(buffer.bytes());
-    bindings.buffers.push_back(BufferRef::reclaim_copy(&buffer));
+  for (const auto& [trace, slot] : buffer.pending) {
+    if (trace == this) return slot;
   }
-  return buffer.slot;
+  const bool is_input = static_cast<bool>(buffer.memory);
+  const auto slot = static_cast<int32_t>(graph.buffers.size());
+  buffer.pending.push_back({this, slot});
+  buffer.is_pending_input.store(is_input, std::memory_order_relaxed);
+  graph.buffers.push_back({.bytes = buffer.bytes(), .is_input = is_input});
+  graph.shapes.push_back(buffer.bytes());
+  bindings.buffers.push_back(BufferRef::reclaim_copy(&buffer));
+  return slot;
 }
 
 void Trace::release_buffer(int32_t slot) {
   const BufferRef buffer = std::move(bindings.buffers[slot]);
   if (!buffer) return;
-  buffer->slot = -1;
-  buffer->is_pending_input.store(false, std::memory_order_relaxed);
+  auto& pending = buffer->pending;
+  pending.erase(std::ranges::remove(pending, this, &Buffer::PendingUse::trace).begin(),
+                pending.end());
+  if (pending.empty()) buffer->is_pending_input.store(false, std::memory_order_relaxed);
 }
 
 void Trace::clear() {
   for (int32_t slot = 0; std::cmp_less(slot, bindings.buffers.size()); ++slot) release_buffer(slot);
-  Buffer::pinned_bytes() = 0;
+  lines.clear();
+  last_fallible = -1;
   graph.nodes.clear();
   graph.args.clear();
   graph.operands.clear();

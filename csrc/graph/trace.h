@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include <string_view>
 #include "graph/buffer.h"
 #include "graph/graph.h"
 
@@ -30,16 +31,24 @@ struct Bindings {
   std::vector<c10::IValue> values;    // never tensors: dropping one can run Python
 };
 
+// A place in the user's program. The text lives as long as the process.
+using SourceLine = std::string_view;
+
 class Trace {
  public:
   Graph graph;
   Bindings bindings;
+  // For each node, as far as they were recorded while someone watched.
+  std::vector<SourceLine> lines;
+  int32_t last_fallible = -1;  // the last node that can fail
 
   bool empty() const { return graph.nodes.empty(); }
+  // Null if no node uses the buffer.
+  const BufferInfo* find(const Buffer& buffer) const;
 
   // A node is added by begin_node, an add_arg for each argument (each before its operands),
   // begin_results, and the results' operands. `node` brings the operator and the flags.
-  void begin_node(Node node);
+  void begin_node(Node node, SourceLine line);
   void add_arg(ArgKind kind, uint32_t operand_count);
   void add_value_arg(ArgKind kind, c10::IValue value, DType dtype = DType::Undefined);
   void begin_results();

@@ -5,11 +5,16 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "compiler/lowering/lowering.h"
 #include "device/device.h"
+#include "python/user_line.h"
+#include "record/compound.h"
 #include "record/generator.h"
 #include "record/probe.h"
 #include "runtime/context.h"
+#include "runtime/explain/journal.h"
 #include "runtime/metrics.h"
+#include "runtime/region.h"
 
 namespace kiln {
 namespace {
@@ -23,30 +28,112 @@ void wait_without_gil(Context::Lock& lock) {
   lock.lock();
 }
 
-void sync(bool is_users_call) {
+// Calls action(context, lock). It must return a copy: Python objects are made after the lock is
+// gone.
+template <typename Action>
+auto locked(const Action& action) {
+  Context& context = Context::instance();
+  return action(context, context.lock());
+}
+
+void sync() {
   static Counter& steps = counter("MarkStep");
-  if (is_users_call) steps.add();
-  Context::instance().sync();
+  steps.add();
+  Context::instance().cut(Cause::Kind::Sync);
 }
 
 bool holds_error(const at::Tensor& tensor) {
-  if (!is_kiln(tensor)) return false;
+  if (!is_kiln(tensor) || is_compound(tensor)) return false;
   const Buffer& buffer = *view_of(tensor).buffer;
   const Context::Lock lock = Context::instance().lock();
   return static_cast<bool>(buffer.error);
 }
 
-size_t graph_count() {
-  Context& context = Context::instance();
-  const Context::Lock lock = context.lock();
-  return context.plans(lock).graph_count();
+void bind_device(py::module_& module) {
+  // The wrappers give PyTorch's errors and warnings their Python types.
+  module.def("register_device", torch::wrap_pybind_function(register_device));
+  module.def("sync", torch::wrap_pybind_function_no_gil(kiln::sync));
+  module.def("wait", torch::wrap_pybind_function_no_gil(
+                         [](bool is_exit) { Context::instance().wait(is_exit); }));
+  module.def("end_optimizer_step", torch::wrap_pybind_function_no_gil([] {
+               Context::instance().cut(Cause::Kind::OptimizerStep);
+             }));
+  module.def("holds_error", torch::wrap_pybind_function(holds_error));
+  module.def("failure_count", [] { return Context::instance().failures(); });
+  module.def("default_generator", [] { return default_generator(); });
+
+  py::class_<StepRegion, std::shared_ptr<StepRegion>>(module, "Region")
+      .def(py::init<std::string, bool, std::optional<size_t>>());
+  module.def("enter",
+             torch::wrap_pybind_function_no_gil([](const std::shared_ptr<StepRegion>& region) {
+               Context::instance().enter(region);
+             }));
+  module.def("leave", torch::wrap_pybind_function_no_gil(
+                          [](bool has_failed) { Context::instance().leave(has_failed); }));
 }
 
-void clear_caches() {
-  clear_probes();
-  Context& context = Context::instance();
-  const Context::Lock lock = context.lock();
-  context.plans(lock).clear();
+void bind_caches(py::module_& module) {
+  module.def("graph_count", [] {
+    return locked(
+        [](Context& context, const auto& lock) { return context.plans(lock).graph_count(); });
+  });
+  module.def("clear_caches", [] {
+    clear_probes();
+    locked([](Context& context, const auto& lock) {
+      context.plans(lock).clear();
+      context.kernels(lock).clear();
+    });
+  });
+  module.def("move_disk_cache", [](const std::string& folder, bool is_read_only) {
+    locked([&](Context& context, const auto& lock) {
+      context.kernels(lock).disk().move_to(folder, is_read_only);
+    });
+  });
+
+  const auto disk = [] {
+    return locked([](Context& context, const auto& lock) { return context.kernels(lock).disk(); });
+  };
+  module.def("clear_disk_cache", [disk] { disk().clear(); });
+  module.def("disk_cache_info", [disk] {
+    const DiskCache cache = disk();
+    const DiskCache::Usage usage = cache.usage();
+    return py::make_tuple(py::bytes(cache.folder().native()), usage.files, usage.bytes,
+                          DiskCache::kMaxBytes);
+  });
+}
+
+py::tuple as_tuple(const Journal::Box& box) {
+  return py::make_tuple(box.name, box.is_kernel, box.operators, box.cause, box.advice, box.line,
+                        box.inputs);
+}
+
+// Lists of tuples, each in the order of its class's fields in torch_kiln/_explain.
+py::tuple read_journal(const Journal& live) {
+  const Journal journal = locked([&](Context&, const auto&) { return live; });
+  py::list cuts;
+  py::list graphs;
+  py::list kernels;
+  py::list costs;
+  py::dict drawings;
+  for (const Journal::Cut& cut : journal.cuts) {
+    cuts.append(py::make_tuple(cut.cause, cut.advice, cut.line, cut.graph, cut.operators,
+                               cut.is_new_plan, cut.ends_step, cut.start_ns, cut.duration_ns));
+  }
+  for (const auto& [id, cut, difference] : journal.graphs) {
+    graphs.append(py::make_tuple(id, difference.text, difference.advice, difference.line, cut));
+  }
+  for (const Journal::NewKernel& kernel : journal.kernels) {
+    kernels.append(py::make_tuple(kernel.name, kernel.cause, kernel.line, kernel.cut,
+                                  kernel.is_from_disk, kernel.duration_ns));
+  }
+  for (const auto& [key, cost] : journal.costs)
+    costs.append(py::make_tuple(as_tuple(cost.box), cost.runs, cost.duration_ns));
+  for (const auto& [id, boxes] : journal.drawings) {
+    py::list drawing;
+    for (const Journal::Box& box : boxes) drawing.append(as_tuple(box));
+    drawings[py::int_(id)] = drawing;
+  }
+  return py::make_tuple(cuts, graphs, kernels, costs, drawings);
 }
 
 auto timings() {
@@ -57,6 +144,32 @@ auto timings() {
   return values;
 }
 
+void bind_reports(py::module_& module) {
+  py::class_<Journal, std::shared_ptr<Journal>>(module, "Journal")
+      .def(py::init<>())
+      .def("read", read_journal);
+  module.def("watch", [](const std::shared_ptr<Journal>& journal, bool is_on) {
+    locked([&](Context& context, const auto& lock) { context.watch(lock, journal, is_on); });
+  });
+  module.def("set_foreign_folders", set_foreign_folders);
+  module.def("counters", counter_values);
+  module.def("timings", timings);
+  module.def("clear_metrics", clear_metrics);
+}
+
+void bind_test_support(py::module_& module) {
+  module.def("host_isa", [] { return cpu::isa_name(cpu::host_isa()); });
+  module.def("set_fusion", [](bool fuse) {
+    locked([&](Context& context, const auto& lock) { context.settings(lock).fuse = fuse; });
+  });
+  module.def("lowered_operators", [] {
+    std::set<std::string_view> names;
+    for (const Lowering& lowering : all_lowerings())
+      names.insert(lowering.name.substr(0, lowering.name.find('.')));
+    return names;
+  });
+}
+
 }  // namespace
 }  // namespace kiln
 
@@ -64,16 +177,9 @@ auto timings() {
 PYBIND11_MODULE(_C, module) {
   using namespace kiln;
   Context::hooks().wait_for = wait_without_gil;
-
-  // The wrapper gives PyTorch's errors and warnings their Python types.
-  module.def("register_device", torch::wrap_pybind_function(register_device));
-  module.def("sync", torch::wrap_pybind_function_no_gil(kiln::sync));
-  module.def("holds_error", torch::wrap_pybind_function(holds_error));
-  module.def("default_generator", [] { return default_generator(); });
-  module.def("graph_count", graph_count);
-  module.def("clear_caches", clear_caches);
-  module.def("counters", counter_values);
-  module.def("timings", timings);
-  module.def("clear_metrics", clear_metrics);
-  module.def("host_isa", [] { return cpu::isa_name(cpu::host_isa()); });
+  Context::hooks().user_line = user_line;
+  bind_device(module);
+  bind_caches(module);
+  bind_reports(module);
+  bind_test_support(module);
 }

@@ -29,8 +29,8 @@ constexpr auto kEffects = std::to_array<Effects>({
     {"index.Tensor_out", Indexes},
     {"_index_put_impl_", Indexes},
 
-    {"_assert_async", RunsAtOnce},
-    {"_assert_async.msg", RunsAtOnce},
+    {"_assert_async", CanFail},
+    {"_assert_async.msg", CanFail},
     {"_jagged_to_padded_dense_forward", RunsAtOnce},
     {"_padded_dense_to_jagged_forward", RunsAtOnce},
     {"_validate_compressed_sparse_indices", RunsAtOnce},
@@ -45,6 +45,7 @@ constexpr auto kEffects = std::to_array<Effects>({
     {"convolution", RecordWhole},
     {"convolution_backward", RecordWhole},
 
+    {"mode.values", RecordWhole},
     {"_stack", Decompose},
     {"all.dims", Decompose},
     {"any.dims", Decompose},

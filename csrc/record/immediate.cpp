@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "record/compound.h"
 #include "record/generator.h"
 #include "record/transfer.h"
 #include "runtime/context.h"
@@ -17,19 +18,17 @@ class ImmediateCall {
 
   torch::jit::Stack run(Args args) {
     Context& context = Context::instance();
-    context.cut(context.lock(), signature_.cut_count);
-
+    context.cut(context.lock(), signature_.cause);
     const NativeScope scope;
     torch::jit::Stack stack;
     for (size_t arg = 0; arg < args.size(); ++arg) stack.push_back(to_native(args, arg));
     signature_.handle.callBoxed(stack);
-
-    for (const Pair& pair : pairs_) {
-      if (pair.is_written) write_back(pair);
-    }
+    for (const Pair& pair : written_) write_back(pair);
     for (size_t at = 0; at < stack.size(); ++at) {
       const int arg = signature_.returned_args[at];
-      stack[at] = arg >= 0 ? args[arg] : to_kiln(std::move(stack[at]));
+      stack[at] = arg >= 0 ? args[arg] : map_tensors(stack[at], [&](const at::Tensor& result) {
+        return to_kiln(result);
+      });
     }
     return stack;
   }
@@ -38,7 +37,6 @@ class ImmediateCall {
   struct Pair {
     at::Tensor kiln;
     at::Tensor native;
-    bool is_written;
   };
 
   c10::IValue to_native(Args args, size_t arg) {
@@ -51,48 +49,69 @@ class ImmediateCall {
     const Use use = signature_.use_of(args, arg);
     return map_tensors(args[arg], [&](const at::Tensor& tensor) {
       if (!is_kiln(tensor)) return tensor;
-      const auto alias = std::ranges::find_if(pairs_, [&](const Pair& pair) {
-        return pair.kiln.storage().is_alias_of(tensor.storage());
-      });
-      at::Tensor native = alias == pairs_.end()
-                              ? borrow(tensor, signature_.cut_count)
-                              : native_tensor(alias->native.storage(), view_of(tensor));
-      pairs_.push_back({tensor, native, use != Use::Read});
+      const auto borrow_part = [&](const at::Tensor& part) { return borrowed(part, use); };
+      at::Tensor native =
+          is_compound(tensor) ? map_parts(tensor, borrow_part) : borrow_part(tensor);
+      if (use != Use::Read) written_.push_back({tensor, native});
       return native;
     });
   }
 
+  // Kernels tell overlaps by the storage, and by the tensor itself.
+  at::Tensor borrowed(const at::Tensor& tensor, Use use) {
+    at::Tensor native = borrow(tensor, use, signature_.cause);
+    for (const Pair& pair : borrowed_) {
+      if (pair.kiln.is_same(tensor)) return pair.native;
+      if (pair.kiln.storage().is_alias_of(tensor.storage()))
+        native = native_tensor(pair.native.storage(), view_of(tensor));
+    }
+    borrowed_.push_back({tensor, native});
+    return native;
+  }
+
   // The kernel may have resized an `out` argument, or moved it to other memory.
-  static void write_back(const Pair& pair) {
+  void write_back(const Pair& pair) {
+    if (is_compound(pair.kiln)) {
+      take_parts(pair.kiln, to_kiln(pair.native));
+      return;
+    }
     const TensorView view = view_of(pair.kiln);
     if (is_view_of(pair.native, view.buffer->memory.get(), view)) return;
     const at::Tensor result = pair.native.clone();
-    resize_tensor(pair.kiln, result.sizes(), result.strides());
+    const bool keeps_strides = has_distinct_elements(result.sizes(), pair.native.strides());
+    resize_tensor(pair.kiln, result.sizes(), (keeps_strides ? pair.native : result).strides());
     pair.kiln.copy_(result);
   }
 
-  c10::IValue to_kiln(c10::IValue result) {
-    return map_tensors(result, [&](const at::Tensor& native) {
-      TORCH_CHECK_NOT_IMPLEMENTED(
-          native.layout() == at::kStrided && !native.is_quantized() && !native.is_nested(),
-          "kiln: ", signature_.op.name, " returns a sparse, nested or quantized tensor, which the ",
-          "device does not have. Move its input to the CPU first, with .cpu()");
-      const auto viewed = std::ranges::find_if(pairs_, [&](const Pair& pair) {
-        return pair.native.storage().is_alias_of(native.storage());
+  at::Tensor to_kiln(const at::Tensor& native) {
+    if (is_kiln(native)) return native;
+    TORCH_CHECK_NOT_IMPLEMENTED(!native.is_quantized() && !native.is_mkldnn(),
+                                "kiln: ", signature_.op.name,
+                                " returns a quantized or oneDNN tensor, which the device does not "
+                                "have. Move its input to the CPU first, with .cpu()");
+    if (is_compound(native)) {
+      return map_parts(native, [&](const at::Tensor& part) {
+        // The second reference keeps adopt() from taking memory that the whole still needs.
+        return to_kiln(at::Tensor(part));
       });
-      if (viewed == pairs_.end()) return is_kiln(native) ? native : adopt(native);
-      return native_tensor(viewed->kiln.storage(),
-                           {.dtype = native.scalar_type(),
-                            .sizes = native.sizes(),
-                            .strides = native.strides(),
-                            .byte_offset = native.storage_offset() * native.element_size(),
-                            .is_conj = native.is_conj(),
-                            .is_neg = native.is_neg()});
+    }
+    const auto viewed = std::ranges::find_if(borrowed_, [&](const Pair& pair) {
+      return pair.native.storage().is_alias_of(native.storage()) &&
+             native.storage().data() == view_of(pair.kiln).buffer->memory.get();
     });
+    if (viewed == borrowed_.end()) return adopt(native);
+    return native_tensor(viewed->kiln.storage(),
+                         {.dtype = native.scalar_type(),
+                          .sizes = native.sizes(),
+                          .strides = native.strides(),
+                          .byte_offset = native.storage_offset() * native.element_size(),
+                          .is_conj = native.is_conj(),
+                          .is_neg = native.is_neg()});
   }
 
   const Signature& signature_;
-  std::vector<Pair> pairs_;
+  std::vector<Pair> borrowed_;
+  std::vector<Pair> written_;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "record/compound.h"
 #include "runtime/context.h"
 #include "runtime/metrics.h"
 #include "runtime/native.h"
@@ -67,8 +68,7 @@ at::Tensor stand_in(const at::Tensor& tensor) {
 }
 
 bool is_ordinary(const at::Tensor& tensor) {
-  return !tensor.defined() ||
-         (tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested());
+  return !tensor.defined() || (!is_compound(tensor) && !tensor.is_quantized());
 }
 
 bool run_on_zeros(const Signature& signature, Args args, Shapes& shapes) {

@@ -4,6 +4,8 @@
 #include <span>
 #include <utility>
 
+#include <c10/core/AutogradState.h>
+#include <c10/core/GradMode.h>
 #include "compiler/lowering/lowering.h"
 #include "record/generator.h"
 #include "record/immediate.h"
@@ -78,9 +80,11 @@ class NodeRecorder {
     Context& context = Context::instance();
     const Context::Lock lock = context.lock();
     context.cut_if_too_large(lock, /*is_boundary=*/signature_.op.lowering == nullptr);
-    check_contents();
+    for (const auto& [view, use] : views_) context.claim(lock, *view.buffer, use);
     Trace& trace = context.trace(lock);
-    trace.begin_node(node);
+    if (risks_new_weights(trace)) context.cut(lock, {Cause::Kind::NewWeights});
+    check_contents();
+    trace.begin_node(node, Context::line(lock));
     for (size_t arg = 0; arg < args_.size(); ++arg) append_arg(trace, arg);
     trace.begin_results();
     for (size_t at = 0; at < results.size(); ++at) {
@@ -169,6 +173,18 @@ class NodeRecorder {
     }
   }
 
+  // Only a tensor that existed before the trace keeps its value when a write to it is cancelled.
+  bool risks_new_weights(const Trace& trace) const {
+    if (views_.empty() || views_.front().use != Use::ReadWrite || !args_[0].isTensor())
+      return false;
+    const BufferInfo* info = trace.find(*views_.front().view.buffer);
+    if (info == nullptr || info->is_input || info->first_writer >= trace.last_fallible)
+      return false;
+    const at::Tensor& written = args_[0].toTensor();
+    return !c10::GradMode::is_enabled() && written.requires_grad() && !written.is_view() &&
+           written.is_leaf();
+  }
+
   // What a failure left uncomputed raises again, until it is overwritten whole.
   void check_contents() const {
     for (const auto& [view, use] : views_) {
@@ -221,6 +237,7 @@ class NodeRecorder {
       append_to_key(keyed_by == KeyedBy::Plan ? trace.graph.shapes : trace.graph.structure, value);
     }
     trace.add_value_arg(ArgKind::Value, value);
+    trace.graph.args.back().is_structural = keyed_by == KeyedBy::Graph;
     const Lowering* lowering = signature_.op.lowering;
     if (lowering != nullptr && std::cmp_equal(lowering->baked_arg, arg)) {
       trace.graph.structure.push_back(lowering->baked_case(value));
@@ -240,6 +257,9 @@ class NodeRecorder {
 
 void record(const Signature& signature, torch::jit::Stack& stack) {
   static Counter& recorded = counter("RecordedOp");
+  // A thread that uses the device runs its own backward passes: they then join its trace and its
+  // thread pool.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   if (signature.effects.has(Effects::RunsAtOnce)) {
     run_at_once(signature, stack);
     return;

@@ -29,9 +29,10 @@ KeyedBy keyed_by(c10::TypeKind kind) {
 Signature::Signature(const c10::OperatorHandle& handle) : handle(handle) {
   op.name = c10::toString(handle.operator_name());
   op.handle = &this->handle;
-  op.unfused_count =
-      &counter("unfused::" + handle.schema().name().substr(handle.schema().name().find("::") + 2));
-  cut_count = &counter(handle.schema().name());
+  const std::string& name = handle.schema().name();
+  op.short_name = name.substr(name.find("::") + 2);
+  op.unfused_count = &counter("unfused::" + op.short_name);
+  cause = {Cause::Kind::Operator, name, &counter(name)};
   consult_tables();
   read_schema();
 }
@@ -76,6 +77,7 @@ void Signature::read_schema() {
       effects.flags |= Effects::RunsAtOnce;
     }
     parameters.push_back(parameter);
+    op.arg_names.push_back(argument.name());
   }
   const Pointwise* pointwise = op.lowering == nullptr ? nullptr : op.lowering->pointwise;
   if (pointwise != nullptr && pointwise->signature.front() == 'w') parameters[0].use = Use::Write;

@@ -9,6 +9,7 @@
 #include "graph/operator.h"
 #include "record/effects.h"
 #include "record/shapes/shapes.h"
+#include "runtime/cause.h"
 
 namespace kiln {
 
@@ -37,7 +38,7 @@ class Signature {
   std::vector<Parameter> parameters;
   // For each return, the argument that it is, or -1 for a new tensor.
   std::vector<int> returned_args;
-  Counter* cut_count = nullptr;
+  Cause cause;  // of the cut, when it runs at once
 
   // How this call uses an argument, hidden writes included.
   Use use_of(Args args, size_t arg) const;

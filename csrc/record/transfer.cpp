@@ -29,19 +29,24 @@ at::Tensor new_tensor_like(const at::Tensor& source) {
 
 }  // namespace
 
-at::Tensor borrow(const at::Tensor& tensor, Counter* cause) {
+at::Tensor borrow(const at::Tensor& tensor, Use use, const Cause& cause) {
   const TensorView view = view_of(tensor);
   Context& context = Context::instance();
-  context.materialize(context.lock(), *view.buffer, cause);
+  context.materialize(context.lock(), *view.buffer, use, cause);
   const NativeScope scope;
   return over_memory(view);
 }
 
 at::Tensor adopt(const at::Tensor& native) {
-  at::Tensor tensor = new_tensor_like(native);
+  const bool keeps_strides = has_distinct_elements(native.sizes(), native.strides());
+  at::Tensor tensor = keeps_strides ? new_tensor(Shape::of(native)) : new_tensor_like(native);
   const TensorView view = view_of(tensor);
-  view.buffer->memory = take_memory(native, view, view.buffer->bytes());
-  if (!view.buffer->memory) upload_into_unused(tensor, native);
+  const int64_t bytes = view.buffer->bytes();
+  if (c10::DataPtr memory = take_memory(native, view, bytes)) {
+    view.buffer->memory = Context::instance().target().adopt(std::move(memory), bytes);
+  } else {
+    upload_into_unused(tensor, native);
+  }
   return tensor;
 }
 
@@ -51,7 +56,7 @@ bool upload_into_unused(const at::Tensor& destination, const at::Tensor& source)
   Context& context = Context::instance();
   {
     const Context::Lock lock = context.lock();
-    if (view.buffer->memory || view.buffer->slot >= 0 || view.buffer->error) return false;
+    if (view.buffer->memory || !view.buffer->pending.empty() || view.buffer->error) return false;
     context.cut_if_too_large(lock, /*is_boundary=*/true);
     view.buffer->memory = context.target().allocate(view.buffer->bytes());
   }

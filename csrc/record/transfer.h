@@ -2,14 +2,13 @@
 #pragma once
 
 #include "record/tensor.h"
+#include "runtime/cause.h"
 
 namespace kiln {
 
-class Counter;
-
 // The tensor's present contents on the target's native device, without a copy. Pending writes to it
-// cut the trace, which `cause` counts. The result keeps the memory alive.
-at::Tensor borrow(const at::Tensor& tensor, Counter* cause);
+// cut the trace. The result keeps the memory alive.
+at::Tensor borrow(const at::Tensor& tensor, Use use, const Cause& cause);
 
 // A kiln tensor with a native tensor's contents; it takes the memory if nothing else refers to it.
 at::Tensor adopt(const at::Tensor& native);

@@ -107,9 +107,9 @@ class AtenCall {
     TORCH_CHECK(result.defined() && result.sizes() == view.sizes, "kiln: ", node_.op->name,
                 " returned other sizes than the ", view.sizes, " that were recorded");
     if (frame_.addresses[slot] == nullptr) {
-      c10::DataPtr memory = take_memory(result, view, trace_.graph.buffers[slot].bytes);
-      if (memory) {
-        frame_.give_memory(slot, std::move(memory));
+      const int64_t bytes = trace_.graph.buffers[slot].bytes;
+      if (c10::DataPtr memory = take_memory(result, view, bytes)) {
+        frame_.give_memory(slot, frame_.target.adopt(std::move(memory), bytes));
         return;
       }
     } else if (is_view_of(result, frame_.addresses[slot], view)) {

@@ -3,10 +3,17 @@
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
+#include <algorithm>
+#include <iostream>
+
 #include "cpu/cpu_target.h"
 #include "runtime/executor.h"
+#include "runtime/explain/journal.h"
+#include "runtime/guards.h"
 #include "runtime/metrics.h"
+
 #include "runtime/recovery.h"
+#include "runtime/region.h"
 
 namespace kiln {
 namespace {
@@ -14,6 +21,27 @@ namespace {
 constexpr size_t kSoftNodeLimit = 16'384;
 constexpr int64_t kSoftPinnedLimit = int64_t{256} << 20;
 constexpr int kHardLimitFactor = 4;
+
+thread_local SourceLine current_line;
+
+std::unique_ptr<Target> make_target(const Settings& settings) {
+  std::unique_ptr<Target> target = cpu::make_target(settings.isa, settings.dump_llvm);
+  return settings.guards ? with_guards(std::move(target)) : std::move(target);
+}
+
+const StepRegion* find_full_graph(const std::vector<std::shared_ptr<StepRegion>>& regions) {
+  const auto found = std::ranges::find_if(regions, &StepRegion::is_full_graph);
+  return found == regions.end() ? nullptr : found->get();
+}
+
+void report_unraised(std::exception_ptr& error) {
+  try {
+    if (error) std::rethrow_exception(std::exchange(error, nullptr));
+  } catch (const std::exception& unraised) {
+    std::cerr << "kiln: a thread ended before it learned of this error in its work: "
+              << c10::GetExceptionString(unraised) << '\n';
+  }
+}
 
 }  // namespace
 
@@ -29,12 +57,15 @@ Context& Context::instance() {
 
 Context::Context()
     : settings_(Settings::from_environment()),
-      target_(cpu::make_target(settings_.isa, settings_.dump_llvm)),
-      plans_(*target_, settings_) {
-  // A forked child finds the locks free. These run before the target's handlers, as the lock order
-  // requires, because they are registered later.
+      target_(make_target(settings_)),
+      kernels_(*target_, settings_),
+      plans_(kernels_, settings_),
+      is_watched_(settings_.debug > 0) {
+  // A forked child finds the locks free. These run before the handlers of the target and of the
+  // metrics, as the lock order requires, because they are registered later.
+  counter("ExecuteComputation");
   const auto take = [] {
-    instance().lock().release();
+    instance().acquire().release();
     Buffer::address_mutex().lock();
   };
   const auto give_back = [] {
@@ -44,43 +75,167 @@ Context::Context()
   pthread_atfork(take, give_back, give_back);
 }
 
-Context::Lock Context::lock() {
+Context::Lock Context::acquire() {
   Lock lock(mutex_, std::try_to_lock);
   if (!lock) hooks().wait_for(lock);
   return lock;
 }
 
-void Context::cut(const Lock& /*lock*/, Counter* cause) {
-  static Counter& computations = counter("ExecuteComputation");
-  if (trace_.empty()) return;
-  if (cause != nullptr) cause->add();
-  const auto clear = c10::make_scope_exit([this] { trace_.clear(); });
-  const Plan* plan = nullptr;
-  try {
-    plan = &plans_.plan_for(trace_);
-  } catch (...) {
-    abandon(trace_, std::current_exception());
+Context::Lock Context::lock() {
+  current_line = is_watched_.load(std::memory_order_relaxed) ? hooks().user_line() : SourceLine();
+  return acquire();
+}
+
+SourceLine Context::line(const Lock& /*lock*/) { return current_line; }
+
+Context::Recording& Context::own() {
+  thread_local Recording* recording = nullptr;
+  if (recording == nullptr) {
+    recording = &recordings_.emplace_back();
+    thread_local const auto at_end =
+        c10::make_scope_exit([] { std::exchange(recording, nullptr)->has_ended = true; });
   }
+  return *recording;
+}
+
+Trace& Context::trace(const Lock& /*lock*/) {
+  Recording& recording = own();
+  if (recording.error) std::rethrow_exception(std::exchange(recording.error, nullptr));
+  return recording.trace;
+}
+
+void Context::run(Recording& recording, const Cause& cause) {
+  static Counter& computations = counter("ExecuteComputation");
+  Trace& trace = recording.trace;
+  if (trace.empty()) return;
+  if (cause.count != nullptr) cause.count->add();
   computations.add();
-  execute(*plan, trace_, *target_);
+
+  Run run{.trace = trace, .cause = cause, .line = current_line, .start_ns = now_ns()};
+  bool has_succeeded = false;
+  const auto finish = c10::make_scope_exit([&] {
+    trace.clear();
+    if (!has_succeeded) ++failures_;
+  });
+  try {
+    run.choice = plans_.plan_for(trace, is_watched_);
+  } catch (...) {
+    abandon(trace, std::current_exception());
+  }
+  for (const auto& region : recording.regions) region->note(run.choice.graph);
+
+  if (!journals_.empty()) run.step_ns.resize(run.choice.plan->steps.size());
+  if (settings_.debug > 0) print_run(run, settings_.debug > 1);
+  const auto tell = c10::make_scope_exit([&] {
+    for (const auto& journal : journals_) journal->add(run);
+  });
+  execute(*run.choice.plan, trace, *target_, {settings_.guards, run.step_ns});
+  has_succeeded = true;
+}
+
+void Context::run_for_other(Recording& recording, Cause::Kind kind) {
+  try {
+    run(recording, {kind});
+  } catch (...) {
+    recording.error = std::current_exception();
+  }
+}
+
+void Context::run_others(Cause::Kind kind, bool only_ended) {
+  const Recording* mine = &own();
+  recordings_.remove_if([&](Recording& other) {
+    const bool has_ended = other.has_ended;
+    if (&other != mine && (has_ended || !only_ended)) run_for_other(other, kind);
+    if (has_ended) report_unraised(other.error);
+    return has_ended;
+  });
+}
+
+void Context::cut(const Lock& lock, const Cause& cause) {
+  run_others(Cause::Kind::OtherThread, /*only_ended=*/true);
+  if (trace(lock).empty()) return;
+  Recording& recording = own();
+  if (cause.kind == Cause::Kind::OptimizerStep && !recording.regions.empty()) return;
+  if (const StepRegion* region = find_full_graph(recording.regions)) {
+    if (cause.kind == Cause::Kind::Region || cause.kind == Cause::Kind::NewWeights) return;
+    region->refuse(cause);
+  }
+  run(recording, cause);
+}
+
+void Context::wait(bool is_exit) {
+  const Lock lock = this->lock();
+  run_others(Cause::Kind::Wait, /*only_ended=*/false);
+  for (Recording& recording : recordings_) {
+    if (is_exit && &recording != &own()) report_unraised(recording.error);
+  }
+  cut(lock, {Cause::Kind::Wait});
 }
 
 void Context::cut_if_too_large(const Lock& lock, bool is_boundary) {
-  const auto is_past = [this](int factor) {
-    return trace_.graph.nodes.size() >= factor * kSoftNodeLimit ||
-           Buffer::pinned_bytes().load(std::memory_order_relaxed) >= factor * kSoftPinnedLimit;
+  const size_t nodes = own().trace.graph.nodes.size();
+  const int64_t pinned = Buffer::pinned_bytes().load(std::memory_order_relaxed);
+  const auto is_past = [&](int factor) {
+    return nodes >= factor * kSoftNodeLimit || pinned >= factor * kSoftPinnedLimit;
   };
   if (!is_past(1)) return;
-  if (is_past(kHardLimitFactor) || (!hooks().sync_after_backward() && is_boundary)) cut(lock);
+  if (!is_past(kHardLimitFactor) &&
+      (find_full_graph(own().regions) != nullptr || hooks().cut_after_backward() || !is_boundary)) {
+    return;
+  }
+  cut(lock, {Cause::Kind::Size});
+  if (Buffer::pinned_bytes() >= kSoftPinnedLimit)
+    run_others(Cause::Kind::Size, /*only_ended=*/false);
 }
 
-void Context::materialize(const Lock& lock, Buffer& buffer, Counter* cause) {
-  if (buffer.slot >= 0) {
-    const BufferInfo& info = trace_.graph.buffers[buffer.slot];
-    if (!info.is_input || info.first_writer >= 0) cut(lock, cause);
+void Context::claim(const Lock& /*lock*/, Buffer& buffer, Use use) {
+  const Trace* mine = &own().trace;
+  const auto is_in_the_way = [&](const Buffer::PendingUse& pending) {
+    return pending.trace != mine &&
+           (use != Use::Read || pending.trace->graph.buffers[pending.slot].awaits_run());
+  };
+  while (std::ranges::any_of(buffer.pending, is_in_the_way)) {
+    const Trace* other = std::ranges::find_if(buffer.pending, is_in_the_way)->trace;
+    run_for_other(
+        *std::ranges::find(recordings_, other, [](Recording& each) { return &each.trace; }),
+        Cause::Kind::OtherThread);
   }
+}
+
+void Context::materialize(const Lock& lock, Buffer& buffer, Use use, const Cause& cause) {
+  claim(lock, buffer, use);
+  const BufferInfo* info = trace(lock).find(buffer);
+  if (info != nullptr && (use != Use::Read || info->awaits_run())) cut(lock, cause);
   if (buffer.error) std::rethrow_exception(buffer.error);
   if (!buffer.memory) buffer.memory = target_->allocate(buffer.bytes());
+}
+
+void Context::enter(const std::shared_ptr<StepRegion>& region) {
+  const Lock lock = this->lock();
+  cut(lock, {Cause::Kind::Region});
+  own().regions.push_back(region);
+}
+
+void Context::leave(bool has_failed) {
+  const Lock lock = this->lock();
+  Recording& recording = own();
+  TORCH_CHECK(!recording.regions.empty(), "kiln: step() or compile() began on another thread");
+  const std::shared_ptr<StepRegion> region = recording.regions.back();
+  recording.regions.pop_back();
+  if (has_failed || find_full_graph(recording.regions) != nullptr) return;
+  {
+    recording.regions.push_back(region);
+    const auto pop = c10::make_scope_exit([&] { recording.regions.pop_back(); });
+    trace(lock);
+    run(recording, {Cause::Kind::Region});
+  }
+  region->raise_if_too_many();
+}
+
+void Context::watch(const Lock& /*lock*/, const std::shared_ptr<Journal>& journal, bool is_on) {
+  std::erase(journals_, journal);
+  if (is_on) journals_.push_back(journal);
+  is_watched_ = settings_.debug > 0 || !journals_.empty();
 }
 
 }  // namespace kiln

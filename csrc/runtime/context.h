@@ -1,15 +1,18 @@
-// One device's shared state: the pending trace, the caches, and the lock over both.
+// One device's shared state: each thread's pending trace, the caches, and the lock over them.
 #pragma once
 
+#include <list>
 #include <memory>
 #include <mutex>
 
 #include "graph/trace.h"
+#include "runtime/cause.h"
 #include "runtime/plan_cache.h"
 
 namespace kiln {
 
-class Counter;
+class Journal;
+class StepRegion;
 
 // Never run Python or drop a user's tensor while holding the lock: both can wait for the GIL.
 class Context {
@@ -21,8 +24,9 @@ class Context {
   struct Hooks {
     // Waits for the lock, and lets go of the GIL meanwhile if the thread has it.
     void (*wait_for)(Lock&) = [](Lock& lock) { lock.lock(); };
-    // In a backward pass: arranges for sync() at its end, and returns true.
-    bool (*sync_after_backward)() = [] { return false; };
+    // In a backward pass: arranges for a cut at its end, and returns true.
+    bool (*cut_after_backward)() = [] { return false; };
+    SourceLine (*user_line)() = [] { return SourceLine(); };
   };
   static Hooks& hooks();
 
@@ -31,28 +35,61 @@ class Context {
 
   Lock lock();
   Target& target() { return *target_; }
-  Trace& trace(const Lock& /*lock*/) { return trace_; }
+  Settings& settings(const Lock& /*lock*/) { return settings_; }
   PlanCache& plans(const Lock& /*lock*/) { return plans_; }
+  KernelCache& kernels(const Lock& /*lock*/) { return kernels_; }
+  // The calling thread's. Raises an error in its work that another thread's cut came upon.
+  Trace& trace(const Lock& lock);
+  // Where the calling thread took the lock, if anyone is watching.
+  static SourceLine line(const Lock& lock);
 
-  // Runs all that is pending. `cause`, if given, counts the cut when there was something to run.
-  void cut(const Lock& lock, Counter* cause = nullptr);
-  void sync() { cut(lock()); }
-
+  // Runs all that the calling thread has recorded.
+  void cut(const Lock& lock, const Cause& cause);
+  void cut(Cause::Kind kind) { cut(lock(), {kind}); }
+  // Runs all that any thread has recorded. At exit, the other threads' errors are printed.
+  void wait(bool is_exit = false);
   // Cuts a trace that has grown too long or pins too much memory. It waits for a boundary, which
   // comes at the same place in each turn of a loop, unless the trace is far past its limits.
   void cut_if_too_large(const Lock& lock, bool is_boundary);
 
+  // Runs the traces of other threads that have to precede this use.
+  void claim(const Lock& lock, Buffer& buffer, Use use);
   // Gives the buffer its memory and its final contents, or raises the error that it holds.
-  void materialize(const Lock& lock, Buffer& buffer, Counter* cause);
+  void materialize(const Lock& lock, Buffer& buffer, Use use, const Cause& cause);
+
+  // Both cut, unless a region around this one forbids it. One that ends in an error does not.
+  void enter(const std::shared_ptr<StepRegion>& region);
+  void leave(bool has_failed);
+
+  void watch(const Lock& lock, const std::shared_ptr<Journal>& journal, bool is_on);
+  // The number of runs that have failed.
+  int64_t failures() const { return failures_; }
 
  private:
+  // What one thread has recorded. Separate traces keep a thread's graphs and errors its own.
+  struct Recording {
+    Trace trace;
+    std::vector<std::shared_ptr<StepRegion>> regions;  // outermost first
+    std::exception_ptr error;                          // not raised yet
+    std::atomic<bool> has_ended{false};                // the thread is gone
+  };
+
   Context();
+  Lock acquire();
+  Recording& own();
+  void run(Recording& recording, const Cause& cause);
+  void run_for_other(Recording& recording, Cause::Kind kind);
+  void run_others(Cause::Kind kind, bool only_ended);
 
   Settings settings_;
   std::unique_ptr<Target> target_;
   std::mutex mutex_;
-  Trace trace_;
+  std::list<Recording> recordings_;
+  KernelCache kernels_;
   PlanCache plans_;
+  std::vector<std::shared_ptr<Journal>> journals_;
+  std::atomic<bool> is_watched_;
+  std::atomic<int64_t> failures_{0};
 };
 
 }  // namespace kiln

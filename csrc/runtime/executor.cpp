@@ -3,7 +3,10 @@
 #include <bit>
 #include <utility>
 
+#include <ATen/record_function.h>
 #include "runtime/aten_call.h"
+#include "runtime/explain/journal.h"
+#include "runtime/guards.h"
 #include "runtime/metrics.h"
 #include "runtime/native.h"
 #include "runtime/recovery.h"
@@ -11,20 +14,24 @@
 namespace kiln {
 namespace {
 
-// All at once, so that running out of memory cannot leave half an update.
-void reserve_memory(const Plan& plan, Frame& frame) {
-  std::byte* arena = frame.target.arena(plan.arena_bytes);
+void find_inputs(Frame& frame) {
+  for (const BufferRef& buffer : frame.trace.bindings.buffers) {
+    frame.addresses.push_back(static_cast<std::byte*>(buffer->memory.get()));
+  }
+}
+
+// All at once, so that running out of memory cannot leave half an update. Returns the arena.
+c10::DataPtr reserve_memory(const Plan& plan, Frame& frame) {
+  c10::DataPtr arena = frame.target.arena(plan.arena_bytes);
   for (int32_t slot = 0; std::cmp_less(slot, plan.placements.size()); ++slot) {
     const Placement& placement = plan.placements[slot];
     if (placement.place == Place::Arena) {
-      frame.addresses[slot] = arena + placement.arena_offset;
+      frame.addresses[slot] = static_cast<std::byte*>(arena.get()) + placement.arena_offset;
     } else if (placement.place == Place::Kept) {
       frame.allocate(slot);
-    } else {
-      frame.addresses[slot] =
-          static_cast<std::byte*>(frame.trace.bindings.buffers[slot]->memory.get());
     }
   }
+  return arena;
 }
 
 int64_t bits_of(const Param& param, const Bindings& bindings) {
@@ -38,7 +45,7 @@ int64_t bits_of(const Param& param, const Bindings& bindings) {
   return param.is_double ? std::bit_cast<int64_t>(static_cast<double>(whole)) : whole;
 }
 
-bool launch(const Step& step, const Frame& frame) {
+bool launch(const Step& step, const Frame& frame, bool checks_guards) {
   static Counter& launches = counter("KernelLaunch");
   const Bindings& bindings = frame.trace.bindings;
   c10::SmallVector<int64_t, 32> addresses;
@@ -51,28 +58,36 @@ bool launch(const Step& step, const Frame& frame) {
   c10::SmallVector<int64_t, 32> params;
   for (const Param& param : step.params) params.push_back(bits_of(param, bindings));
   launches.add();
-  return step.kernel->launch(step.geometry, addresses, params);
+  at::RecordFunction profiled(at::RecordScope::FUNCTION);
+  if (profiled.isActive()) profiled.before(step_name(frame.trace.graph, step.nodes, true));
+  if (checks_guards) set_guards(step, frame);
+  const bool passed_checks = step.kernel->launch(step.geometry, addresses, params);
+  if (checks_guards) check_guards(step, frame);
+  return passed_checks;
 }
 
 }  // namespace
 
-void execute(const Plan& plan, Trace& trace, Target& target) {
+void execute(const Plan& plan, Trace& trace, Target& target, const ExecuteOptions& options) {
   static Timing& execute_time = timing("ExecuteTime");
   const Stopwatch stopwatch(execute_time);
   const NativeScope scope;
-  Frame frame{trace, target, std::vector<std::byte*>(plan.placements.size())};
+  Frame frame{trace, target};
+  find_inputs(frame);
+  c10::DataPtr arena;
   try {
-    reserve_memory(plan, frame);
+    arena = reserve_memory(plan, frame);
   } catch (...) {
-    abandon(trace, std::current_exception());
+    recover_unstarted(plan, frame, std::current_exception());
   }
 
   for (size_t index = 0; index < plan.steps.size(); ++index) {
     const Step& step = plan.steps[index];
+    const int64_t start = options.step_ns.empty() ? 0 : now_ns();
     bool passed_checks = true;
     try {
       if (step.kernel) {
-        passed_checks = launch(step, frame);
+        passed_checks = launch(step, frame, options.checks_guards);
       } else {
         call_aten(frame, step.nodes.front());
       }
@@ -80,6 +95,7 @@ void execute(const Plan& plan, Trace& trace, Target& target) {
       recover(plan, frame, index, std::current_exception());
     }
     if (!passed_checks) recover(plan, frame, index, nullptr);
+    if (!options.step_ns.empty()) options.step_ns[index] = now_ns() - start;
     for (const int32_t slot : step.released) {
       trace.release_buffer(slot);
       frame.addresses[slot] = nullptr;

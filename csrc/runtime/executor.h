@@ -7,7 +7,12 @@ namespace kiln {
 
 class Trace;
 
+struct ExecuteOptions {
+  bool checks_guards = false;
+  std::span<int64_t> step_ns;  // if not empty, receives each step's duration
+};
+
 // If it throws, every buffer holds either a value that the program gave it, or the error.
-void execute(const Plan& plan, Trace& trace, Target& target);
+void execute(const Plan& plan, Trace& trace, Target& target, const ExecuteOptions& options);
 
 }  // namespace kiln

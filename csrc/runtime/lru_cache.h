@@ -11,6 +11,10 @@
 
 namespace kiln {
 
+inline std::string_view bytes_of(const Key& key) {
+  return {reinterpret_cast<const char*>(key.data()), std::span(key).size_bytes()};
+}
+
 template <typename Value>
 class LruCache {
  public:
@@ -40,6 +44,12 @@ class LruCache {
     return entries_.front().second;
   }
 
+  // Most recent first.
+  template <typename Visit>
+  void for_each(const Visit& visit) const {
+    for (const auto& entry : entries_) visit(entry.second);
+  }
+
   size_t size() const { return entries_.size(); }
 
   void clear() {
@@ -50,10 +60,6 @@ class LruCache {
 
  private:
   using Entries = std::list<std::pair<Key, Value>>;
-
-  static std::string_view bytes_of(const Key& key) {
-    return {reinterpret_cast<const char*>(key.data()), std::span(key).size_bytes()};
-  }
 
   size_t max_entries_;
   size_t max_key_words_;

@@ -1,5 +1,6 @@
 #include "runtime/metrics.h"
 
+#include <pthread.h>
 #include <algorithm>
 #include <mutex>
 
@@ -14,7 +15,11 @@ struct Registry {
 
 // Never destroyed: work can run while the process exits.
 Registry& registry() {
-  static auto* const instance = new Registry;
+  static auto* const instance = [] {
+    const auto unlock = [] { registry().mutex.unlock(); };
+    pthread_atfork([] { registry().mutex.lock(); }, unlock, unlock);
+    return new Registry;
+  }();
   return *instance;
 }
 

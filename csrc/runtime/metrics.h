@@ -30,7 +30,7 @@ struct TimingData {
 class Timing {
  public:
   void add(int64_t nanoseconds);
-  int64_t total_ns() const { return total_ns_; }
+
   TimingData data() const;
   void clear();
 
@@ -42,24 +42,21 @@ class Timing {
   std::array<std::atomic<int64_t>, kSamples> samples_{};
 };
 
-// Adds its own lifetime to a timing, less what `nested` gains meanwhile.
+inline int64_t now_ns() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// Adds its own lifetime to a timing.
 class Stopwatch {
  public:
-  explicit Stopwatch(Timing& timing, const Timing* nested = nullptr)
-      : timing_(timing), nested_(nested), start_(now()) {}
-  ~Stopwatch() { timing_.add(now() - start_); }
+  explicit Stopwatch(Timing& timing) : timing_(timing) {}
+  ~Stopwatch() { timing_.add(now_ns() - start_); }
   Stopwatch(const Stopwatch&) = delete;
   Stopwatch& operator=(const Stopwatch&) = delete;
 
  private:
-  int64_t now() const {
-    const std::chrono::nanoseconds time = std::chrono::steady_clock::now().time_since_epoch();
-    return time.count() - (nested_ == nullptr ? 0 : nested_->total_ns());
-  }
-
   Timing& timing_;
-  const Timing* nested_;
-  int64_t start_;
+  int64_t start_ = now_ns();
 };
 
 // These create the entry on first use, which takes a lock: keep the reference.

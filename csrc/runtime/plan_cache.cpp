@@ -4,7 +4,7 @@
 #include <iostream>
 
 #include "compiler/passes.h"
-#include "graph/trace.h"
+#include "runtime/guards.h"
 #include "runtime/metrics.h"
 
 namespace kiln {
@@ -13,25 +13,8 @@ namespace {
 constexpr size_t kMaxEntries = 4096;
 constexpr size_t kMaxKeyWords = size_t{2} << 20;
 constexpr size_t kMaxPlansOfOneKey = 4;
-
-// Garbage that Python has not collected yet looks reachable. A result that was wanted once is
-// kept for this many runs, so that the collector's timing does not change the plan.
-constexpr uint8_t kRunsRemembered = 64;
-
-std::vector<bool> choose_kept(const Trace& trace, std::vector<uint8_t>& wanted) {
-  std::vector<bool> kept(wanted.size());
-  for (size_t slot = 0; slot < wanted.size(); ++slot) {
-    const BufferInfo& info = trace.graph.buffers[slot];
-    if (info.is_input && info.first_writer < 0) continue;
-    if (trace.bindings.buffers[slot]->is_reachable()) {
-      wanted[slot] = kRunsRemembered;
-    } else if (wanted[slot] > 0) {
-      --wanted[slot];
-    }
-    kept[slot] = wanted[slot] > 0;
-  }
-  return kept;
-}
+constexpr uint32_t kFirstGrant = 64;
+constexpr uint32_t kLongestGrant = 1U << 28U;
 
 void append_bits(Key& key, const std::vector<bool>& bits) {
   constexpr size_t kBitsPerWord = 63;
@@ -41,75 +24,110 @@ void append_bits(Key& key, const std::vector<bool>& bits) {
   }
 }
 
-Timing& compile_time() {
-  static Timing& time = timing("CompileTime");
-  return time;
-}
-
 }  // namespace
 
-PlanCache::PlanCache(Target& target, const Settings& settings)
-    : target_(target),
+PlanCache::PlanCache(KernelCache& kernels, const Settings& settings)
+    : kernels_(kernels),
       settings_(settings),
       graphs_(kMaxEntries, kMaxKeyWords),
-      plans_(kMaxEntries, kMaxKeyWords),
-      kernels_(kMaxEntries, kMaxKeyWords) {}
+      plans_(kMaxEntries, kMaxKeyWords) {}
 
-const Plan& PlanCache::plan_for(Trace& trace) {
-  static Counter& builds = counter("PlanBuild");
-  static Timing& plan_time = timing("PlanTime");
+PlanChoice PlanCache::plan_for(Trace& trace, bool finds_nearest) {
+  PlanChoice choice;
+  KnownGraph& known = find_graph(trace, finds_nearest, choice);
+  choice.graph = known.outline;
+  const std::vector<bool> kept = choose_kept(trace, known, choice);
 
-  KnownGraph& known = find_graph(trace.graph);
-  const std::vector<bool> kept = choose_kept(trace, known.wanted);
   Key& key = trace.graph.shapes;
   append_bits(key, kept);
-  key.push_back(known.id);
-
+  key.push_back(known.outline->id * 2 + int{settings_.fuse});
   std::vector<Plan>* plans = plans_.find(key);
   if (plans == nullptr) plans = &plans_.insert(key, {});
   const auto found = std::ranges::find_if(
       *plans, [&](const Plan& plan) { return plan.accepts(trace.bindings.byte_offsets); });
-  if (found != plans->end()) return *found;
-
-  const Stopwatch stopwatch(plan_time, &compile_time());
-  builds.add();
+  if (found != plans->end()) {
+    choice.plan = &*found;
+    return choice;
+  }
   if (plans->size() == kMaxPlansOfOneKey) plans->erase(plans->begin());
-  plans->push_back(make_plan(trace, kept, settings_.fuse,
-                             [this](const KernelSpec& spec) { return find_kernel(spec); }));
-  if (settings_.dump_plans) std::cerr << describe(trace.graph, plans->back());
-  return plans->back();
+  choice.plan = &plans->emplace_back(build(trace, kept, choice));
+  return choice;
 }
 
-PlanCache::KnownGraph& PlanCache::find_graph(const Graph& graph) {
+PlanCache::KnownGraph& PlanCache::find_graph(const Trace& trace, bool finds_nearest,
+                                             PlanChoice& choice) {
   static Counter& hits = counter("CachedCompile");
   static Counter& misses = counter("UncachedCompile");
+  const Graph& graph = trace.graph;
   if (KnownGraph* known = graphs_.find(graph.structure)) {
     hits.add();
     return *known;
   }
   misses.add();
+  choice.is_new_graph = true;
   if (settings_.dump_graphs) {
     std::cerr << "graph of " << graph.nodes.size() << " nodes\n";
     for (const Node& node : graph.nodes) std::cerr << "  " << describe(graph, node) << '\n';
   }
+  auto outline = std::make_shared<const Outline>(
+      Outline{next_graph_id_++, graph, trace.bindings.values, trace.lines});
+  if (finds_nearest) {
+    std::vector<std::shared_ptr<const Outline>> others;
+    graphs_.for_each([&](const KnownGraph& other) { others.push_back(other.outline); });
+    choice.nearest = nearest(*outline, others);
+  }
   return graphs_.insert(graph.structure,
-                        {next_graph_id_++, std::vector<uint8_t>(graph.buffers.size())});
+                        {std::move(outline), std::vector<Demand>(graph.buffers.size())});
 }
 
-std::shared_ptr<const Kernel> PlanCache::find_kernel(const KernelSpec& spec) {
-  static Counter& compiles = counter("KernelCompile");
-  write_key(spec, kernel_key_);
-  if (const auto* kernel = kernels_.find(kernel_key_)) return *kernel;
-  if (settings_.dump_kernels) std::cerr << describe(spec);
-  const Stopwatch stopwatch(compile_time());
-  compiles.add();
-  return kernels_.insert(kernel_key_, target_.compile(spec));
+std::vector<bool> PlanCache::choose_kept(const Trace& trace, KnownGraph& known,
+                                         PlanChoice& choice) {
+  std::vector<bool> kept(known.demands.size());
+  for (size_t slot = 0; slot < kept.size(); ++slot) {
+    if (!trace.graph.buffers[slot].awaits_run()) continue;
+    Demand& demand = known.demands[slot];
+    const bool was_kept = demand.runs_left > 0;
+    const Buffer& buffer = *trace.bindings.buffers[slot];
+    if (buffer.is_reachable()) {
+      if (!was_kept)
+        demand.runs_granted = std::clamp(demand.runs_granted * 8, kFirstGrant, kLongestGrant);
+      demand.runs_left = demand.runs_granted;
+    } else if (was_kept) {
+      --demand.runs_left;
+    }
+    kept[slot] = demand.runs_left > 0;
+    choice.keeps_other_results |= kept[slot] != was_kept;
+  }
+  return kept;
+}
+
+Plan PlanCache::build(const Trace& trace, const std::vector<bool>& kept, PlanChoice& choice) {
+  static Counter& builds = counter("PlanBuild");
+  static Timing& plan_time = timing("PlanTime");
+  builds.add();
+  choice.is_new_plan = true;
+  const auto find_kernel = [&](const KernelSpec& spec, const Step& step) {
+    KernelCache::Found found = kernels_.find(spec);
+    if (found.source != KernelCache::Source::Memory) {
+      choice.new_kernels.push_back(
+          {step.nodes, found.source == KernelCache::Source::Disk, found.duration_ns});
+    }
+    return std::move(found.kernel);
+  };
+
+  const int64_t start = now_ns();
+  Plan plan =
+      make_plan(trace, kept, {settings_.fuse, settings_.guards ? kGuardBytes : 0}, find_kernel);
+  int64_t duration = now_ns() - start;
+  for (const NewKernel& kernel : choice.new_kernels) duration -= kernel.duration_ns;
+  plan_time.add(duration);
+  if (settings_.dump_plans) std::cerr << describe(trace.graph, plan);
+  return plan;
 }
 
 void PlanCache::clear() {
   graphs_.clear();
   plans_.clear();
-  kernels_.clear();
 }
 
 }  // namespace kiln

@@ -1,44 +1,61 @@
-// The three memory caches: graphs, their plans, and the kernels that plans share.
+// The memory caches of graphs and of their plans.
 #pragma once
 
-#include <memory>
-#include <vector>
-
 #include "compiler/plan.h"
-#include "runtime/lru_cache.h"
-#include "runtime/settings.h"
+#include "runtime/explain/outline.h"
+#include "runtime/kernel_cache.h"
 
 namespace kiln {
 
-class Trace;
+struct NewKernel {
+  c10::SmallVector<int32_t, 4> nodes;
+  bool is_from_disk = false;
+  int64_t duration_ns = 0;
+};
+
+// A plan, and what it took to get it.
+struct PlanChoice {
+  const Plan* plan = nullptr;  // valid until the next choice
+  std::shared_ptr<const Outline> graph;
+  std::shared_ptr<const Outline> nearest;  // to a new graph, if it was asked for
+  bool is_new_graph = false;
+  bool is_new_plan = false;
+  bool keeps_other_results = false;  // than in the graph's last run
+  std::vector<NewKernel> new_kernels;
+};
 
 class PlanCache {
  public:
-  PlanCache(Target& target, const Settings& settings);
+  PlanCache(KernelCache& kernels, const Settings& settings);
 
-  // Valid until the next call. Extends the trace's `shapes` to the plan's whole key.
-  const Plan& plan_for(Trace& trace);
-
+  // Extends the trace's `shapes` to the plan's whole key.
+  PlanChoice plan_for(Trace& trace, bool finds_nearest);
   size_t graph_count() const { return graphs_.size(); }
   void clear();
 
  private:
-  struct KnownGraph {
-    int64_t id = 0;
-    // For each buffer, the number of runs for which it will still be kept.
-    std::vector<uint8_t> wanted;
+  // Garbage that Python has not collected yet looks reachable. A result that was wanted is kept for
+  // many runs more, and for longer each time that it comes back, so the collector's timing cannot
+  // keep changing the plan.
+  struct Demand {
+    uint32_t runs_left = 0;
+    uint32_t runs_granted = 0;
   };
 
-  KnownGraph& find_graph(const Graph& graph);
-  std::shared_ptr<const Kernel> find_kernel(const KernelSpec& spec);
+  struct KnownGraph {
+    std::shared_ptr<const Outline> outline;
+    std::vector<Demand> demands;  // for each buffer
+  };
 
-  Target& target_;
+  KnownGraph& find_graph(const Trace& trace, bool finds_nearest, PlanChoice& choice);
+  static std::vector<bool> choose_kept(const Trace& trace, KnownGraph& known, PlanChoice& choice);
+  Plan build(const Trace& trace, const std::vector<bool>& kept, PlanChoice& choice);
+
+  KernelCache& kernels_;
   const Settings& settings_;
   LruCache<KnownGraph> graphs_;
   LruCache<std::vector<Plan>> plans_;  // those of one key differ in their guards
-  LruCache<std::shared_ptr<const Kernel>> kernels_;
-  int64_t next_graph_id_ = 0;
-  Key kernel_key_;
+  int64_t next_graph_id_ = 1;
 };
 
 }  // namespace kiln

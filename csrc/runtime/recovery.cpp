@@ -26,16 +26,28 @@ class Recovery {
         step_error_(std::move(step_error)),
         is_lost_(graph_.buffers.size()) {}
 
-  std::exception_ptr run() {
+  // With an `earlier` error, no tensor that existed before the trace is written.
+  std::exception_ptr run(std::exception_ptr earlier = nullptr) {
+    error_ = std::move(earlier);
     std::vector<uint8_t> progress(graph_.nodes.size());
     for (size_t step = 0; step < plan_.steps.size(); ++step) {
       for (const int32_t node : plan_.steps[step].nodes) {
         progress[node] |= step < failed_step_ ? kBegun : kUnfinished;
       }
     }
+    std::vector<int32_t> last_users(graph_.buffers.size());
+    for (int32_t node = 0; std::cmp_less(node, progress.size()); ++node) {
+      for (const Operand& operand : graph_.operands_of(graph_.nodes[node])) {
+        if (operand.defined()) last_users[operand.buffer] = node;
+      }
+    }
     leave_arena();
     for (int32_t node = 0; std::cmp_less(node, progress.size()); ++node) {
       if ((progress[node] & kUnfinished) != 0) replay(node, (progress[node] & kBegun) != 0);
+      for (const Operand& operand : graph_.operands_of(graph_.nodes[node])) {
+        if (operand.defined() && last_users[operand.buffer] == node)
+          release_if_dropped(operand.buffer);
+      }
     }
     if (!error_)
       error_ = std::make_exception_ptr(std::runtime_error("kiln: a kernel's check failed"));
@@ -48,6 +60,11 @@ class Recovery {
  private:
   static constexpr uint8_t kBegun = 1;
   static constexpr uint8_t kUnfinished = 2;
+
+  void release_if_dropped(int32_t slot) {
+    const BufferRef& buffer = frame_.trace.bindings.buffers[slot];
+    if (buffer && !buffer->is_reachable()) frame_.trace.release_buffer(slot);
+  }
 
   // The arena's layout only holds for the plan's order.
   void leave_arena() {
@@ -120,6 +137,10 @@ class Recovery {
 void abandon(Trace& trace, const std::exception_ptr& error) {
   for (size_t slot = 0; slot < trace.graph.buffers.size(); ++slot) poison(trace, slot, error);
   std::rethrow_exception(error);
+}
+
+void recover_unstarted(const Plan& plan, Frame& frame, const std::exception_ptr& error) {
+  std::rethrow_exception(Recovery(plan, frame, 0, nullptr).run(error));
 }
 
 void recover(const Plan& plan, Frame& frame, size_t failed_step, const std::exception_ptr& error) {

@@ -1,4 +1,4 @@
-// What happens to the rest of a trace after a failure. Both functions end by throwing it.
+// What happens to the rest of a trace after a failure. Each function ends by throwing it.
 #pragma once
 
 #include <exception>
@@ -16,5 +16,9 @@ namespace kiln {
 // before the trace. `error` is null for a kernel's failed check, which ATen then raises properly.
 [[noreturn]] void recover(const Plan& plan, Frame& frame, size_t failed_step,
                           const std::exception_ptr& error);
+
+// The same before the first step, when the plan's memory was not to be had.
+[[noreturn]] void recover_unstarted(const Plan& plan, Frame& frame,
+                                    const std::exception_ptr& error);
 
 }  // namespace kiln

@@ -1,6 +1,7 @@
 // What the environment asks for. It is read once, when the device is registered.
 #pragma once
 
+#include <string>
 #include "cpu/isa.h"
 
 namespace kiln {
@@ -8,7 +9,10 @@ namespace kiln {
 struct Settings {
   cpu::Isa isa = cpu::Isa::Baseline;  // KILN_MAX_ISA
   bool fuse = true;                   // KILN_FUSION
-  // KILN_DUMP
+  int debug = 0;                      // KILN_DEBUG
+  bool guards = false;                // KILN_GUARDS
+  std::string cache_folder;           // KILN_CACHE_DIR; empty if there is none
+                                      // KILN_DUMP
   bool dump_graphs = false;
   bool dump_plans = false;
   bool dump_kernels = false;

@@ -37,6 +37,8 @@ def replicate(tree, device):
 
     def copy_leaf(leaf):
         if isinstance(leaf, torch.Tensor):
+            if leaf.is_meta:
+                return leaf
             if id(leaf) not in tensors:
                 tensors[id(leaf)] = copy_tensor(leaf)
             return tensors[id(leaf)]

@@ -68,6 +68,7 @@ def comparison(eager: Trainer, kiln: Trainer) -> str:
             *(milliseconds(statistics.median(side.seconds[1:compared])) for side in both),
         ),
         ("kernels compiled", "-", str(metrics.counter_value("KernelCompile") or 0)),
+        ("kernels from disk", "-", str(metrics.counter_value("PersistentCacheHit") or 0)),
         ("compile time", "-", milliseconds(compile_time[1] / 1e9 if compile_time else 0)),
         ("loss at step 1", *(f"{side.losses[0]:.4f}" for side in both)),
         (f"loss at step {compared}", *(f"{side.losses[compared - 1]:.4f}" for side in both)),

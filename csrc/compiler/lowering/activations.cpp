@@ -75,7 +75,7 @@ bool keeps_sign(const Numbers& slope) { return slope.first >= 0; }
 
 constexpr auto kOperators = std::to_array<Pointwise>({
     {"relu", "x", OnNumbers, [](In x) { return maximum(x[0], 0); }},
-    {"threshold", "xpf", OnFloats, [](In x) { return select(x[0] <= x[1], x[2], x[0]); }},
+    {"threshold", "xpf", OnNumbers, [](In x) { return select(x[0] <= x[1], x[2], x[0]); }},
     {"threshold_backward", "xxp", OnFloats, [](In x) { return select(x[1] <= x[2], 0, x[0]); }},
     {"leaky_relu", "xp", OnFloats, [](In x) { return select(x[0] > 0, x[0], x[0] * x[1]); }},
     {"leaky_relu_backward", "xxp-", OnFloats,
@@ -84,8 +84,8 @@ constexpr auto kOperators = std::to_array<Pointwise>({
     {"sigmoid_backward", "xx", OnFloats, [](In x) { return x[0] * (1 - x[1]) * x[1]; }},
     {"tanh_backward", "xx", OnFloats,
      [](In x) { return x[0] * mul_add(-x[1], x[1], x[1].constant(1)); }},
-    {"gelu", "xm", OnFloats, gelu},
-    {"gelu_backward", "xxm", OnFloats, gelu_backward},
+    {"gelu", "xa", OnFloats, gelu},
+    {"gelu_backward", "xxa", OnFloats, gelu_backward},
     {"silu", "x", OnFloats, [](In x) { return x[0] / (1 + exp(-x[0])); }},
     {"silu_backward", "xx", OnFloats, silu_backward},
     {"mish", "x", OnFloats, [](In x) { return x[0] * tanh(log1p(exp(x[0]))); }},

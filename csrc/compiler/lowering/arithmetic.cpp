@@ -33,12 +33,12 @@ Value alpha(In x) { return x[2].rounded_to(x.lowerer.node().promoted); }
 
 Value sign(In x) {
   const DType dtype = x[0].dtype();
+  if (dtype == DType::Bool) return x[0];
   return (x[0] > 0).to(dtype) - (x[0] < 0).to(dtype);
 }
 
 Value truncated_remainder(In x) {
-  if (x[0].is_floating()) return {};
-  x.lowerer.check(differs(x[1], 0));
+  if (!x[0].is_floating()) x.lowerer.check(differs(x[1], 0));
   return x[0] % x[1];
 }
 
@@ -49,17 +49,31 @@ Value signs_differ(Value remainder, Value divisor) {
 
 Value floored_remainder(In x) {
   const Value remainder = truncated_remainder(x);
-  return remainder ? select(signs_differ(remainder, x[1]), remainder + x[1], remainder) : Value();
+  return select(signs_differ(remainder, x[1]), remainder + x[1], remainder);
 }
 
+// Eager rounds each step of a narrow float's quotient in ways that depend on its loop.
+bool is_narrow(In x) { return x[0].dtype() != x.lowerer.node().promoted; }
+
+// For floats it goes through the exact remainder, as Python does: 1 // 0.1 is 9.
 Value floored_quotient(In x) {
+  if (is_narrow(x)) return {};
   const Value remainder = truncated_remainder(x);
-  return remainder ? x[0] / x[1] - signs_differ(remainder, x[1]).to(x[0].dtype()) : Value();
+  const Value borrow = signs_differ(remainder, x[1]).to(x[0].dtype());
+  const Value plain = x[0] / x[1];
+  if (!x[0].is_floating()) return plain - borrow;
+  const Value quotient = (x[0] - remainder) / x[1] - borrow;
+  const Value floor = unary(Prim::Floor, quotient);
+  const Value nearest = select(quotient - floor > 0.5, floor + 1, floor);
+  const Value nonzero = select(equal(quotient, 0), arithmetic(Prim::CopySign, 0, plain), nearest);
+  return select(equal(x[1], 0), plain, nonzero);
 }
 
 Value rounded_quotient(In x) {
   if (x.lowerer.text(2) == "floor") return floored_quotient(x);
-  return truncated_remainder(x) ? x[0] / x[1] : Value();
+  if (x[0].is_floating()) return is_narrow(x) ? Value() : unary(Prim::Trunc, x[0] / x[1]);
+  x.lowerer.check(differs(x[1], 0));
+  return x[0] / x[1];
 }
 
 Value power(In x) {
@@ -122,8 +136,8 @@ constexpr auto kOperators = std::to_array<Pointwise>({
 
     {"neg", "x", OnNumbers, one<Prim::Neg>},
     {"abs", "x", OnNumbers, one<Prim::Abs>},
-    {"sign", "x", OnNumbers, sign},
-    {"sgn", "x", OnNumbers, sign},
+    {"sign", "x", OnAll, sign},
+    {"sgn", "x", OnAll, sign},
     {"floor", "x", OnNumbers, rounding<Prim::Floor>},
     {"ceil", "x", OnNumbers, rounding<Prim::Ceil>},
     {"trunc", "x", OnNumbers, rounding<Prim::Trunc>},

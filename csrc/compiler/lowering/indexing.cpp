@@ -80,6 +80,13 @@ bool gather(Lowerer& lowerer) {
   return store_gathered(lowerer, source, dim, positions);
 }
 
+// (condition, message?)
+bool assertion(Lowerer& lowerer) {
+  lowerer.begin({});
+  lowerer.check(lowerer.operand(0, DType::Bool));
+  return true;
+}
+
 constexpr auto kOperators = std::to_array<Lowering>({
     {"cat", cat},
     {"arange.start_out", arange},
@@ -88,6 +95,8 @@ constexpr auto kOperators = std::to_array<Lowering>({
     {"embedding", embedding},
     {"index_select", index_select},
     {"gather", gather},
+    {"_assert_async", assertion},
+    {"_assert_async.msg", assertion},
 });
 
 }  // namespace

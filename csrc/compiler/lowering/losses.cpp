@@ -127,6 +127,8 @@ bool log_sigmoid_backward(Lowerer& lowerer) {
   return true;
 }
 
+View batched(const View& scores) { return scores.unsqueezed(scores.rank() == 1 ? dim_bit(0) : 0); }
+
 // A sample's class and that class's weight. An ignored sample has class 0 and weight 0.
 struct Label {
   Value counts;
@@ -148,9 +150,12 @@ Label load_label(Lowerer& lowerer, int first, DType dtype) {
 
 // (self, target, weight?, reduction, ignore_index) -> (output, total_weight)
 bool nll_loss(Lowerer& lowerer) {
-  const View input = lowerer.tensor(0);
-  if (input.rank() < 2 || lowerer.tensor(2).rank() > 1) return false;
-  const int64_t reduction = lowerer.integer(3);
+  const View input = batched(lowerer.tensor(0));
+  if (lowerer.tensor(2).rank() > 1) return false;
+  // Eager gives a lone sample's weight as the total, whatever the reduction.
+  const bool is_lone = lowerer.tensor(0).rank() == 1;
+  int64_t reduction = lowerer.integer(3);
+  if (is_lone && reduction == at::Reduction::None) reduction = at::Reduction::Sum;
   const DType dtype = math_dtype(input.dtype);
   begin_loss(lowerer, input.first_along(kClassDim).sizes, reduction);
   const Label label = load_label(lowerer, 1, dtype);
@@ -171,8 +176,8 @@ bool nll_loss(Lowerer& lowerer) {
 
 // (grad, self, target, weight?, reduction, ignore_index, total_weight)
 bool nll_loss_backward(Lowerer& lowerer) {
-  const View result = lowerer.result();
-  if (result.rank() < 2 || lowerer.tensor(3).rank() > 1) return false;
+  const View result = batched(lowerer.result());
+  if (lowerer.tensor(3).rank() > 1) return false;
   const int64_t reduction = lowerer.integer(4);
   const DType dtype = math_dtype(result.dtype);
   lowerer.begin(result.sizes);

@@ -96,7 +96,6 @@ void Lowerer::begin(IntArrayRef sizes, DimMask reduced) {
   group.nodes.push_back(node_index_);
   group.accesses.reserve(4);
   group.body.reserve(16);
-  if (element_count(sizes) == 0) succeeded_ = false;
 }
 
 void Lowerer::begin_total(IntArrayRef sizes) {

@@ -36,7 +36,7 @@ class Lowerer {
   Lowerer(const Trace& trace, int32_t node, std::vector<Group>& pieces);
 
   const Node& node() const { return node_; }
-  // False once a view did not fit its piece, or a piece was empty: ATen then runs the node.
+  // False once a view did not fit its piece: ATen then runs the node.
   bool succeeded() const { return succeeded_; }
 
   // Arguments, by their position in the schema. Only what the graph or the plan is keyed on can

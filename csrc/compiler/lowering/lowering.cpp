@@ -13,7 +13,7 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr std::array kExponents{1.0, 2.0, 3.0, -1.0, -2.0, 0.5, -0.5};
-constexpr std::array kNormOrders{1.0, 2.0, kInfinity};
+constexpr std::array kNormOrders{0.0, 1.0, 2.0, kInfinity, -kInfinity};
 
 struct BakedArgument {
   std::string_view name;
@@ -76,17 +76,22 @@ int Lowering::baked_case(const c10::IValue& scalar) const {
   return found == baked_cases.end() ? -1 : static_cast<int>(found - baked_cases.begin());
 }
 
-const Lowering* find_lowering(std::string_view name, std::string_view overload, size_t arg_count) {
+std::span<const Lowering> all_lowerings() {
   static const auto* const all = new std::vector<Lowering>(collect_lowerings());
+  return *all;
+}
+
+const Lowering* find_lowering(std::string_view name, std::string_view overload, size_t arg_count) {
+  const std::span<const Lowering> all = all_lowerings();
   const std::string exact = join(name, overload);
   const std::string_view family = without_suffix(name, "_");
   const std::string branch = join(family, without_suffix(overload, "_out"));
-  const auto found = std::ranges::find_if(*all, [&](const Lowering& lowering) {
+  const auto found = std::ranges::find_if(all, [&](const Lowering& lowering) {
     if (lowering.pointwise == nullptr) return lowering.name == exact;
     return (lowering.name == family || lowering.name == branch) &&
            lowering.pointwise->signature.size() == arg_count;
   });
-  return found == all->end() ? nullptr : &*found;
+  return found == all.end() ? nullptr : &*found;
 }
 
 bool is_lowerable(DType dtype) {
@@ -106,20 +111,24 @@ Dims dims_argument(const c10::IValue& value) {
   return dims;
 }
 
-bool lower_node(const Trace& trace, int32_t node_index, std::vector<Group>& pieces) {
+Refusal lower_node(const Trace& trace, int32_t node_index, std::vector<Group>& pieces) {
   const Node& node = trace.graph.nodes[node_index];
   const Lowering* lowering = node.op->lowering;
-  if (lowering == nullptr || node.is_order_dependent ||
-      !std::ranges::all_of(trace.graph.operands_of(node), is_plain)) {
-    return false;
-  }
-  if (lowering->pointwise == nullptr && !has_plain_args(trace, node)) return false;
+  if (lowering == nullptr) return Refusal::NoLowering;
+  if (node.is_order_dependent) return Refusal::OrderDependent;
+  if (!std::ranges::all_of(trace.graph.operands_of(node), is_plain)) return Refusal::Dtype;
+  if (lowering->pointwise == nullptr && !has_plain_args(trace, node)) return Refusal::Arguments;
+
   Lowerer lowerer(trace, node_index, pieces);
-  if (!lowering->lower(lowerer) || !lowerer.succeeded()) return false;
-  return std::ranges::all_of(pieces, [](Group& piece) {
+  if (!lowering->lower(lowerer)) return Refusal::Arguments;
+  for (Group& piece : pieces) {
+    if (element_count(piece.sizes) == 0) return Refusal::Empty;
+    if (!lowerer.succeeded()) return Refusal::Arguments;
+    if (piece.can_fail && piece.overwrites) return Refusal::FailureInPlace;
     simplify_loops(piece);
-    return fits_loop_nest(piece) && !(piece.can_fail && piece.overwrites);
-  });
+    if (!fits_loop_nest(piece)) return Refusal::Arguments;
+  }
+  return Refusal::None;
 }
 
 }  // namespace kiln

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "compiler/lowering/lowerer.h"
+#include "compiler/refusal.h"
 
 namespace kiln {
 
@@ -53,7 +54,8 @@ struct Pointwise {
   //   c  a bool tensor
   //   v  a tensor of any dtype, converted to the common one
   //   w  the tensor that is overwritten; it gives the common dtype
-  //   m  a string that must be present
+  //   m  a rounding mode: "floor" or "trunc"
+  //   a  an approximation: "none" or "tanh"
   //   -  anything else
   std::string_view signature;
   int traits;
@@ -97,6 +99,7 @@ std::span<const Lowering> indexing_operators();
 bool lower_pointwise(Lowerer& lowerer);
 bool lower_reduction(Lowerer& lowerer);
 
+std::span<const Lowering> all_lowerings();
 // `name` is without "aten::". `arg_count` leaves out the `out` argument.
 const Lowering* find_lowering(std::string_view name, std::string_view overload, size_t arg_count);
 
@@ -104,7 +107,7 @@ bool is_lowerable(DType dtype);
 // An int or a list of them, or nothing for None.
 Dims dims_argument(const c10::IValue& value);
 
-// Appends the node's pieces, or returns false.
-bool lower_node(const Trace& trace, int32_t node, std::vector<Group>& pieces);
+// Appends the node's pieces, unless it refuses.
+Refusal lower_node(const Trace& trace, int32_t node, std::vector<Group>& pieces);
 
 }  // namespace kiln

@@ -33,7 +33,11 @@ Value vector_norm(Lowerer& lowerer, Value x) {
   const double order = lowerer.baked();
   if (order == 1) return lowerer.sum(abs(x));
   if (order == 2) return sqrt(lowerer.sum(square(x)));
-  return std::isinf(order) ? lowerer.reduce(Prim::ReduceMax, abs(x)) : Value();
+  if (order == 0) return lowerer.sum(differs(x, 0).to(x.dtype()));
+  if (std::isinf(order))
+    return lowerer.reduce(order > 0 ? Prim::ReduceMax : Prim::ReduceMin, abs(x));
+  const Value exponent = lowerer.operand(1, x.dtype());
+  return arithmetic(Prim::Pow, lowerer.sum(arithmetic(Prim::Pow, abs(x), exponent)), 1 / exponent);
 }
 
 // The first position that holds `best`, counted over the reduced dimensions.

@@ -204,8 +204,8 @@ Value* emit_primitive(VectorBuilder& builder, const Instr& instr, DType operand_
       return emit_cast(builder, x, operand_dtype, instr.dtype);
     case Prim::Div:
     case Prim::Rem:
-      return is_float ? builder.CreateFDiv(x, y)
-                      : emit_integer_division(builder, instr.prim, operand_dtype, x, y);
+      if (!is_float) return emit_integer_division(builder, instr.prim, operand_dtype, x, y);
+      return instr.prim == Prim::Div ? builder.CreateFDiv(x, y) : builder.CreateFRem(x, y);
     case Prim::Neg:
       return is_float ? builder.CreateFNeg(x) : builder.CreateNeg(x);
     case Prim::Abs:

@@ -185,6 +185,8 @@ bool multinomial(ShapeCall& call) {
          call.integer(1) == 1 && call.give(sizes_with(weights, -1, 1), DType::Long);
 }
 
+bool assertion(ShapeCall& call) { return call.tensor(0).numel() == 1; }
+
 constexpr auto kRules = std::to_array<NamedRule>({
     {"cat", cat},
     {"arange.start_out", arange},
@@ -201,6 +203,8 @@ constexpr auto kRules = std::to_array<NamedRule>({
     {"sort.stable", sort},
     {"isin.Tensor_Tensor", isin},
     {"multinomial", multinomial},
+    {"_assert_async", assertion},
+    {"_assert_async.msg", assertion},
 });
 
 }  // namespace

@@ -38,6 +38,10 @@ constexpr std::array kRanges{range_of<float>(),
                              Range{DType::Half, -65504, 65504},
                              Range{DType::BFloat16, -0x1.fep127, 0x1.fep127}};
 
+bool is_either(const c10::IValue& value, std::string_view first, std::string_view second) {
+  return value.isString() && (value.toStringView() == first || value.toStringView() == second);
+}
+
 // Eager refuses a number that would overflow.
 bool fits(const c10::Scalar& number, DType dtype) {
   const double value = number.toDouble();
@@ -151,7 +155,8 @@ class PointwiseRule {
 
   bool take(char letter, const c10::IValue& value) {
     if (letter == '-') return true;
-    if (letter == 'm') return value.isString();
+    if (letter == 'm') return is_either(value, "floor", "trunc");
+    if (letter == 'a') return is_either(value, "none", "tanh");
     const bool promotes = letter == 'x' || letter == 'X' || letter == 'y' || letter == 'w';
     if (value.isNone()) return letter == 'y' && !std::exchange(has_none_, true);
     if (!value.isTensor()) {

@@ -1,0 +1,39 @@
+#include "runtime/cause.h"
+
+#include <array>
+
+namespace kiln {
+namespace {
+
+struct Wording {
+  std::string_view text;
+  std::string_view advice;
+};
+
+constexpr auto kWordings = std::to_array<Wording>({
+    {"sync() was called"},
+    {"the optimizer's step ended"},
+    {"step() or compile() began or ended"},
+    {"the program waited for the device"},
+    {"the host read a value", "Read values after the step, or keep them on the device."},
+    {"an operator had to run at once",
+     "If its result's sizes depend on data, use a form of fixed size, such as torch.where for a "
+     "boolean mask."},
+    {"the trace reached its limit on operators or on memory held",
+     "Call torch_kiln.sync() once in each turn of the loop."},
+    {"another thread needed the results",
+     "Call torch_kiln.sync() before handing tensors to another thread."},
+    {"new weights had to exist before their first update"},
+});
+static_assert(kWordings.size() == static_cast<size_t>(Cause::Kind::NewWeights) + 1);
+
+}  // namespace
+
+std::string Cause::text() const {
+  const std::string text(kWordings[static_cast<size_t>(kind)].text);
+  return name.empty() ? text : text + " (" + std::string(name) + ')';
+}
+
+std::string_view Cause::advice() const { return kWordings[static_cast<size_t>(kind)].advice; }
+
+}  // namespace kiln

@@ -1,0 +1,37 @@
+// Why a trace is cut.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace kiln {
+
+class Counter;
+
+struct Cause {
+  enum class Kind : uint8_t {
+    // Those that end a step of the user's loop come first.
+    Sync,
+    OptimizerStep,
+    Region,
+    Wait,
+    Read,
+    Operator,
+    Size,
+    OtherThread,
+    NewWeights,
+  };
+
+  Kind kind = Kind::Sync;
+  // For a read or an operator: its name, and the counter of the cuts that it forces.
+  std::string_view name;
+  Counter* count = nullptr;
+
+  bool ends_step() const { return kind <= Kind::Region; }
+  std::string text() const;
+  // Empty if the cut is nothing to avoid.
+  std::string_view advice() const;
+};
+
+}  // namespace kiln

@@ -1,0 +1,86 @@
+#include "runtime/guards.h"
+
+#include <array>
+#include <vector>
+
+#include "runtime/explain/journal.h"
+
+namespace kiln {
+namespace {
+
+constexpr auto kPattern = [] {
+  std::array<uint8_t, kGuardBytes> bytes{};
+  bytes.fill(0xFD);
+  return bytes;
+}();
+
+class GuardedTarget final : public Target {
+ public:
+  explicit GuardedTarget(std::unique_ptr<Target> inner) : inner_(std::move(inner)) {}
+
+  c10::DataPtr allocate(int64_t bytes) override {
+    c10::DataPtr padded =
+        scrambled(inner_->allocate(bytes + 2 * kGuardBytes), bytes + 2 * kGuardBytes);
+    void* data = static_cast<std::byte*>(padded.get()) + kGuardBytes;
+    const c10::DeleterFnPtr deleter = padded.get_deleter();
+    return {data, padded.release_context(), deleter, native_device()};
+  }
+
+  c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) override {
+    c10::DataPtr padded = allocate(bytes);
+    copy(padded.get(), memory.get(), bytes);
+    return padded;
+  }
+
+  c10::DataPtr arena(int64_t bytes) override { return scrambled(inner_->arena(bytes), bytes); }
+  c10::Device native_device() const override { return inner_->native_device(); }
+  void copy(void* to, const void* from, int64_t bytes) override { inner_->copy(to, from, bytes); }
+  void release_unused_memory() override { inner_->release_unused_memory(); }
+  MemoryUse memory_use() override { return inner_->memory_use(); }
+  void reset_peak_memory() override { inner_->reset_peak_memory(); }
+  std::string compile(const KernelSpec& spec) override { return inner_->compile(spec); }
+  std::string identity() const override { return inner_->identity(); }
+  std::shared_ptr<const Kernel> load(const KernelSpec& spec, std::string_view code) override {
+    return inner_->load(spec, code);
+  }
+
+ private:
+  c10::DataPtr scrambled(c10::DataPtr memory, int64_t bytes) {
+    if (bytes > 0) copy(memory.get(), std::vector<uint8_t>(bytes, 0xFF).data(), bytes);
+    return memory;
+  }
+
+  std::unique_ptr<Target> inner_;
+};
+
+template <typename Visit>
+void for_each_guard(const Step& step, const Frame& frame, const Visit& visit) {
+  for (const Address& address : step.addresses) {
+    if (address.buffer < 0) continue;
+    std::byte* start = frame.addresses[address.buffer];
+    visit(start - kGuardBytes);
+    visit(start + frame.trace.graph.buffers[address.buffer].bytes);
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Target> with_guards(std::unique_ptr<Target> target) {
+  return std::make_unique<GuardedTarget>(std::move(target));
+}
+
+void set_guards(const Step& step, const Frame& frame) {
+  for_each_guard(step, frame,
+                 [&](std::byte* guard) { frame.target.copy(guard, kPattern.data(), kGuardBytes); });
+}
+
+void check_guards(const Step& step, const Frame& frame) {
+  for_each_guard(step, frame, [&](const std::byte* guard) {
+    std::array<uint8_t, kGuardBytes> found{};
+    frame.target.copy(found.data(), guard, kGuardBytes);
+    TORCH_INTERNAL_ASSERT(found == kPattern, step_name(frame.trace.graph, step.nodes, true),
+                          " stored outside a buffer");
+  });
+}
+
+}  // namespace kiln

@@ -1,0 +1,18 @@
+// KILN_GUARDS=1: known bytes on both sides of every buffer show a kernel that stores past one.
+#pragma once
+
+#include "compiler/plan.h"
+#include "runtime/frame.h"
+
+namespace kiln {
+
+inline constexpr int64_t kGuardBytes = 128;
+
+// A target whose every allocation has room for the guards. New memory is all ones, which reads as
+// NaN.
+std::unique_ptr<Target> with_guards(std::unique_ptr<Target> target);
+
+void set_guards(const Step& step, const Frame& frame);
+void check_guards(const Step& step, const Frame& frame);
+
+}  // namespace kiln

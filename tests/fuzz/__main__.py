@@ -1,0 +1,87 @@
+"""Runs random programs on the CPU and on the device, and prints the smallest that disagrees."""
+
+import argparse
+import os
+import warnings
+
+import torch
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+
+import torch_kiln
+from tests.conformance.compare import assert_same_metadata
+from tests.fuzz.instructions import INSTRUCTIONS
+from tests.fuzz.machine import Bindings, Machine
+from tests.support import count, fusion
+
+SIZES = (2, 3, 4, 5, 7, 8, 15, 16, 17, 33, 1, 0, 48, 301)
+COMMON = ("binary", "view", "write", "overlap", "reduce", "drop")
+
+seeds = st.integers(0, 2**20)
+sizes = st.tuples(*[st.sampled_from(SIZES)] * 3)
+programs = st.lists(st.tuples(st.sampled_from([*INSTRUCTIONS, *COMMON]), seeds), min_size=3, max_size=14)
+
+
+def run(program, bindings, device):
+    """Which instructions were refused, and all results."""
+    machine = Machine(device, bindings)
+    refused = []
+    for position, (name, choices) in enumerate(program):
+        machine.structure.seed(f"{name} {choices}")
+        try:
+            INSTRUCTIONS[name](machine)
+        except (RuntimeError, IndexError, ZeroDivisionError) as error:
+            refused.append((position, str(error)))
+    torch_kiln.sync()
+    return refused, machine.exact + machine.read, machine.close
+
+
+def check(program, bindings, device):
+    refused, exact, close = run(program, bindings, "cpu")
+    for fuse in (False, True):
+        with fusion(fuse):
+            my_refused, my_exact, my_close = run(program, bindings, device)
+        assert dict(my_refused).keys() == dict(refused).keys(), (my_refused, refused)
+        assert_same_metadata((my_exact, my_close), (exact, close))
+        for mine, eagers, tolerance in ((my_exact, exact, 0), (my_close, close, 1e-4)):
+            for position, (x, y) in enumerate(zip(mine, eagers, strict=True)):
+                if not torch.equal(x.cpu(), y):
+                    label = f"result {position} with fusion {'on' if fuse else 'off'}, {bindings}"
+                    torch.testing.assert_close(
+                        {label: x.cpu()}, {label: y}, rtol=tolerance, atol=tolerance, equal_nan=True
+                    )
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="./dev fuzz", description=__doc__)
+    parser.add_argument("--programs", type=int, default=2000, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    arguments = parser.parse_args()
+    os.environ["KILN_GUARDS"] = "1"
+    device = torch_kiln.device()
+    torch_kiln.runtime.initialize_cache(None)
+    warnings.simplefilter("ignore")
+    passed = 0
+
+    @seed(arguments.seed)
+    @settings(max_examples=arguments.programs, deadline=None, database=None, suppress_health_check=list(HealthCheck), report_multiple_bugs=False)
+    @given(programs, sizes, sizes, seeds)
+    def agrees(program, first_sizes, other_sizes, data):
+        nonlocal passed
+        check(program, Bindings(first_sizes, data), device)
+        # The same plans with other scalars and offsets, the same graphs with other sizes, and a
+        # program that differs in one instruction's choices.
+        check(program, Bindings(first_sizes, data + 1), device)
+        check(program, Bindings(other_sizes, data + 2), device)
+        check([*program[:-1], (program[-1][0], data)], Bindings(first_sizes, data), device)
+        passed += 1
+
+    agrees()
+    print(
+        f"{passed:,} programs agree with eager:"
+        f" {count('KernelCompile'):,} kernels compiled, {count('KernelLaunch'):,} launched"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""`step()` and `compile()`: stretches of a program that are cut at their ends."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import ParamSpec, TypeVar, overload
+
+from torch_kiln._extension import core
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+# A `with compile(...)` in a loop makes a new object on each turn, yet must remember its graphs.
+_shared_region = functools.lru_cache(maxsize=1024)(core.Region)
+
+
+class _Scope:
+    """A context manager, and a decorator."""
+
+    def __init__(self, name: str | None, site: str, full_graph: bool, limit: int | None) -> None:
+        self._name = name
+        self._promises = (full_graph, limit)
+        self._region = _shared_region(name or site, *self._promises)
+
+    def __enter__(self) -> None:
+        core.enter(self._region)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        core.leave(kind is not None)
+
+    def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        if not callable(function):
+            raise TypeError(f"expected a function or a module, got {type(function).__name__}")
+        name = getattr(function, "__qualname__", type(function).__name__)
+        scope = _Scope(self._name, name, *self._promises)
+        if self._name is None:
+            scope._region = core.Region(name, *self._promises)
+
+        @functools.wraps(function, updated=())
+        def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            with scope:
+                return function(*args, **kwargs)
+
+        return wrapper
+
+
+def step() -> _Scope:
+    """Cut the trace on entry and exit, and not after an optimizer's step in between."""
+    return _Scope("step()", "", False, None)
+
+
+@overload
+def compile(
+    f: None = None,
+    full_graph: bool = False,
+    name: str | None = None,
+    max_different_graphs: int | None = None,
+) -> _Scope: ...
+
+
+@overload
+def compile(
+    f: Callable[_Arguments, _Result],
+    full_graph: bool = False,
+    name: str | None = None,
+    max_different_graphs: int | None = None,
+) -> Callable[_Arguments, _Result]: ...
+
+
+def compile(
+    f: Callable[_Arguments, _Result] | None = None,
+    full_graph: bool = False,
+    name: str | None = None,
+    max_different_graphs: int | None = None,
+) -> Callable[_Arguments, _Result] | _Scope:
+    """Like `step()`, with promises that raise a RuntimeError when they are broken.
+
+    With `full_graph`, nothing may cut the trace inside. `max_different_graphs` bounds the graphs
+    over all runs of `f`, of a `with` statement, or of everything that has the same `name`.
+    """
+    limit = max_different_graphs
+    if limit is not None and (not isinstance(limit, int) or limit < 1):
+        raise ValueError(f"max_different_graphs must be None or at least 1, got {limit!r}")
+    caller = sys._getframe(1)
+    site = f"the block at {caller.f_code.co_filename!a}, line {caller.f_lineno},"
+    scope = _Scope(name, site, bool(full_graph), limit)
+    return scope if f is None else scope(f)
