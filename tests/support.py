@@ -15,6 +15,10 @@ from torch_kiln import metrics
 from torch_kiln._extension import core
 
 
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+LEFT_TO_ATEN = {"mm", "addmm", "bmm", ATTENTION, ATTENTION + "_backward", "embedding_dense_backward"}
+
+
 def count(name):
     return metrics.counter_value(name) or 0
 
@@ -51,6 +55,16 @@ def check(function, *inputs, **tolerances):
     actual = function(*on(torch_kiln.device(), inputs))
     assert_same(actual, expected, **tolerances)
     return actual
+
+
+def peak_bytes(work):
+    """The most that the device's tensors grew by while `work` ran."""
+    torch_kiln.sync()
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    work()
+    torch_kiln.sync()
+    return torch.accelerator.max_memory_allocated() - before
 
 
 @contextlib.contextmanager

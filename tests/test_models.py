@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from tests import models
-from tests.support import assert_identical, assert_same, count, on, unfused
+from tests.support import ATTENTION, assert_identical, assert_same, count, on, unfused
 from torch_kiln import metrics
 
-ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+
 
 
 def train(model, optimizer, batches):

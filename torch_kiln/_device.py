@@ -6,7 +6,7 @@ import threading
 
 import torch
 
-from torch_kiln import _device_module, _optimizers
+from torch_kiln import _device_module, _optimizers, _storage
 from torch_kiln._explain.lines import declare_foreign_folders
 from torch_kiln._extension import core
 
@@ -31,6 +31,7 @@ def _register() -> None:
     manual_seed(torch.initial_seed())
     declare_foreign_folders()
     _optimizers.register_hooks()
+    _storage.guard_byteswap()
     atexit.register(core.wait, True)
 
 

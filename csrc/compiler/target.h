@@ -35,6 +35,10 @@ struct MemoryUse {
   int64_t allocated = 0;
   int64_t peak_allocated = 0;
   int64_t reserved = 0;  // with the arena, and freed blocks that await reuse
+  int64_t peak_reserved = 0;
+  // Of the hardware.
+  int64_t free = 0;
+  int64_t total = 0;
 };
 
 class Target {

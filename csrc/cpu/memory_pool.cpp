@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <unistd.h>
 #include <algorithm>
 #include <bit>
 
@@ -56,7 +57,7 @@ c10::DataPtr MemoryPool::allocate(int64_t bytes) {
   size_of(block) = size;
   allocated_bytes_ += size;
   peak_bytes_ = peak;
-  peak_use_ = std::max(peak_use_, allocated_bytes_ + counted_bytes_);
+  note_peaks();
   return {block + kHeaderBytes, block, give_back, c10::DeviceType::CPU};
 }
 
@@ -103,26 +104,27 @@ std::byte* MemoryPool::map_or_throw(int64_t bytes) {
   return pages;
 }
 
-c10::DataPtr MemoryPool::counted(c10::DataPtr memory, int64_t bytes) {
+c10::DataPtr MemoryPool::counted(c10::DataPtr memory, int64_t bytes, int64_t& count) {
   struct Counted {
     c10::DataPtr memory;
     int64_t bytes;
+    int64_t& count;
   };
   const auto release = [](void* context) {
     const std::unique_ptr<Counted> owner(static_cast<Counted*>(context));
     const std::scoped_lock lock(instance().mutex_);
-    instance().counted_bytes_ -= owner->bytes;
+    owner->count -= owner->bytes;
   };
   void* data = memory.get();
-  auto* owner = new Counted{std::move(memory), bytes};
-  counted_bytes_ += bytes;
-  peak_use_ = std::max(peak_use_, allocated_bytes_ + counted_bytes_);
+  auto* owner = new Counted{std::move(memory), bytes, count};
+  count += bytes;
+  note_peaks();
   return {data, owner, release, c10::DeviceType::CPU};
 }
 
 c10::DataPtr MemoryPool::adopt(c10::DataPtr memory, int64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  return counted(std::move(memory), bytes);
+  return counted(std::move(memory), bytes, adopted_bytes_);
 }
 
 c10::DataPtr MemoryPool::arena(int64_t bytes) {
@@ -134,7 +136,7 @@ c10::DataPtr MemoryPool::arena(int64_t bytes) {
     arena_ = map_or_throw(size);
     arena_bytes_ = size;
   }
-  return counted({arena_, c10::DeviceType::CPU}, bytes);
+  return counted({arena_, c10::DeviceType::CPU}, bytes, used_arena_bytes_);
 }
 
 void MemoryPool::release_arena() {
@@ -152,13 +154,24 @@ void MemoryPool::release_unused() {
 
 MemoryUse MemoryPool::use() {
   const std::scoped_lock lock(mutex_);
-  const int64_t used = allocated_bytes_ + counted_bytes_;
-  return {used, peak_use_, used + cached_bytes_ + arena_bytes_};
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  return {used(),
+          peak_use_,
+          reserved(),
+          peak_reserved_,
+          sysconf(_SC_AVPHYS_PAGES) * page,
+          sysconf(_SC_PHYS_PAGES) * page};
 }
 
 void MemoryPool::reset_peak() {
   const std::scoped_lock lock(mutex_);
-  peak_use_ = allocated_bytes_ + counted_bytes_;
+  peak_use_ = peak_reserved_ = 0;
+  note_peaks();
+}
+
+void MemoryPool::note_peaks() {
+  peak_use_ = std::max(peak_use_, used());
+  peak_reserved_ = std::max(peak_reserved_, reserved());
 }
 
 }  // namespace kiln::cpu

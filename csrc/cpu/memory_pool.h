@@ -33,7 +33,12 @@ class MemoryPool {
 
   MemoryPool();
   static void give_back(void* block);
-  c10::DataPtr counted(c10::DataPtr memory, int64_t bytes);
+  c10::DataPtr counted(c10::DataPtr memory, int64_t bytes, int64_t& count);
+  int64_t used() const { return allocated_bytes_ + adopted_bytes_ + used_arena_bytes_; }
+  int64_t reserved() const {
+    return allocated_bytes_ + adopted_bytes_ + arena_bytes_ + cached_bytes_;
+  }
+  void note_peaks();
   std::byte* take_cached(int64_t bytes);
   void trim_cache(int64_t limit);
   std::byte* map_or_throw(int64_t bytes);
@@ -44,10 +49,11 @@ class MemoryPool {
   int64_t clock_ = 0;
   int64_t cached_bytes_ = 0;
   int64_t allocated_bytes_ = 0;
-  int64_t peak_bytes_ = 0;
-  // These also count the arena while a run uses it, and memory that ATen allocated.
-  int64_t counted_bytes_ = 0;
+  int64_t peak_bytes_ = 0;  // of allocated_bytes_; it bounds the cache
+  int64_t adopted_bytes_ = 0;
+  int64_t used_arena_bytes_ = 0;
   int64_t peak_use_ = 0;
+  int64_t peak_reserved_ = 0;
   std::byte* arena_ = nullptr;
   int64_t arena_bytes_ = 0;
 };

@@ -9,11 +9,12 @@
 #include "record/generator.h"
 #include "record/tensor.h"
 #include "runtime/context.h"
+#include "runtime/metrics.h"
 
 namespace kiln {
 namespace {
 
-// One device with one stream. Work is ordered by the trace, so events have nothing to do but cut.
+// One device with one stream. Work is ordered by the traces, so no event has to be waited for.
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return kKiln; }
@@ -28,6 +29,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return kiln_device();
   }
 
+  c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override { return {}; }
   c10::Stream getStream(c10::Device /*device*/) const override { return stream(); }
   c10::Stream getDefaultStream(c10::Device /*device*/) const override { return stream(); }
   c10::Stream getNewStream(c10::Device /*device*/, int /*priority*/) const override {
@@ -38,8 +40,20 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void synchronizeStream(const c10::Stream& /*stream*/) const override { finish(); }
   void synchronizeDevice(c10::DeviceIndex /*index*/) const override { finish(); }
 
-  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
-              c10::EventFlag /*flag*/) const override {}
+  // An event is the time at which the work before it had finished.
+  void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
+              c10::EventFlag flag) const override {
+    const bool is_timed = flag == c10::EventFlag::BACKEND_DEFAULT;
+    if (is_timed) finish();
+    if (*event == nullptr) *event = new int64_t;
+    *static_cast<int64_t*>(*event) = now_ns();
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<int64_t*>(event);
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
+    return static_cast<double>(*static_cast<int64_t*>(end) - *static_cast<int64_t*>(start)) / 1e6;
+  }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* /*event*/) const override { return finish(); }
   void synchronizeEvent(void* /*event*/) const override { finish(); }
@@ -100,8 +114,13 @@ class Allocator final : public c10::DeviceAllocator {
     const MemoryUse use = Context::instance().target().memory_use();
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocated_bytes[kAll] = {.current = use.allocated, .peak = use.peak_allocated};
-    stats.reserved_bytes[kAll] = {.current = use.reserved};
+    stats.reserved_bytes[kAll] = {.current = use.reserved, .peak = use.peak_reserved};
     return stats;
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex /*index*/) override {
+    const MemoryUse use = Context::instance().target().memory_use();
+    return {use.free, use.total};
   }
 };
 
@@ -112,6 +131,7 @@ void register_backend() {
   c10::impl::registerDeviceGuard(kKiln, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   c10::SetAllocator(kKiln, new Allocator);
+  at::setHostAllocator(kKiln, &pinned_allocator());
 }
 
 }  // namespace kiln

@@ -35,6 +35,12 @@ void run_other_operator(const c10::OperatorHandle& handle, torch::jit::Stack* st
   run_at_once(Signature(handle), *stack);
 }
 
+void refuse_quantized(const c10::OperatorHandle& handle, torch::jit::Stack* /*stack*/) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "kiln: ", handle.schema().name(),
+                              " needs a quantized tensor, which the device does not have. Keep it "
+                              "on the CPU, or dequantize() it first");
+}
+
 // The others have a kernel for every device that calls simpler operators, which are then recorded:
 // that is how factories, `_foreach_*` and the gradients of views come to fuse.
 bool is_recorded(const c10::OperatorHandle& handle) {
@@ -146,6 +152,8 @@ void register_operators() {
   }
   new_library("_", DispatchKey::PrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<run_other_operator>());
+  new_library("_", DispatchKey::QuantizedPrivateUse1)
+      .fallback(torch::CppFunction::makeFromBoxedFunction<refuse_quantized>());
   for (const Layout& layout : kLayouts) register_layout(layout, operators);
   register_autocast(operators);
 }

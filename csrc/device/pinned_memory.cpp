@@ -9,7 +9,7 @@
 namespace kiln {
 namespace {
 
-class PinnedAllocator final : public c10::Allocator {
+class PinnedAllocator final : public at::HostAllocator {
  public:
   // Never destroyed, since blocks come back until the process ends.
   static PinnedAllocator& instance() {
@@ -27,6 +27,15 @@ class PinnedAllocator final : public c10::Allocator {
   void copy_data(void* to, const void* from, size_t count) const override {
     default_copy_data(to, from, count);
   }
+
+  // Copies finish before they return, and nothing is cached.
+  bool record_event(void* /*data*/, void* /*context*/, c10::Stream /*stream*/) override {
+    return true;
+  }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
 
   bool holds(uintptr_t address) {
     const std::scoped_lock lock(mutex_);
@@ -52,7 +61,7 @@ class PinnedAllocator final : public c10::Allocator {
 
 }  // namespace
 
-c10::Allocator& pinned_allocator() { return PinnedAllocator::instance(); }
+at::HostAllocator& pinned_allocator() { return PinnedAllocator::instance(); }
 
 bool is_pinned(const void* address) {
   return PinnedAllocator::instance().holds(reinterpret_cast<uintptr_t>(address));

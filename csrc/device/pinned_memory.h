@@ -2,11 +2,11 @@
 // being asked for.
 #pragma once
 
-#include <c10/core/Allocator.h>
+#include <ATen/core/CachingHostAllocator.h>
 
 namespace kiln {
 
-c10::Allocator& pinned_allocator();
+at::HostAllocator& pinned_allocator();
 bool is_pinned(const void* address);
 
 }  // namespace kiln

@@ -8,6 +8,7 @@ from torch.nn import functional
 import torch_kiln
 from tests.fuzz.machine import DTYPES
 
+ONE_THREAD = 32768  # ATen shares a loop of this many elements
 UNARY = (
     torch.neg,
     torch.abs,
@@ -31,6 +32,11 @@ BINARY = (
     lambda x, y: x / (y.float().abs() + 1),
 )
 WRITES = (torch.Tensor.add_, torch.Tensor.sub_, torch.Tensor.mul_)
+
+
+def _source(target, source):
+    """A write over its own input depends on the loop's order, which only one thread keeps."""
+    return source if target.numel() < ONE_THREAD else source.clone()
 
 
 def create(m):
@@ -77,7 +83,7 @@ def _view(m, x):
         lambda: x.flatten(min(dim % x.dim(), max(x.dim() - 2, 0))),
         lambda: x.reshape(x.shape[::-1]),
         lambda: x.diagonal(),
-        lambda: x.unfold(dim, 2, m.choose(1, 2)),
+        lambda: x.unfold(dim, 2, m.choose(1, 2) if 2 * x.numel() < ONE_THREAD else 2),
     )()
 
 
@@ -88,12 +94,12 @@ def view(m):
 def write(m):
     x = m.any()
     m.choose(
-        lambda: m.choose(*WRITES)(x, m.beside(x)),
+        lambda: m.choose(*WRITES)(x, _source(x, m.beside(x))),
         lambda: m.choose(*WRITES)(x, m.scalar()),
-        lambda: x.copy_(m.beside(x, x.dtype)),
+        lambda: x.copy_(_source(x, m.beside(x, x.dtype))),
         lambda: x.fill_(m.scalar()),
         lambda: x.masked_fill_(m.beside(x) > 0, 1),
-        lambda: torch.mul(m.beside(x, x.dtype).expand_as(x), m.beside(x, x.dtype), out=x),
+        lambda: torch.mul(_source(x, m.beside(x, x.dtype)).expand_as(x), 2, out=x),
     )()
 
 
@@ -105,7 +111,7 @@ def overlap(m):
     target, source = (_window(m, x, dim, length) for _ in range(2))
     if m.choose(True, True, False):
         source = m.choose(*UNARY)(source)
-    m.choose(*WRITES, torch.Tensor.copy_, torch.Tensor.copy_)(target, source)
+    m.choose(*WRITES, torch.Tensor.copy_, torch.Tensor.copy_)(target, _source(target, source))
     m.keep(_window(m, x, dim, length) + target)
 
 

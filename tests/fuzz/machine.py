@@ -40,7 +40,7 @@ class Machine:
 
     def new(self, shape=None, dtype=None):
         if shape is None:
-            shape = [self.choose(*self.sizes, *self.sizes, 1) for _ in range(self.choose(0, 1, 2, 2, 2, 3, 3))]
+            shape = [self.choose(*self.sizes, *self.sizes, 1) for _ in range(self.choose(0, 1, 1, 2, 2, 2, 2, 3, 3, 3))]
             while torch.Size(shape).numel() > MAX_ELEMENTS:
                 shape.pop()
         dtype = dtype or self.choose(*DTYPES)

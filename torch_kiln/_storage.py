@@ -1,0 +1,18 @@
+"""The one method of a storage that would follow its data pointer, which here is only a name."""
+
+import torch
+
+
+def guard_byteswap() -> None:
+    original = torch.UntypedStorage.byteswap
+
+    def byteswap(self: torch.UntypedStorage, dtype: torch.dtype) -> None:
+        """Swap bytes in underlying data."""
+        if self.device.type != "kiln":
+            original(self, dtype)
+            return
+        on_host = self.cpu()
+        original(on_host, dtype)
+        self.copy_(on_host)
+
+    torch.UntypedStorage.byteswap = byteswap  # type: ignore[method-assign]
