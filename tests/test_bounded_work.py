@@ -40,7 +40,10 @@ def test_a_loop_that_copies_batches_from_the_host_holds_few_of_them(device):
     assert total.item() == 1000
     assert count("ExecuteComputation") > 10
     assert runtime.get_num_cached_compilation_graph() <= 3
-    assert count("KernelCompile") <= 3
+    metrics.clear_all()
+    loop()
+    assert total.item() == 2000
+    assert count("KernelCompile") == count("UncachedCompile") == 0
 
 
 def test_eight_micro_batches_peak_near_one(device):

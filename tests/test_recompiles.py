@@ -74,7 +74,7 @@ def test_image_sizes(device):
 
     draw = random.Random(0)
     shapes = [(draw.randint(2, 9), draw.randint(10, 40), draw.randint(10, 40)) for _ in range(40)]
-    images = {"convolution", "max_pool2d_with_indices", "native_batch_norm"}
+    images = {"convolution", "max_pool2d_with_indices"}
     aten = LEFT_TO_ATEN | images | {name + "_backward" for name in images}
     settle(step, [(2, 15, 17)], shapes, aten=aten)
 

@@ -30,7 +30,7 @@ def run(program, bindings, device):
         machine.structure.seed(f"{name} {choices}")
         try:
             INSTRUCTIONS[name](machine)
-        except (RuntimeError, IndexError, ZeroDivisionError) as error:
+        except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
             refused.append((position, str(error)))
     torch_kiln.sync()
     return refused, machine.exact + machine.read, machine.close

@@ -145,7 +145,8 @@ def index(m):
             m.choose(
                 lambda: x.index_select(dim, picks),
                 lambda: x.gather(dim, m.indices(x.shape, size)),
-                lambda: x.movedim(dim, 0)[picks],
+                lambda: x[(slice(None),) * (dim % x.dim()) + (picks - m.choose(0, size),)],
+                lambda: x[m.indices([2, 1], x.shape[0]), m.indices([3], x.shape[1])],
                 lambda: x[x > 0],
                 lambda: x.tril(m.below(3) - 1),
                 lambda: x.flip(dim),
@@ -165,6 +166,7 @@ def _smooth_function(m, x):
         lambda: x.log_softmax(m.dim(x)) / 8,
         lambda: functional.layer_norm(x, x.shape[-1:], m.new(x.shape[-1:], x.dtype) / 4, eps=1.0),
         lambda: x * torch.rsqrt(x.square().mean(m.dim(x), keepdim=True) + 1),
+        lambda: functional.batch_norm(x, None, None, training=True, eps=1.0),
         lambda: x.mean(m.dims(x), m.choose(True, False)),
         lambda: x.var(m.dim(x), correction=0) / 16,
         lambda: m.choose(torch.tanh, torch.sigmoid, torch.sin, torch.erf, functional.gelu)(x),

@@ -1,6 +1,7 @@
 // Operators that move elements or depend on an element's position.
 #include <array>
 
+#include <algorithm>
 #include "compiler/lowering/lowering.h"
 
 namespace kiln {
@@ -80,6 +81,41 @@ bool gather(Lowerer& lowerer) {
   return store_gathered(lowerer, source, dim, positions);
 }
 
+// (self, indices), with the indices next to each other. Their broadcast sizes replace the
+// dimensions that they index.
+bool index(Lowerer& lowerer) {
+  const View source = lowerer.tensor(0);
+  const View result = lowerer.result();
+  const std::vector<View> indices = lowerer.tensors(1);
+  const auto is_present = [](const View& view) { return static_cast<bool>(view); };
+  const auto first =
+      static_cast<size_t>(std::ranges::find_if(indices, is_present) - indices.begin());
+  const size_t end = first + std::ranges::count_if(indices, is_present);
+  if (first == end ||
+      !std::ranges::all_of(std::span(indices).subspan(first, end - first), is_present))
+    return false;
+
+  lowerer.begin(result.sizes);
+  const size_t trailing = source.rank() - end;
+  Value offset;
+  for (size_t dim = first; dim < end; ++dim) {
+    const View& given = indices[dim];
+    const Value position =
+        lowerer.load(given.unsqueezed(first_dims(trailing) << given.rank()), DType::Long);
+    const Value wrapped =
+        select(position < 0, position + lowerer.number(source.sizes[dim], DType::Long), position);
+    const Value part = lowerer.checked_offset(source, dim, wrapped);
+    offset = offset ? offset + part : part;
+  }
+  View start = source;
+  start.sizes.erase(start.sizes.begin() + first, start.sizes.begin() + end);
+  start.strides.erase(start.strides.begin() + first, start.strides.begin() + end);
+  lowerer.store(
+      result,
+      lowerer.gather(start.unsqueezed(first_dims(result.rank() - start.rank()) << first), offset));
+  return true;
+}
+
 // (condition, message?)
 bool assertion(Lowerer& lowerer) {
   lowerer.begin({});
@@ -95,6 +131,7 @@ constexpr auto kOperators = std::to_array<Lowering>({
     {"embedding", embedding},
     {"index_select", index_select},
     {"gather", gather},
+    {"index.Tensor", index},
     {"_assert_async", assertion},
     {"_assert_async.msg", assertion},
 });

@@ -139,12 +139,19 @@ Value Lowerer::load(const View& view) {
 }
 
 Value Lowerer::gather(const View& view, size_t dim, Value position) {
+  return gather(view.first_along(dim), checked_offset(view, dim, position));
+}
+
+Value Lowerer::checked_offset(const View& view, size_t dim, Value position) {
   if (view.sizes[dim] == 0) succeeded_ = false;
   const Value wide = position.to(DType::Long);
   const Value is_inside = (wide >= 0) & (wide < number(view.sizes[dim], DType::Long));
   check(is_inside);
-  const Value offset = select(is_inside, wide, 0) * number(view.strides[dim], DType::Long);
-  return access(Prim::Gather, view.first_along(dim), offset).to(math_dtype(view.dtype));
+  return select(is_inside, wide, 0) * number(view.strides[dim], DType::Long);
+}
+
+Value Lowerer::gather(const View& first, Value offset) {
+  return access(Prim::Gather, first, offset).to(math_dtype(first.dtype));
 }
 
 Value Lowerer::index(Dims strides) {

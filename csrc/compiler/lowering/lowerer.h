@@ -61,6 +61,9 @@ class Lowerer {
   Value load(const View& view, DType dtype) { return load(view).to(dtype); }
   // The element `position` steps along `dim` from view.first_along(dim). Checks the bounds.
   Value gather(const View& view, size_t dim, Value position);
+  // Its two halves, for several dimensions at once.
+  Value checked_offset(const View& view, size_t dim, Value position);
+  Value gather(const View& first, Value offset);
   // The sum of each loop's index times its stride.
   Value index(Dims strides);
   Value index_along(size_t dim);

@@ -64,7 +64,8 @@ bool is_plain(const Operand& operand) {
 bool has_plain_args(const Trace& trace, const Node& node) {
   return std::ranges::all_of(trace.graph.args_of(node), [&](const Arg& arg) {
     if (arg.kind == ArgKind::Tensor) return trace.graph.operands[arg.index].defined();
-    return arg.kind == ArgKind::Tensors || arg.kind == ArgKind::Value;
+    return arg.kind == ArgKind::Tensors || arg.kind == ArgKind::OptionalTensors ||
+           arg.kind == ArgKind::Value;
   });
 }
 

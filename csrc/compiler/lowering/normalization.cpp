@@ -1,4 +1,5 @@
-// Softmax and layer norm. RMS norm arrives as a mean and pointwise operators, which fuse as well.
+// Softmax, layer and batch norm. RMS norm arrives as a mean and pointwise operators, which fuse as
+// well.
 #include <array>
 
 #include "compiler/lowering/lowering.h"
@@ -92,11 +93,110 @@ bool layer_norm_backward(Lowerer& lowerer) {
   return true;
 }
 
+// Loops over a batch, in which a vector with an element for each channel lines up with dimension 1.
+class Channels {
+ public:
+  Channels(Lowerer& lowerer, const View& batch, bool reduces)
+      : lowerer_(lowerer),
+        trailing_(first_dims(batch.rank() - 2) << 1U),
+        dtype_(math_dtype(batch.dtype)) {
+    lowerer.begin(batch.sizes, reduces ? ~dim_bit(1) : 0);
+  }
+
+  // Empty for None.
+  Value load(int arg) const {
+    return lowerer_.is_none(arg)
+               ? Value()
+               : lowerer_.load(lowerer_.tensor(arg).unsqueezed(trailing_), dtype_);
+  }
+  void store(const View& vector, Value value) const {
+    if (vector) lowerer_.store(vector.unsqueezed(trailing_), value);
+  }
+  // From a variance, and the argument that holds eps.
+  Value inverse_deviation(Value variance, int eps_arg) const {
+    return 1 / sqrt(variance + lowerer_.operand(eps_arg, dtype_));
+  }
+
+ private:
+  Lowerer& lowerer_;
+  DimMask trailing_;
+  DType dtype_;
+};
+
+bool has_channel_vectors(Lowerer& lowerer, const View& batch, int first, int last) {
+  if (batch.rank() < 2) return false;
+  for (int arg = first; arg <= last; ++arg) {
+    if (lowerer.tensor(arg).rank() > 1) return false;
+  }
+  return true;
+}
+
+// (input, weight?, bias?, running_mean?, running_var?, training, momentum, eps) -> (output, mean,
+// invstd)
+bool batch_norm(Lowerer& lowerer) {
+  const View input = lowerer.tensor(0);
+  const bool trains = lowerer.flag(5);
+  if (!has_channel_vectors(lowerer, input, 1, 4) || (!trains && lowerer.is_none(3))) return false;
+  const Channels channels(lowerer, input, trains);
+  const Value x = lowerer.load(input);
+  const Value mean = trains ? lowerer.mean(x) : channels.load(3);
+  const Value centered = x - mean;
+  const Value variance = trains ? lowerer.mean(square(centered)) : channels.load(4);
+  const Value invstd = channels.inverse_deviation(variance, 7);
+  const Value weight = channels.load(1);
+  const Value bias = channels.load(2);
+  const Value scaled = centered * (weight ? invstd * weight : invstd);
+  lowerer.store(lowerer.result(0), bias ? scaled + bias : scaled);
+  if (!trains) return true;
+
+  channels.store(lowerer.result(1), mean);
+  channels.store(lowerer.result(2), invstd);
+  const Value momentum = lowerer.operand(6, x.dtype());
+  const Value count = lowerer.reduced_count(x.dtype());
+  const auto update = [&](int arg, Value batch) {
+    if (const Value running = channels.load(arg))
+      channels.store(lowerer.tensor(arg), momentum * batch + (1 - momentum) * running);
+  };
+  update(3, mean);
+  update(4, variance * count / (count - 1));
+  return true;
+}
+
+// (grad, input, weight?, running_mean?, running_var?, mean?, invstd?, training, eps, mask) ->
+// (input, weight, bias)
+bool batch_norm_backward(Lowerer& lowerer) {
+  const View input = lowerer.tensor(1);
+  const bool trains = lowerer.flag(7);
+  const int statistics = trains ? 5 : 3;
+  if (!has_channel_vectors(lowerer, input, 2, 6) || lowerer.is_none(statistics) ||
+      lowerer.is_none(statistics + 1))
+    return false;
+  const Channels channels(lowerer, input, /*reduces=*/true);
+  const Value invstd = trains ? channels.load(6) : channels.inverse_deviation(channels.load(4), 8);
+  const Value x = lowerer.load(input);
+  const Value normalized = (x - channels.load(statistics)) * invstd;
+  const Value grad = lowerer.operand(0, x.dtype());
+  const Value along_weight = lowerer.sum(grad * normalized);
+  const Value along_bias = lowerer.sum(grad);
+  channels.store(lowerer.result(1), along_weight);
+  channels.store(lowerer.result(2), along_bias);
+  if (const View result = lowerer.result(0)) {
+    const Value count = lowerer.reduced_count(x.dtype());
+    const Value weight = channels.load(2);
+    const Value free =
+        trains ? grad - along_bias / count - normalized * (along_weight / count) : grad;
+    lowerer.store(result, free * (weight ? invstd * weight : invstd));
+  }
+  return true;
+}
+
 constexpr auto kOperators = std::to_array<Lowering>({
     {"_softmax", softmax<false>},
     {"_log_softmax", softmax<true>},
     {"_softmax_backward_data", softmax_backward<false>},
     {"_log_softmax_backward_data", softmax_backward<true>},
+    {"native_batch_norm", batch_norm},
+    {"native_batch_norm_backward", batch_norm_backward},
     {"native_layer_norm", layer_norm},
     {"native_layer_norm_backward", layer_norm_backward},
 });
