@@ -80,7 +80,7 @@ class NodeRecorder {
     Context& context = Context::instance();
     const Context::Lock lock = context.lock();
     context.cut_if_too_large(lock, /*is_boundary=*/signature_.op.lowering == nullptr);
-    for (const auto& [view, use] : views_) context.claim(lock, *view.buffer, use);
+    for (const UsedView& used : views_) context.claim(lock, *used.view.buffer, used.use);
     Trace& trace = context.trace(lock);
     if (risks_new_weights(trace)) context.cut(lock, {Cause::Kind::NewWeights});
     check_contents();
@@ -96,6 +96,7 @@ class NodeRecorder {
   struct UsedView {
     TensorView view;
     Use use;
+    const at::Tensor* tensor;
   };
 
   struct HostValue {
@@ -111,7 +112,8 @@ class NodeRecorder {
     views_.clear();
     for (size_t arg = 0; arg < args_.size(); ++arg) {
       for_each_tensor(args_[arg], [&](const at::Tensor& tensor) {
-        if (is_kiln(tensor)) views_.push_back({view_of(tensor), signature_.use_of(args(), arg)});
+        if (is_kiln(tensor))
+          views_.push_back({view_of(tensor), signature_.use_of(args(), arg), &tensor});
       });
     }
   }
@@ -175,19 +177,16 @@ class NodeRecorder {
 
   // Only a tensor that existed before the trace keeps its value when a write to it is cancelled.
   bool risks_new_weights(const Trace& trace) const {
-    if (views_.empty() || views_.front().use != Use::ReadWrite || !args_[0].isTensor())
-      return false;
-    const BufferInfo* info = trace.find(*views_.front().view.buffer);
-    if (info == nullptr || info->is_input || info->first_writer >= trace.last_fallible)
-      return false;
-    const at::Tensor& written = args_[0].toTensor();
-    return !c10::GradMode::is_enabled() && written.requires_grad() && !written.is_view() &&
-           written.is_leaf();
+    return std::ranges::any_of(views_, [&](const UsedView& used) {
+      const BufferInfo* info = used.use == Use::Read ? nullptr : trace.find(*used.view.buffer);
+      return info != nullptr && !info->is_input && info->first_writer < trace.last_fallible &&
+             !c10::GradMode::is_enabled() && used.tensor->requires_grad() && used.tensor->is_leaf();
+    });
   }
 
   // What a failure left uncomputed raises again, until it is overwritten whole.
   void check_contents() const {
-    for (const auto& [view, use] : views_) {
+    for (const auto& [view, use, tensor] : views_) {
       if (view.buffer->error && !(use == Use::Write && view.is_whole())) {
         std::rethrow_exception(view.buffer->error);
       }

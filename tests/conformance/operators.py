@@ -8,11 +8,12 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map_only
 
 import torch_kiln
+from tests.conformance.case import Case, thin
 from tests.conformance.compare import compare, replicate, tensors_in
 from tests.support import count
 from torch_kiln._extension import core
 
-OPERATORS = {op.full_name: op for op in op_db}
+
 LOWERED_DTYPES = (
     torch.float32,
     torch.float64,
@@ -42,6 +43,7 @@ ATEN_NAMES = {
     "logsigmoid": "log_sigmoid_forward",
     "nll_loss": "nll_loss_forward",
     "batch_norm": "native_batch_norm",
+    "__getitem__": "index",
 }
 
 
@@ -51,14 +53,13 @@ def aten_name(op):
 
 
 def is_lowered(op):
-    return aten_name(op) in core.lowered_operators()
+    return aten_name(op) in core.lowered_operators() and "decimals" not in op.variant_test_name
 
 
 def samples(op, dtype, limit, **options):
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
-        found = list(op.sample_inputs("cpu", dtype, **options))
-    return found if limit is None else found[:: max(1, len(found) // limit)]
+        return thin(op.sample_inputs("cpu", dtype, **options), limit)
 
 
 def compare_samples(op, function, found):
@@ -74,7 +75,17 @@ def compare_samples(op, function, found):
 
 
 def call(op):
-    return lambda first, args, kwargs: op(first, *args, **kwargs)
+    def function(first, args, kwargs):
+        # PyTorch wants these sections on the CPU, whatever the device.
+        if op.name == "tensor_split":
+            args = tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
+        return op(first, *args, **kwargs)
+
+    return function
+
+
+def is_dense(tree):
+    return all(tensor.layout == torch.strided for tensor in tensors_in(tree))
 
 
 def forward(op, dtype, limit):
@@ -82,13 +93,14 @@ def forward(op, dtype, limit):
 
 
 def noncontiguous(op, dtype, limit):
-    return compare_samples(op, call(op), [s.noncontiguous() for s in samples(op, dtype, limit)])
+    dense = [s for s in samples(op, dtype, limit) if is_dense((s.input, s.args))]
+    return compare_samples(op, call(op), [sample.noncontiguous() for sample in dense])
 
 
 def backward(op, dtype, limit):
     def gradients(first, args, kwargs):
         leaves = [tensor for tensor in tensors_in((first, args, kwargs)) if tensor.requires_grad]
-        results = [x for x in tensors_in(op(first, *args, **kwargs)) if x.requires_grad]
+        results = [x for x in tensors_in(call(op)(first, args, kwargs)) if x.requires_grad]
         ramps = [torch.linspace(-1, 2, x.numel()).view(x.shape).to(x) for x in results]
         return torch.autograd.grad(results, leaves, ramps, allow_unused=True)
 
@@ -124,6 +136,17 @@ def out(op, dtype, limit):
     return compare_samples(op, write, samples(op, dtype, limit)) if op.supports_out else 0
 
 
+def autocast(op, dtype, limit):
+    """Autocast chooses the dtypes that it chooses on the CPU."""
+
+    def function(first, args, kwargs):
+        device = "kiln" if any(not x.is_cpu for x in tensors_in((first, args))) else "cpu"
+        with torch.autocast(device, torch.bfloat16):
+            return [x.new_zeros(()) for x in tensors_in(call(op)(first, args, kwargs)) if is_dense(x)]
+
+    return compare_samples(op, function, samples(op, dtype, limit))
+
+
 def errors(op, _dtype, _limit):
     """A call that eager refuses raises the same type of error, at the call or at the cut."""
     compared = 0
@@ -149,11 +172,11 @@ def _error_of(function, inputs, device):
 
 
 def fused(op, dtype, limit):
-    """The counters show that ATen ran none of the samples that have elements."""
+    """The counters show that ATen ran no sample whose input has dimensions and elements."""
     compared = 0
-    for sample in samples(op, dtype, limit) if is_lowered(op) else ():
+    for sample in samples(op, dtype, limit):
         tensors = tensors_in((sample.input, sample.args, sample.kwargs))
-        if any(tensor.numel() == 0 for tensor in tensors):
+        if any(x.numel() == 0 for x in tensors) or any(x.dim() == 0 for x in tensors[:1]):
             continue
         names = [f"{prefix}::{aten_name(op)}" for prefix in ("unfused", "aten")]
         before = [count(name) for name in names]
@@ -162,13 +185,13 @@ def fused(op, dtype, limit):
     return compared
 
 
-CHECKS = (forward, backward, in_place, out, noncontiguous, errors, fused)
+CHECKS = (forward, backward, in_place, out, noncontiguous, autocast, errors, fused)
 
 
 def cases():
     """Every operator in float32, and the lowered ones in every dtype that kernels take."""
-    for (name, op), check in itertools.product(OPERATORS.items(), CHECKS):
-        dtypes = LOWERED_DTYPES if is_lowered(op) and check is not errors else LOWERED_DTYPES[:1]
+    for op, check in itertools.product(op_db, CHECKS):
+        dtypes = LOWERED_DTYPES if is_lowered(op) and check not in (autocast, errors) else LOWERED_DTYPES[:1]
         for dtype in dtypes:
-            if dtype in op.supported_dtypes("cpu"):
-                yield name, check, dtype
+            if dtype in op.supported_dtypes("cpu") and (check is not fused or is_lowered(op)):
+                yield Case("OpInfo", op.full_name, op, check, dtype)

@@ -129,8 +129,8 @@ constexpr auto kOperators = std::to_array<Pointwise>({
     {"maximum", "xx", OnAll | Promotes, two<Prim::Max>},
     {"minimum", "xx", OnAll | Promotes, two<Prim::Min>},
     {"clamp", "xyy", OnNumbers | Promotes, clamp_between},
-    {"clamp_min", "xy", OnNumbers | Promotes, two<Prim::Max>},
-    {"clamp_max", "xy", OnNumbers | Promotes, two<Prim::Min>},
+    {"clamp_min", "xy", OnAll | Promotes, two<Prim::Max>},
+    {"clamp_max", "xy", OnAll | Promotes, two<Prim::Min>},
     {"copysign", "xx", ToFloat, two<Prim::CopySign>},
     {"where", "cxx", OnAll | Promotes, [](In x) { return select(x[0], x[1], x[2]); }},
 

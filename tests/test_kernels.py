@@ -1,0 +1,121 @@
+"""What fuses, and the numbers that kernels give."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+import torch_kiln
+from tests.support import assert_identical, assert_same, check, count, fusion, run_python, unfused
+from torch_kiln import metrics
+from torch_kiln._extension import core
+
+ISAS = ["baseline", "avx2", "avx512"]
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+
+ONE_KERNEL = {
+    "pointwise with two results": lambda x, w: ((y := x * w).tanh() + 1, y > 0),
+    "mixed dtypes": lambda x, w: ((x.bfloat16() * 2).double() > w).int() + 1,
+    "softmax": lambda x, w: (x * w).masked_fill(x < -1, -1e9).softmax(-1) * 2,
+    "layer norm": lambda x, w: functional.gelu(functional.layer_norm(x + 1, w.shape, w, w)),
+    "rms norm": lambda x, w: functional.rms_norm(x, w.shape, w),
+    "batch norm": lambda x, w: functional.batch_norm(x, None, None, training=True).relu(),
+    "column sum": lambda x, w: (x * x).sum((0, 1)) * w,
+    "mean squared error": lambda x, w: functional.mse_loss(x * w, x),
+    "through a reshape": lambda x, w: (x * w).view(-1, 37).exp().flatten() + 1,
+    "through a transpose": lambda x, w: (x * w).transpose(0, 2).sin(),
+}
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_it_is_one_kernel(name):
+    check(ONE_KERNEL[name], torch.randn(3, 5, 37), torch.randn(37))
+    assert (count("KernelLaunch"), unfused()) == (1, {})
+
+
+@pytest.mark.parametrize("foreach", [True, False])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop])
+def test_an_update_is_one_pass_over_each_parameter(kind, foreach, device):
+    parameters = [torch.randn(size).to(device) for size in ((70, 3), (5,), (2, 2, 2))]
+    optimizer = kind(parameters, weight_decay=0.1, foreach=foreach)
+    for _ in range(2):
+        for parameter in parameters:
+            parameter.grad = torch.randn(parameter.shape).to(device)
+        metrics.clear_all()
+        optimizer.step()
+        assert (count("KernelLaunch"), unfused()) == (len(parameters), {})
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_operator_rounds_as_if_it_were_alone(dtype):
+    def function(x, y):
+        return ((x * y + x) / y - x * x).abs()
+
+    check(function, torch.randn(999).to(dtype), torch.randn(999).to(dtype), rtol=0, atol=0)
+    assert count("KernelLaunch") == 1
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "name",
+    ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sigmoid", "sqrt", "relu", "round"],
+)
+def test_special_values(name, dtype, device):
+    limits = torch.finfo(dtype)
+    magnitudes = [0, limits.tiny / 4, limits.tiny, 1, 88.5, 1e4, limits.max, math.inf, math.nan]
+    x = torch.tensor(magnitudes, dtype=dtype)
+    x = torch.cat([x, -x])
+    function = getattr(torch, name)
+    result, exact = function(x.to(device)).cpu(), function(x.double()).to(dtype)
+    assert_same(result, exact, rtol=4 * limits.eps, atol=4 * limits.eps * limits.tiny)
+    assert_identical((result.isnan(), result.isinf()), (function(x).isnan(), function(x).isinf()))
+    is_number = ~result.isnan()
+    assert_identical(result.signbit()[is_number], function(x).signbit()[is_number])
+    assert unfused() == {}
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8])
+def test_integers_wrap_and_divide_as_in_eager(dtype):
+    limits = torch.iinfo(dtype)
+    x = torch.tensor([limits.min + 1, -7, -1, 1, 7, limits.max], dtype=dtype)
+    check(lambda x, y: (x * y, x + y, x // y, x % y, x.fmod(y), x.abs()), x[:, None], x)
+    lowest = torch.tensor([limits.min], dtype=dtype).to(torch_kiln.device())
+    assert ((lowest // -1).item(), (lowest % -1).item()) == (limits.min, 0)
+
+
+@pytest.mark.parametrize("shape", [(3_000_000, 1), (100_000, 20)])
+def test_long_sums_are_as_accurate_as_eagers_on_any_number_of_threads(shape, device):
+    x, threads = torch.rand(shape) + 100, torch.get_num_threads()
+    result = x.to(device).sum(0).cpu()
+    exact = x.double().sum(0)
+    assert ((result - exact).abs() <= (x.sum(0) - exact).abs()).all()
+    torch.set_num_threads(threads + 3)
+    assert_identical(x.to(device).sum(0), result)
+    torch.set_num_threads(threads)
+
+
+def test_addmm_with_beta_0_ignores_nan():
+    nans, x = torch.full((3, 3), math.nan), torch.randn(3, 3)
+    for beta in (1, 0, 0.5):
+        check(lambda nans, x, beta=beta: torch.addmm(nans, x, x, beta=beta), nans, x)
+
+
+def test_without_fusion_aten_runs_every_node():
+    with fusion(False):
+        check(lambda x: (x * 2).softmax(0), torch.randn(5), rtol=0, atol=0)
+    assert (count("KernelLaunch"), unfused()) == (0, {"mul": 1, "_softmax": 1})
+
+
+@pytest.mark.parametrize("isa", ISAS[: ISAS.index(core.host_isa()) + 1])
+def test_random_programs_on_each_instruction_set(isa):
+    arguments = ("--programs", "400", "--seed", str(ISAS.index(isa)))
+    result = run_python("-m", "tests.fuzz", *arguments, KILN_MAX_ISA=isa)
+    assert result.stdout.startswith("400 programs agree"), result.stderr
+
+
+@pytest.mark.parametrize("isa", ISAS[: ISAS.index(core.host_isa())])
+def test_this_file_and_the_models_on_each_lesser_instruction_set(isa):
+    selection = ("tests/test_kernels.py", "tests/test_models.py", "-k", "not instruction_set and not pretrained and not resnet")
+    result = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", *selection, KILN_MAX_ISA=isa)
+    assert result.returncode == 0, result.stdout
