@@ -3,6 +3,8 @@ project(torch_kiln LANGUAGES C CXX)
 
 option(KILN_DEVELOP "Put the extension in the source tree, and build the C++ tests" OFF)
 
+set(KILN_SANITIZE "" CACHE STRING "Sanitizers for the C++ tests, such as address,undefined")
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -20,6 +22,12 @@ if(KILN_DEVELOP)
   # With paths relative to the checkout, another checkout finds the same cache entries.
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ccache)
   add_link_options(-B/usr/lib/llvm-19/bin -fuse-ld=lld)
+endif()
+
+if(KILN_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1 -DNDEBUG")
+  add_compile_options(-fsanitize=${KILN_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${KILN_SANITIZE})
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

@@ -7,22 +7,22 @@ from dataclasses import dataclass, field
 from tqdm import trange
 
 from benchmarks.agreement import check_agreement
-from benchmarks.runners import REFERENCE, RUNNERS
+from benchmarks.runners import REFERENCE, RUNNERS, Overheads
 from benchmarks.worker import Turn, fresh_worker
 from benchmarks.workloads import WORKLOADS
-
-COLD_STEPS = 3
 
 
 @dataclass
 class Samples:
     """One runner's measurements of one workload."""
 
-    # The first COLD_STEPS steps together, in each fresh process.
+    # The workload's first steps together, in each fresh process.
     cold_seconds: list[float] = field(default_factory=list)
     # Each step's time per call, by round.
     steady_seconds: list[list[float]] = field(default_factory=list)
     peak_bytes: int = 0
+    # Of the last cold start.
+    overheads: Overheads | None = None
 
 
 def measure(name: str, runners: Sequence[str], rounds: int, cold_starts: int) -> dict[str, Samples]:
@@ -39,8 +39,9 @@ def measure(name: str, runners: Sequence[str], rounds: int, cold_starts: int) ->
 
     def start_cold(stack: ExitStack, chosen: Sequence[str]) -> dict[str, Callable[[int], Turn]]:
         workers = {runner: stack.enter_context(fresh_worker(name, runner)) for runner in chosen}
-        for runner, turn in take_turns(workers, COLD_STEPS).items():
+        for runner, turn in take_turns(workers, workload.cold_steps).items():
             samples[runner].cold_seconds.append(sum(turn.seconds))
+            samples[runner].overheads = turn.overheads
         return workers
 
     for _ in trange(cold_starts - 1, desc=f"{name}: cold starts", leave=False, disable=None):

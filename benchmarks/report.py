@@ -11,13 +11,14 @@ from statistics import median
 import torch
 from tabulate import tabulate
 
-from benchmarks.measure import COLD_STEPS, Samples
+from benchmarks.measure import Samples
 from benchmarks.runners import REFERENCE
 from benchmarks.workloads import WORKLOADS
 
 HEADERS = ("workload", "runner", "cold start", "steady step", "speed-up", "peak memory")
 LEGEND = (
-    f"cold start: the first {COLD_STEPS} steps with empty caches; median over fresh processes",
+    "cold start: the first 3 steps, unless noted, with empty caches; median over fresh processes",
+    "kiln-warm: the same, after another process has filled the disk cache",
     "steady step: median over all rounds",
     "speed-up: eager's time over the runner's in the same round; median (lowest to highest)",
     "peak memory: the process's peak resident size, without any compiler that it starts",
@@ -90,11 +91,28 @@ def format_row(row: Row) -> tuple[str, ...]:
     )
 
 
+def format_overheads(row: Row) -> list[str]:
+    """Recording is all of the cold start that is outside the cuts, the model's Python included."""
+    overheads = row.samples.overheads
+    if overheads is None or not WORKLOADS[row.workload].reports_overheads:
+        return []
+    planning = overheads.plan_seconds
+    recording = row.samples.cold_seconds[-1] - overheads.cut_seconds
+    shapes = WORKLOADS[row.workload].cold_steps
+    return [
+        f"{row.workload}, for each shape: {format_duration(planning / shapes)} of planning and"
+        f" {format_duration(recording / shapes)} of recording,"
+        f" a ratio of {planning / recording:.2f};"
+        f" {overheads.plans} plans and {overheads.shape_probes} shape probes in all"
+    ]
+
+
 def format_report(machine: Machine, rows: Sequence[Row]) -> str:
     table = tabulate(
         map(format_row, rows), HEADERS, tablefmt="pipe", colalign=("left",) * 2 + ("right",) * 4
     )
     workloads = dict.fromkeys(row.workload for row in rows)
-    notes = [*(f"{name}: {WORKLOADS[name].description}" for name in workloads), *LEGEND]
+    notes = [f"{name}: {WORKLOADS[name].description}" for name in workloads]
+    notes += [*itertools.chain.from_iterable(map(format_overheads, rows)), *LEGEND]
     heading = f"{machine.cpu}, {machine.threads} threads, PyTorch {machine.torch_version}"
     return "\n\n".join([heading, table, "\n".join(f"- {note}" for note in notes)])

@@ -5,7 +5,8 @@ Weights and inputs are drawn on the CPU and then moved, so that every runner get
 
 import itertools
 import operator
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +18,7 @@ Step = Callable[[], torch.Tensor]
 
 SWEEPS_PER_STEP = 10
 CALLS_PER_BATCH = 2000
+SHAPES = list(itertools.product(range(1, 9), range(8, 129)))
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,9 @@ class Workload:
     steps_per_round: int
     # Allowed difference from eager, as a fraction of the result's largest magnitude.
     tolerance: float
-    runners: tuple[str, ...] = tuple(RUNNERS)
+    runners: tuple[str, ...] = (REFERENCE, "inductor", "kiln")
+    cold_steps: int = 3
+    reports_overheads: bool = False
     # Steady times are reported per call.
     calls_per_step: int = 1
     # False measures recording alone: Kiln runs the work when the result is read.
@@ -60,7 +64,7 @@ def gpt2_training(runner: Runner) -> Step:
     return step
 
 
-def bert_inference(runner: Runner) -> Step:
+def bert_inference(shapes: Sequence[tuple[int, int]], runner: Runner) -> Step:
     from transformers import BertConfig, BertModel
 
     config = BertConfig(
@@ -68,9 +72,8 @@ def bert_inference(runner: Runner) -> Step:
     )
     device = runner.device()
     forward = runner.compile(BertModel(config).to(device).eval())
-    # More than one, so that a stale result cannot pass for a fresh one.
     batches = itertools.cycle(
-        [torch.randint(config.vocab_size, (8, 128)).to(device) for _ in range(2)]
+        [torch.randint(config.vocab_size, size).to(device) for size in shapes]
     )
 
     @torch.no_grad()
@@ -122,12 +125,23 @@ WORKLOADS = {
         gpt2_training,
         steps_per_round=3,
         tolerance=1e-3,
+        runners=tuple(RUNNERS),
     ),
     "bert": Workload(
         "MiniLM-sized BERT inference: 6 layers, width 384, batch 8x128",
-        bert_inference,
+        # More than one batch, so that a stale result cannot pass for a fresh one.
+        partial(bert_inference, [(8, 128)] * 2),
         steps_per_round=5,
         tolerance=1e-4,
+    ),
+    "bert-shapes": Workload(
+        "the same model at a new shape, up to 8x128, on every call; its cold start is 64 calls",
+        partial(bert_inference, random.Random(0).sample(SHAPES, len(SHAPES))),
+        steps_per_round=9,
+        tolerance=1e-4,
+        runners=(REFERENCE, "kiln"),
+        cold_steps=64,
+        reports_overheads=True,
     ),
     "stencil": Workload(
         f"five-point heat stencil: 1024x1024 float32, {SWEEPS_PER_STEP} sweeps in place",

@@ -1,7 +1,6 @@
 """Runs clang-tidy over the C++ units that changed since they last passed.
 
-A unit with PyTorch's headers takes about 20 s. Needs a current build, whose dependency log tells
-which headers each unit reads.
+Needs a current build, whose dependency log tells which headers each unit reads.
 """
 
 import hashlib

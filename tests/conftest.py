@@ -25,6 +25,3 @@ def device():
 @pytest.fixture
 def empty_caches():
     torch_kiln.runtime.clear_cache()
-
-
-

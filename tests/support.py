@@ -14,9 +14,15 @@ import torch_kiln
 from torch_kiln import metrics
 from torch_kiln._extension import core
 
-
 ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-LEFT_TO_ATEN = {"mm", "addmm", "bmm", ATTENTION, ATTENTION + "_backward", "embedding_dense_backward"}
+LEFT_TO_ATEN = {
+    "mm",
+    "addmm",
+    "bmm",
+    ATTENTION,
+    ATTENTION + "_backward",
+    "embedding_dense_backward",
+}
 
 
 def count(name):

@@ -9,6 +9,7 @@ from benchmarks.__main__ import main
 from benchmarks.agreement import DisagreementError, check_agreement
 from benchmarks.measure import Samples
 from benchmarks.report import Machine, format_duration, format_report, summarize
+from benchmarks.runners import Overheads
 from benchmarks.worker import Turn, fresh_worker
 
 EXPECTED = np.array([0.0, -100.0])
@@ -47,6 +48,13 @@ def test_report_gives_medians_and_pairs_the_rounds():
     ]
 
 
+def test_recording_is_what_the_cuts_leave_of_the_cold_start():
+    overheads = Overheads(plans=64, plan_seconds=0.32, cut_seconds=9.36, shape_probes=0)
+    samples = {"eager": Samples([9], [[1]]), "kiln": Samples([10], [[1]], overheads=overheads)}
+    report = format_report(Machine("Some CPU", 2, "2.14.1"), summarize("bert-shapes", samples))
+    assert "5.00 ms of planning and 10.00 ms of recording, a ratio of 0.50; 64 plans" in report
+
+
 @pytest.mark.parametrize(
     ("seconds", "text"),
     [(61.5, "61.50 s"), (0.25, "250.00 ms"), (1.5e-6, "1.50 us"), (8e-7, "0.80 us")],
@@ -67,7 +75,7 @@ def fake_workers(monkeypatch, result=lambda workload, runner, steps_taken: 1.0):
             nonlocal steps_taken
             steps_taken += steps
             log.append(runner)
-            return Turn([2.0] * steps, np.array(result(workload, runner, steps_taken)), 2**20)
+            return Turn([2.0] * steps, np.array(result(workload, runner, steps_taken)), 2**20, None)
 
         yield take_turn
 

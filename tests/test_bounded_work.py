@@ -81,7 +81,8 @@ def test_a_million_operators_cost_memory_and_plans_in_proportion():
                 x = x + 1
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         early = run(200_000)
-        print(run(800_000) - early, x[0].item(), *map(counter_value, ("PlanBuild", "KernelCompile")))
+        print(run(800_000) - early, x[0].item())
+        print(*map(counter_value, ("PlanBuild", "KernelCompile")))
     """)
     growth_in_kib, value, plans, kernels = map(int, result.stdout.split())
     assert value == 1_000_000

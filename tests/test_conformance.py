@@ -7,22 +7,23 @@ import pytest
 from tests.conformance.__main__ import all_cases
 from tests.conformance.case import known_failures
 
-SLICE = 1500
+SLICES = {"OpInfo": 2000, "ModuleInfo": 120, "optimizers": 16}
+
 SAMPLES = 4
 CASES = all_cases()
 
 
-@pytest.mark.parametrize("database", ["OpInfo", "ModuleInfo", "optimizers"])
+@pytest.mark.parametrize("database", SLICES)
 def test_a_slice_agrees_with_eager(database, subtests):
     cases = [case for case in CASES if case.database == database and not case.known_failure]
     compared = 0
-    for case in random.Random(0).sample(cases, min(SLICE, len(cases))):
+    for case in random.Random(0).sample(cases, SLICES[database]):
         with subtests.test(str(case)):
             compared += case.run(SAMPLES)
-    assert compared > min(SLICE, len(cases))
+    assert compared > SLICES[database]
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.known_failure], ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case.must_fail], ids=str)
 def test_an_expected_failure_still_fails(case):
     with pytest.raises((AssertionError, RuntimeError)):
         case.run()

@@ -107,7 +107,9 @@ def test_a_librarys_line_stands_beside_the_users(device):
     with explain() as explanation:
         model(**batch).loss.item()
     line = re.escape(here(-1))
-    assert any(re.fullmatch(line + r" \(in modeling_gpt2.py:\d+\)", k.line) for k in explanation.kernels)
+    assert any(
+        re.fullmatch(line + r" \(in modeling_gpt2.py:\d+\)", k.line) for k in explanation.kernels
+    )
 
 
 def test_explanations_nest_and_end(x):
@@ -144,7 +146,11 @@ def test_the_page_stands_alone_and_keeps_names_as_text(x, tmp_path):
     assert name in page.text
     assert "script" not in page.tags
     assert not page.attributes & {"src", "href"}
-    assert re.findall(r"step (\d): .*? ms, (\d) kernels? compiled", page.text) == [("1", "1"), ("2", "0"), ("3", "0")]
+    assert re.findall(r"step (\d): .*? ms, (\d) kernels? compiled", page.text) == [
+        ("1", "1"),
+        ("2", "0"),
+        ("3", "0"),
+    ]
     assert "1 kernel, 1 call of ATen" in page.text
     assert page.tags.count("path") == 1
 

@@ -29,6 +29,7 @@ WRONG_CALLS = {
     "view": lambda x: x.view(5),
     "cast in place": lambda x: x.long().mul_(0.5),
     "overflow": lambda x: x.byte().fill_(300),
+    "overlap": lambda x: x[:1].add_(x.as_strided((1, 3), (0, 1))),
     "norm": lambda x: nn.functional.layer_norm(x, (4,)),
     "negative size": lambda x: x.new_zeros(-1),
     "without a rule": lambda x: x.flip(3),

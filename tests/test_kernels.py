@@ -59,7 +59,20 @@ def test_every_operator_rounds_as_if_it_were_alone(dtype):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
     "name",
-    ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sigmoid", "sqrt", "relu", "round"],
+    [
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "tanh",
+        "erf",
+        "sin",
+        "cos",
+        "sigmoid",
+        "sqrt",
+        "relu",
+        "round",
+    ],
 )
 def test_special_values(name, dtype, device):
     limits = torch.finfo(dtype)
@@ -79,7 +92,7 @@ def test_special_values(name, dtype, device):
 def test_integers_wrap_and_divide_as_in_eager(dtype):
     limits = torch.iinfo(dtype)
     x = torch.tensor([limits.min + 1, -7, -1, 1, 7, limits.max], dtype=dtype)
-    check(lambda x, y: (x * y, x + y, x // y, x % y, x.fmod(y), x.abs()), x[:, None], x)
+    check(lambda x, y: (x * y, x + y, x // y, x % y, x.fmod(y), x.abs(), x**y), x[:, None], x)
     lowest = torch.tensor([limits.min], dtype=dtype).to(torch_kiln.device())
     assert ((lowest // -1).item(), (lowest % -1).item()) == (limits.min, 0)
 
@@ -116,6 +129,13 @@ def test_random_programs_on_each_instruction_set(isa):
 
 @pytest.mark.parametrize("isa", ISAS[: ISAS.index(core.host_isa())])
 def test_this_file_and_the_models_on_each_lesser_instruction_set(isa):
-    selection = ("tests/test_kernels.py", "tests/test_models.py", "-k", "not instruction_set and not pretrained and not resnet")
-    result = run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", *selection, KILN_MAX_ISA=isa)
+    selection = (
+        "tests/test_kernels.py",
+        "tests/test_models.py",
+        "-k",
+        "not instruction_set and not pretrained and not resnet",
+    )
+    result = run_python(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", *selection, KILN_MAX_ISA=isa
+    )
     assert result.returncode == 0, result.stdout

@@ -11,8 +11,6 @@ from tests.support import ATTENTION, assert_identical, assert_same, count, on, u
 from torch_kiln import metrics
 
 
-
-
 def train(model, optimizer, batches):
     """Each step's loss and gradients, and the final weights and buffers."""
     history = []
@@ -71,7 +69,10 @@ def test_inference_matches_eager(name, device):
 @pytest.mark.parametrize("make_model", [models.gpt2, models.llama])
 def test_generate_gives_eagers_tokens(make_model, device):
     model = make_model().eval()
-    prompt = {"input_ids": models.text(2, 5)["input_ids"], "attention_mask": torch.ones(2, 5).long()}
+    prompt = {
+        "input_ids": models.text(2, 5)["input_ids"],
+        "attention_mask": torch.ones(2, 5).long(),
+    }
     options = {"max_new_tokens": 20, "do_sample": False, "pad_token_id": 0}
     expected = model.generate(**prompt, **options)
     assert_identical(model.to(device).generate(**on(device, prompt), **options), expected)

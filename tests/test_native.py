@@ -37,7 +37,9 @@ def test_autocast_defaults_to_bfloat16_from_a_convolution_into_batch_norm():
         assert (y.dtype, loss.dtype) == (torch.bfloat16, torch.float32)
         return y
 
-    model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(288, 4))
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(288, 4)
+    )
     # A few units in bfloat16's last place, at the size of these values.
     check_module(model, function, torch.randn(4, 3, 8, 8), rtol=2**-6, atol=2**-6)
     assert "native_batch_norm" not in unfused()
@@ -151,7 +153,9 @@ def test_transformer_encoder_with_a_padding_mask(trains):
 
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 2, norm=nn.LayerNorm(16)).train(trains)
-    check_module(encoder, function, torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[3], [5]]))
+    check_module(
+        encoder, function, torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[3], [5]])
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
@@ -170,7 +174,9 @@ def test_sparse_embeddings(layer, kind):
     check_module(layer(10, 4, sparse=True), function, torch.tensor([[1, 2, 2], [1, 5, 9]]))
 
 
-@pytest.mark.parametrize("kind", [nn.BatchNorm2d, lambda n: nn.InstanceNorm2d(n, track_running_stats=True)])
+@pytest.mark.parametrize(
+    "kind", [nn.BatchNorm2d, lambda n: nn.InstanceNorm2d(n, track_running_stats=True)]
+)
 def test_statistics_come_from_a_forward_pass_whose_output_is_dropped(kind):
     def function(module, x):
         module(x)
@@ -213,7 +219,12 @@ def test_a_users_operator_runs_at_the_call(device):
     early = total + 5
     y = shift(x, total)
     assert seen == [[2, 2]]
-    assert (y.device, y.tolist(), total.tolist(), early.tolist()) == (device, [3, 3], [2, 2], [5, 5])
+    assert (y.device, y.tolist(), total.tolist(), early.tolist()) == (
+        device,
+        [3, 3],
+        [2, 2],
+        [5, 5],
+    )
 
 
 def test_a_users_autograd_function():
@@ -270,7 +281,11 @@ def test_a_timed_event_waits_for_the_work_before_it(device):
 
 def test_pinned_memory(device):
     pinned = torch.arange(4.0).pin_memory()
-    assert (pinned.is_pinned(), pinned[2:].is_pinned(), pinned.clone().is_pinned()) == (True, True, False)
+    assert (pinned.is_pinned(), pinned[2:].is_pinned(), pinned.clone().is_pinned()) == (
+        True,
+        True,
+        False,
+    )
     assert_identical(pinned.to(device, non_blocking=True).to("cpu", non_blocking=True), pinned)
 
 

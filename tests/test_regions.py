@@ -41,7 +41,11 @@ def test_decorators(decorate, x):
 
     result = double(x, times=2)
     assert cuts() == 1
-    assert (result.tolist(), double.__name__, double.__doc__) == ([2] * 4, "double", "Its docstring.")
+    assert (result.tolist(), double.__name__, double.__doc__) == (
+        [2] * 4,
+        "double",
+        "Its docstring.",
+    )
 
 
 def test_a_module_can_be_compiled(x):

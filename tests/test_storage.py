@@ -92,7 +92,11 @@ def test_resizing_keeps_the_contents():
     def function(x):
         y = x * 2
         y.resize_(10)[4:] = 1
-        return y, torch.add(x, x, out=x.new_empty(0)), x.new_empty(0).set_(y.untyped_storage(), 2, (3,))
+        return (
+            y,
+            torch.add(x, x, out=x.new_empty(0)),
+            x.new_empty(0).set_(y.untyped_storage(), 2, (3,)),
+        )
 
     check(function, torch.randn(4))
 

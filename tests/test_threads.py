@@ -98,7 +98,9 @@ def test_copies_under_the_gil_do_not_deadlock_with_cuts(device):
 def test_data_loader_workers_start_while_work_is_pending(method, device):
     total = torch.zeros((), device=device) + 1
     data = torch.arange(8.0)
-    loader = torch.utils.data.DataLoader(data, 2, num_workers=1, pin_memory=True, multiprocessing_context=method)
+    loader = torch.utils.data.DataLoader(
+        data, 2, num_workers=1, pin_memory=True, multiprocessing_context=method
+    )
     for batch in loader:
         assert batch.is_pinned()
         total += batch.to(device, non_blocking=True).sum()

@@ -75,7 +75,9 @@ def make_parser() -> argparse.ArgumentParser:
     def add_command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    demo = add_command("demo", "train a small GPT, sample from it, and compare Kiln with eager PyTorch")
+    demo = add_command(
+        "demo", "train a small GPT, sample from it, and compare Kiln with eager PyTorch"
+    )
     demo.add_argument(
         "--steps", type=step_count, default=700, help="training steps (default: %(default)s)"
     )

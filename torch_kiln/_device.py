@@ -5,6 +5,7 @@ import functools
 import threading
 
 import torch
+from torch.utils import backend_registration
 
 from torch_kiln import _device_module, _optimizers, _storage
 from torch_kiln._explain.lines import declare_foreign_folders
@@ -25,7 +26,7 @@ def device(index: int | None = None) -> torch.device:
 @functools.cache
 def _register() -> None:
     core.register_device()
-    torch.utils.rename_privateuse1_backend("kiln")
+    backend_registration.rename_privateuse1_backend("kiln")
     torch._register_device_module("kiln", _device_module)
     # A script usually seeds before it asks for a device.
     manual_seed(torch.initial_seed())
@@ -41,7 +42,7 @@ def device_count() -> int:
 
 
 def sync(wait: bool = False) -> None:
-    """Run what this thread has recorded. On the CPU it has finished on return, whatever `wait` is."""
+    """Run what this thread has recorded. It has finished on return, whatever `wait` is."""
     core.sync()
 
 

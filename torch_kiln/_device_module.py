@@ -38,7 +38,7 @@ def set_device(device: _Device) -> None:
         raise ValueError(f"there is one kiln device, with index 0, and none with index {index}")
 
 
-class device(contextlib.nullcontext[None]):  
+class device(contextlib.nullcontext[None]):
     """Select a device for a block. There is only one."""
 
     def __init__(self, device: _Device) -> None:

@@ -11,6 +11,6 @@ if torch.__version__.split(".")[:2] != TORCH_SERIES.split("."):
         f"installed: install torch=={TORCH_SERIES}.* to use it."
     )
 
-import torch_kiln._C as core  
+import torch_kiln._C as core
 
 __all__ = ["core"]

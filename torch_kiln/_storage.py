@@ -1,10 +1,12 @@
 """The one method of a storage that would follow its data pointer, which here is only a name."""
 
+from collections.abc import Callable
+
 import torch
 
 
 def guard_byteswap() -> None:
-    original = torch.UntypedStorage.byteswap
+    original: Callable[[torch.UntypedStorage, torch.dtype], None] = torch.UntypedStorage.byteswap
 
     def byteswap(self: torch.UntypedStorage, dtype: torch.dtype) -> None:
         """Swap bytes in underlying data."""
@@ -15,4 +17,4 @@ def guard_byteswap() -> None:
         original(on_host, dtype)
         self.copy_(on_host)
 
-    torch.UntypedStorage.byteswap = byteswap  # type: ignore[method-assign]
+    torch.UntypedStorage.byteswap = byteswap  # type: ignore[method-assign, assignment]

@@ -127,6 +127,16 @@ std::optional<Alignment> align(const Group& early, const Access& early_link, con
   return loops;
 }
 
+// Conflicting accesses are the same view, so a later store replaces an earlier one.
+void cancel_replaced_stores(std::span<Access> earlier, const Group& late) {
+  for (const Access& store : late.accesses) {
+    if (store.prim != Prim::Store) continue;
+    for (Access& access : earlier) {
+      if (access.prim == Prim::Store && access.buffer == store.buffer) access.buffer = -1;
+    }
+  }
+}
+
 bool conflict(const Access& left, const Access& right) {
   return left.buffer >= 0 && left.buffer == right.buffer &&
          (left.prim == Prim::Store || right.prim == Prim::Store);
@@ -232,13 +242,7 @@ void Merger::append(Group& early, Group& late) {
     renamed.push_back(id);
   }
 
-  // Conflicting accesses are the same view, so a later store replaces an earlier one.
-  for (const Access& store : late.accesses) {
-    if (store.prim != Prim::Store) continue;
-    for (Access& access : std::span(early.accesses).first(access_count)) {
-      if (access.prim == Prim::Store && access.buffer == store.buffer) access.buffer = -1;
-    }
-  }
+  cancel_replaced_stores(std::span(early.accesses).first(access_count), late);
   early.nodes.append(late.nodes);
   early.is_total |= late.is_total;
   early.can_fail |= late.can_fail;

@@ -24,8 +24,8 @@ void record_copy(const Tensor& destination, const Tensor& source) {
 }
 
 void download(const Tensor& destination, const Tensor& source) {
-  static const Cause kCause = read_by("aten::copy_");
-  const Tensor native = borrow(source, Use::Read, kCause);
+  static const Cause cause = read_by("aten::copy_");
+  const Tensor native = borrow(source, Use::Read, cause);
   const Stopwatch stopwatch(download_time());
   const NativeScope scope;
   destination.copy_(native);
@@ -50,8 +50,8 @@ Tensor copy_from(const Tensor& source, const Tensor& destination, bool non_block
 }
 
 at::Scalar read_scalar(const Tensor& self) {
-  static const Cause kCause = read_by("aten::_local_scalar_dense");
-  const Tensor native = borrow(self, Use::Read, kCause);
+  static const Cause cause = read_by("aten::_local_scalar_dense");
+  const Tensor native = borrow(self, Use::Read, cause);
   const Stopwatch stopwatch(download_time());
   return number_in(native);
 }

@@ -15,7 +15,7 @@ using c10::DispatchKey;
 
 class RecordingKernel final : public c10::OperatorKernel {
  public:
-  explicit RecordingKernel(const c10::OperatorHandle& handle) : handle_(handle) {}
+  explicit RecordingKernel(c10::OperatorHandle handle) : handle_(std::move(handle)) {}
 
   void operator()(const c10::OperatorHandle& /*handle*/, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) {

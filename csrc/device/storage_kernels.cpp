@@ -60,7 +60,7 @@ const Tensor& resize(const Tensor& self, IntArrayRef sizes, optional<at::MemoryF
     self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
     resize_tensor(self, sizes, Dims(self.strides()));
   }
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the schema asks for it
 }
 
 Tensor& set_storage(Tensor& self, at::Storage storage, int64_t offset, IntArrayRef sizes,

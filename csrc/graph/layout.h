@@ -21,7 +21,8 @@ inline DimMask first_dims(size_t count) { return dim_bit(count) - 1; }
 
 // For a `dim` argument that is known to be valid. A 0-d tensor accepts 0 and -1.
 inline size_t wrap_dim(int64_t dim, size_t rank) {
-  return rank == 0 ? 0 : static_cast<size_t>(dim < 0 ? dim + static_cast<int64_t>(rank) : dim);
+  if (rank == 0) return 0;
+  return static_cast<size_t>(dim < 0 ? dim + static_cast<int64_t>(rank) : dim);
 }
 
 inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }

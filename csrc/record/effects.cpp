@@ -47,8 +47,7 @@ constexpr auto kEffects = std::to_array<Effects>({
 
     {"mode.values", RecordWhole},
     {"_stack", Decompose},
-    {"all.dims", Decompose},
-    {"any.dims", Decompose},
+
 });
 
 }  // namespace

@@ -50,15 +50,16 @@ class KilnGenerator final : public c10::GeneratorImpl {
 
   uint64_t next_stream() { return c10::twang_mix64(c10::twang_mix64(seed_) + offset_++); }
 
- private:
-  using State = std::array<uint64_t, 2>;
-
+ protected:
   GeneratorImpl* clone_impl() const override {
     auto* copy = new KilnGenerator;
     copy->set_current_seed(seed_);
     copy->set_offset(offset_);
     return copy;
   }
+
+ private:
+  using State = std::array<uint64_t, 2>;
 
   std::atomic<uint64_t> seed_{c10::default_rng_seed_val};
   std::atomic<uint64_t> offset_{0};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <c10/core/GradMode.h>
 #include "record/compound.h"
 #include "record/generator.h"
 #include "record/transfer.h"
@@ -19,7 +20,10 @@ class ImmediateCall {
   torch::jit::Stack run(Args args) {
     Context& context = Context::instance();
     context.cut(context.lock(), signature_.cause);
+    // Some kernels prepare for a backward pass only if they see that one can follow.
+    const bool tracks_gradients = c10::GradMode::is_enabled();
     const NativeScope scope;
+    const c10::AutoGradMode as_at_the_call(tracks_gradients);
     torch::jit::Stack stack;
     for (size_t arg = 0; arg < args.size(); ++arg) stack.push_back(to_native(args, arg));
     signature_.handle.callBoxed(stack);
@@ -52,6 +56,7 @@ class ImmediateCall {
       const auto borrow_part = [&](const at::Tensor& part) { return borrowed(part, use); };
       at::Tensor native =
           is_compound(tensor) ? map_parts(tensor, borrow_part) : borrow_part(tensor);
+      if (tensor.requires_grad()) native.set_requires_grad(true);
       if (use != Use::Read) written_.push_back({tensor, native});
       return native;
     });

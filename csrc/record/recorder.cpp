@@ -4,6 +4,7 @@
 #include <span>
 #include <utility>
 
+#include <ATen/MemoryOverlap.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/GradMode.h>
 #include "compiler/lowering/lowering.h"
@@ -106,7 +107,11 @@ class NodeRecorder {
     c10::IValue value;
   };
 
-  Args args() const { return c10::ArrayRef<c10::IValue>(args_.data(), args_.size()); }
+  Args args() const {
+    // Braces would make a list of the pointer and the size.
+    const Args all(args_.data(), args_.size());
+    return all;
+  }
 
   void collect_views() {
     views_.clear();
@@ -118,12 +123,16 @@ class NodeRecorder {
     }
   }
 
+  static bool overlap(const UsedView& left, const UsedView& right) {
+    return !same_or_disjoint(left.view.region(), right.view.region());
+  }
+
   template <typename Predicate>
   bool any_write_beside(const Predicate& predicate) const {
     return std::ranges::any_of(views_, [&](const UsedView& written) {
       return written.use != Use::Read && std::ranges::any_of(views_, [&](const UsedView& other) {
                return &other != &written && other.view.buffer == written.view.buffer &&
-                      predicate(written.view, other.view);
+                      predicate(written, other);
              });
     });
   }
@@ -131,8 +140,11 @@ class NodeRecorder {
   bool writes_shared_buffer() const {
     // A pointwise operator may always write the very view that it reads.
     const bool is_pointwise = signature_.handle.hasTag(at::Tag::pointwise);
-    return any_write_beside([&](const TensorView& written, const TensorView& other) {
-      return !is_pointwise || !same_or_disjoint(written.region(), other.region());
+    return any_write_beside([&](const UsedView& written, const UsedView& other) {
+      // ATen's own test also compares the strides of dimensions of size 1.
+      return !is_pointwise || overlap(written, other) ||
+             at::get_overlap_status(*written.tensor, *other.tensor) ==
+                 at::MemOverlapStatus::Partial;
     });
   }
 
@@ -140,10 +152,7 @@ class NodeRecorder {
     const auto overlaps_itself = [](const UsedView& used) {
       return used.use != Use::Read && !has_distinct_elements(used.view.sizes, used.view.strides);
     };
-    return std::ranges::any_of(views_, overlaps_itself) ||
-           any_write_beside([](const TensorView& written, const TensorView& other) {
-             return !same_or_disjoint(written.region(), other.region());
-           });
+    return std::ranges::any_of(views_, overlaps_itself) || any_write_beside(overlap);
   }
 
   void make_results(c10::SmallVector<at::Tensor, 3>& results) {
@@ -187,7 +196,7 @@ class NodeRecorder {
   // What a failure left uncomputed raises again, until it is overwritten whole.
   void check_contents() const {
     for (const auto& [view, use, tensor] : views_) {
-      if (view.buffer->error && !(use == Use::Write && view.is_whole())) {
+      if (view.buffer->error && (use != Use::Write || !view.is_whole())) {
         std::rethrow_exception(view.buffer->error);
       }
     }

@@ -42,7 +42,7 @@ class AtenCall {
  private:
   // Operands of one buffer share a storage, since kernels check for overlap by it.
   c10::Storage storage(int32_t slot) {
-    const auto found = std::ranges::find(storages_, slot, &SlotStorage::first);
+    const auto* found = std::ranges::find(storages_, slot, &SlotStorage::first);
     if (found != storages_.end()) return found->second;
     if (frame_.addresses[slot] == nullptr) frame_.allocate(slot);
     c10::DataPtr borrowed(frame_.addresses[slot], frame_.target.native_device());

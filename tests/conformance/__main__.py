@@ -45,7 +45,7 @@ def main():
             number, error = 0, raised
             with contextlib.suppress(Exception):
                 torch_kiln.sync()
-        if (error is None) != (case.known_failure is None):
+        if case.must_fail if error is None else case.known_failure is None:
             surprises += 1
             tqdm.write(f"{case}: {' '.join(repr(error).split())[:300] if error else 'now passes'}")
         for row in rows_of(case) if number or error else ():
@@ -54,7 +54,13 @@ def main():
             failed[row].update([(case.name, case.dtype)] if error else [])
 
     table = [
-        (row, len(entries), len(entries - failed[row]), 1 - len(failed[row]) / len(entries), samples[row])
+        (
+            row,
+            len(entries),
+            len(entries - failed[row]),
+            1 - len(failed[row]) / len(entries),
+            samples[row],
+        )
         for row, entries in sorted(compared.items())
     ]
     headers = ("Database", "Entries", "Pass", "Share", "Samples")

@@ -21,7 +21,7 @@ class Case:
         return f"{self.name} {self.check.__name__} {str(self.dtype).removeprefix('torch.')}"
 
     def run(self, limit=None):
-        """The number of samples that were compared, of about `limit` at most. Raises on a failure."""
+        """The number of samples compared, of about `limit` at most. Raises on a failure."""
         return self.check(self.entry, self.dtype, limit)
 
     @property
@@ -32,6 +32,10 @@ class Case:
             if all(any(fnmatch.fnmatch(word, each) for each in column) for word, column in pairs):
                 return reason
         return None
+
+    @property
+    def must_fail(self):
+        return self.known_failure is not None and not self.known_failure.startswith("on some CPUs")
 
 
 @functools.cache

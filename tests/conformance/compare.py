@@ -121,8 +121,7 @@ def compare(function, inputs, device, *, values=True):
 
 
 def _compare_values(actual, expected, function, inputs):
-    pairs = [pair for pair in enumerate(zip(actual, expected, strict=True))]
-    for position, (mine, eagers) in pairs:
+    for position, (mine, eagers) in enumerate(zip(actual, expected, strict=True)):
         try:
             torch.testing.assert_close(mine, eagers, equal_nan=True)
         except AssertionError:

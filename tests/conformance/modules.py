@@ -28,7 +28,9 @@ def compare_sample(info, sample, dtype, trains):
         leaves = [x for x in (*module.parameters(), *tensors_in((args, kwargs))) if x.requires_grad]
         outputs = [x for x in results if x.requires_grad]
         ramps = [torch.linspace(-1, 2, x.numel()).view(x.shape).to(x) for x in outputs]
-        gradients = torch.autograd.grad(outputs, leaves, ramps, allow_unused=True) if outputs else ()
+        gradients = (
+            torch.autograd.grad(outputs, leaves, ramps, allow_unused=True) if outputs else ()
+        )
         return results, gradients, list(module.buffers())
 
     return compare(function, inputs, torch_kiln.device())
@@ -53,4 +55,5 @@ def evaluation(info, dtype, limit):
 def cases():
     for info in module_db:
         for check in (training, evaluation):
-            yield Case("ModuleInfo", info.name, info, check, torch.float32)
+            for dtype in (torch.float32, torch.float64):
+                yield Case("ModuleInfo", info.name, info, check, dtype)

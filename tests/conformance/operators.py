@@ -13,7 +13,6 @@ from tests.conformance.compare import compare, replicate, tensors_in
 from tests.support import count
 from torch_kiln._extension import core
 
-
 LOWERED_DTYPES = (
     torch.float32,
     torch.float64,
@@ -142,7 +141,9 @@ def autocast(op, dtype, limit):
     def function(first, args, kwargs):
         device = "kiln" if any(not x.is_cpu for x in tensors_in((first, args))) else "cpu"
         with torch.autocast(device, torch.bfloat16):
-            return [x.new_zeros(()) for x in tensors_in(call(op)(first, args, kwargs)) if is_dense(x)]
+            return [
+                x.new_zeros(()) for x in tensors_in(call(op)(first, args, kwargs)) if is_dense(x)
+            ]
 
     return compare_samples(op, function, samples(op, dtype, limit))
 
@@ -191,7 +192,11 @@ CHECKS = (forward, backward, in_place, out, noncontiguous, autocast, errors, fus
 def cases():
     """Every operator in float32, and the lowered ones in every dtype that kernels take."""
     for op, check in itertools.product(op_db, CHECKS):
-        dtypes = LOWERED_DTYPES if is_lowered(op) and check not in (autocast, errors) else LOWERED_DTYPES[:1]
+        dtypes = (
+            LOWERED_DTYPES
+            if is_lowered(op) and check not in (autocast, errors)
+            else LOWERED_DTYPES[:1]
+        )
         for dtype in dtypes:
             if dtype in op.supported_dtypes("cpu") and (check is not fused or is_lowered(op)):
                 yield Case("OpInfo", op.full_name, op, check, dtype)

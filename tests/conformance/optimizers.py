@@ -36,7 +36,9 @@ def compare_configuration(info, options, dtype):
 
 def steps(info, dtype, limit):
     forms = [{}, *({name: True} for name in info.supported_impls if name != "differentiable")]
-    configurations = [each.kwargs | form for each in info.optim_inputs_func("cpu") for form in forms]
+    configurations = [
+        each.kwargs | form for each in info.optim_inputs_func("cpu") for form in forms
+    ]
     return sum(compare_configuration(info, each, dtype) for each in thin(configurations, limit))
 
 

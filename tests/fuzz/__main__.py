@@ -5,7 +5,7 @@ import os
 import warnings
 
 import torch
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import torch_kiln
@@ -19,7 +19,9 @@ COMMON = ("binary", "view", "write", "overlap", "reduce", "drop")
 
 seeds = st.integers(0, 2**20)
 sizes = st.tuples(*[st.sampled_from(SIZES)] * 3)
-programs = st.lists(st.tuples(st.sampled_from([*INSTRUCTIONS, *COMMON]), seeds), min_size=3, max_size=14)
+programs = st.lists(
+    st.tuples(st.sampled_from([*INSTRUCTIONS, *COMMON]), seeds), min_size=3, max_size=14
+)
 
 
 def run(program, bindings, device):
@@ -56,6 +58,7 @@ def main():
     parser = argparse.ArgumentParser(prog="./dev fuzz", description=__doc__)
     parser.add_argument("--programs", type=int, default=2000, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--no-shrink", action="store_true", help="stop at the first failure")
     arguments = parser.parse_args()
     os.environ["KILN_GUARDS"] = "1"
     device = torch_kiln.device()
@@ -64,7 +67,14 @@ def main():
     passed = 0
 
     @seed(arguments.seed)
-    @settings(max_examples=arguments.programs, deadline=None, database=None, suppress_health_check=list(HealthCheck), report_multiple_bugs=False)
+    @settings(
+        max_examples=arguments.programs,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+        phases=[Phase.generate] if arguments.no_shrink else [Phase.generate, Phase.shrink],
+    )
     @given(programs, sizes, sizes, seeds)
     def agrees(program, first_sizes, other_sizes, data):
         nonlocal passed

@@ -189,7 +189,10 @@ def backward(m):
             _view(m, x).mul_(0.5)
     (x * m.new(x.shape, x.dtype)).sum().backward()
     # The sum over a broadcast grows with its length, and its rounding error too.
-    m.close += [x.detach(), leaf.grad * (max(leaf.numel(), 1) / max(x.numel(), leaf.numel(), 1)) / 4]
+    m.close += [
+        x.detach(),
+        leaf.grad * (max(leaf.numel(), 1) / max(x.numel(), leaf.numel(), 1)) / 4,
+    ]
 
 
 def drop(m):
@@ -206,5 +209,23 @@ def cut(m):
 
 INSTRUCTIONS = {
     function.__name__: function
-    for function in (create, unary, binary, with_scalar, select, cast, view, write, overlap, reduce, join, index, product, smooth, backward, drop, cut)
+    for function in (
+        create,
+        unary,
+        binary,
+        with_scalar,
+        select,
+        cast,
+        view,
+        write,
+        overlap,
+        reduce,
+        join,
+        index,
+        product,
+        smooth,
+        backward,
+        drop,
+        cut,
+    )
 }

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 import torch
 
 FLOATS = (torch.float32, torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16)
-DTYPES = (*FLOATS, *FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+DTYPES = (
+    *FLOATS,
+    *FLOATS,
+    torch.int64,
+    torch.int32,
+    torch.int16,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+)
 MAX_ELEMENTS = 200_000
 
 
@@ -40,7 +49,10 @@ class Machine:
 
     def new(self, shape=None, dtype=None):
         if shape is None:
-            shape = [self.choose(*self.sizes, *self.sizes, 1) for _ in range(self.choose(0, 1, 1, 2, 2, 2, 2, 3, 3, 3))]
+            shape = [
+                self.choose(*self.sizes, *self.sizes, 1)
+                for _ in range(self.choose(0, 1, 1, 2, 2, 2, 2, 3, 3, 3))
+            ]
             while torch.Size(shape).numel() > MAX_ELEMENTS:
                 shape.pop()
         dtype = dtype or self.choose(*DTYPES)

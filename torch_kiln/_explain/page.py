@@ -49,7 +49,9 @@ def _steps(records: Records) -> list[_Step]:
 
     steps = []
     for number, (before, last) in enumerate(itertools.pairwise([-1, *ends]), 1):
-        start = cuts[before].start_ns + cuts[before].duration_ns if before >= 0 else cuts[0].start_ns
+        start = (
+            cuts[before].start_ns + cuts[before].duration_ns if before >= 0 else cuts[0].start_ns
+        )
         durations = [ns for at in range(before + 1, last + 1) for ns in compiles[at]]
         duration = cuts[last].start_ns + cuts[last].duration_ns - start
         steps.append(_Step(number, duration, sum(durations), len(durations)))
@@ -77,7 +79,10 @@ def _chart(body: Element, steps: list[_Step]) -> None:
     pitch = min((WIDTH - AXIS) / len(bars), 40)
     for at, step in enumerate(bars):
         group = _add(svg, "g")
-        took, compiled = report.milliseconds(step.duration_ns), report.counted(step.kernels, "kernel")
+        took, compiled = (
+            report.milliseconds(step.duration_ns),
+            report.counted(step.kernels, "kernel"),
+        )
         _add(group, "title", f"step {step.number}: {took}, {compiled} compiled")
         x, top = AXIS + at * pitch, floor - step.duration_ns / longest * CHART_HEIGHT
         for duration, kind in ((step.duration_ns, "bar"), (step.compile_ns, "compile")):
@@ -86,7 +91,9 @@ def _chart(body: Element, steps: list[_Step]) -> None:
         if step.kernels:
             _add(group, "circle", cx=x + pitch * 0.4, cy=top - 8, r=4, class_="compile")
         if at % -(-len(bars) // 12) == 0:
-            _add(svg, "text", str(step.number), x=x + pitch * 0.4, y=floor + 18, text_anchor="middle")
+            _add(
+                svg, "text", str(step.number), x=x + pitch * 0.4, y=floor + 18, text_anchor="middle"
+            )
 
 
 def _table(body: Element, title: str, entries: list[report.Entry]) -> None:
@@ -112,7 +119,8 @@ def _label(box: Box) -> str:
 def _drawing(body: Element, graph: int, boxes: list[Box], is_open: bool) -> None:
     kernels = sum(box.is_kernel for box in boxes)
     details = _add(body, "details", **({"open": ""} if is_open else {}))
-    counts = f"{report.counted(kernels, 'kernel')}, {report.counted(len(boxes) - kernels, 'call')} of ATen"
+    calls = report.counted(len(boxes) - kernels, "call")
+    counts = f"{report.counted(kernels, 'kernel')}, {calls} of ATen"
     cut_short = f"; the first {MAX_BOXES:,} are drawn" if len(boxes) > MAX_BOXES else ""
     _add(details, "summary", f"Graph {graph}: {counts}{cut_short}")
     shown = boxes[:MAX_BOXES]
@@ -124,7 +132,11 @@ def _drawing(body: Element, graph: int, boxes: list[Box], is_open: bool) -> None
         for source in box.inputs:
             bend = GUTTER - min(10 + 14 * (at - source) ** 0.5, GUTTER * 1.3)
             start = (source + 0.5) * ROW
-            _add(group, "path", d=f"M{GUTTER} {start} C{bend:.0f} {start} {bend:.0f} {y} {GUTTER} {y}")
+            _add(
+                group,
+                "path",
+                d=f"M{GUTTER} {start} C{bend:.0f} {start} {bend:.0f} {y} {GUTTER} {y}",
+            )
         _add(group, "rect", x=GUTTER, y=y - ROW / 2 + 2, width=BOX_WIDTH, height=ROW - 4, rx=4)
         _add(group, "text", _label(box), x=GUTTER + 8, y=y + 4)
         place = box.line.rpartition("/")[2]
@@ -148,7 +160,11 @@ def render(records: Records) -> str:
         _table(body, title, entries)
     if records.drawings:
         _add(body, "h2", "Graphs")
-        _add(body, "p", "Steps run from the top. Blue ones are fused kernels, and lines carry results.")
+        _add(
+            body,
+            "p",
+            "Steps run from the top. Blue ones are fused kernels, and lines carry results.",
+        )
         runs = collections.Counter(cut.graph for cut in records.cuts)
         for rank, (graph, _) in enumerate(runs.most_common(MAX_DRAWINGS)):
             _drawing(body, graph, records.drawings[graph], is_open=rank == 0)

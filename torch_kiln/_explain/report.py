@@ -67,7 +67,11 @@ def render(records: Records) -> str:
         shown = entries[-MAX_ENTRIES:] if is_chronological else entries[:MAX_ENTRIES]
         for entry in shown:
             lines.append(f"  {entry.what}: {entry.cause}" if entry.cause else f"  {entry.what}")
-            lines += [f"    {text}" for text in (entry.line and f"at {entry.line}", entry.advice) if text]
+            lines += [
+                f"    {text}" for text in (entry.line and f"at {entry.line}", entry.advice) if text
+            ]
         if len(shown) < len(entries):
-            lines.append(f"  and {len(entries) - len(shown):,} {'earlier' if is_chronological else 'more'}")
+            lines.append(
+                f"  and {len(entries) - len(shown):,} {'earlier' if is_chronological else 'more'}"
+            )
     return "\n".join(lines)

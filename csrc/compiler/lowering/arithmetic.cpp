@@ -81,7 +81,7 @@ Value power(In x) {
   if (exponent == 1) return x[0];
   if (exponent == 2) return square(x[0]);
   if (exponent == 3) return square(x[0]) * x[0];
-  if (!x[0].is_floating()) return {};
+  if (!x[0].is_floating()) return arithmetic(Prim::Pow, x[0], x[1]);
   if (exponent == -1) return 1 / x[0];
   if (exponent == -2) return 1 / square(x[0]);
   // Half takes eager's general path, which differs from a root at -0 and -infinity.

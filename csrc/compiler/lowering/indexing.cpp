@@ -1,7 +1,7 @@
 // Operators that move elements or depend on an element's position.
 #include <array>
 
-#include <algorithm>
+#include <ranges>
 #include "compiler/lowering/lowering.h"
 
 namespace kiln {
@@ -81,38 +81,37 @@ bool gather(Lowerer& lowerer) {
   return store_gathered(lowerer, source, dim, positions);
 }
 
-// (self, indices), with the indices next to each other. Their broadcast sizes replace the
-// dimensions that they index.
+// (self, indices). The indices' broadcast sizes replace the dimensions that they index if those are
+// neighbours, and otherwise come first.
 bool index(Lowerer& lowerer) {
   const View source = lowerer.tensor(0);
   const View result = lowerer.result();
   const std::vector<View> indices = lowerer.tensors(1);
-  const auto is_present = [](const View& view) { return static_cast<bool>(view); };
-  const auto first =
-      static_cast<size_t>(std::ranges::find_if(indices, is_present) - indices.begin());
-  const size_t end = first + std::ranges::count_if(indices, is_present);
-  if (first == end ||
-      !std::ranges::all_of(std::span(indices).subspan(first, end - first), is_present))
-    return false;
+  Dims indexed;
+  for (int64_t dim = 0; dim < std::ssize(indices); ++dim) {
+    if (indices[dim]) indexed.push_back(dim);
+  }
+  if (indexed.empty()) return false;
+  const bool are_neighbours = indexed.back() - indexed.front() + 1 == std::ssize(indexed);
+  const size_t before = are_neighbours ? indexed.front() : 0;
+  const size_t after = source.rank() - indexed.size() - before;
 
   lowerer.begin(result.sizes);
-  const size_t trailing = source.rank() - end;
+  View rest = source;
   Value offset;
-  for (size_t dim = first; dim < end; ++dim) {
+  for (const int64_t dim : std::views::reverse(indexed)) {
     const View& given = indices[dim];
     const Value position =
-        lowerer.load(given.unsqueezed(first_dims(trailing) << given.rank()), DType::Long);
-    const Value wrapped =
-        select(position < 0, position + lowerer.number(source.sizes[dim], DType::Long), position);
-    const Value part = lowerer.checked_offset(source, dim, wrapped);
+        lowerer.load(given.unsqueezed(first_dims(after) << given.rank()), DType::Long);
+    const Value size = lowerer.number(source.sizes[dim], DType::Long);
+    const Value part =
+        lowerer.checked_offset(source, dim, select(position < 0, position + size, position));
     offset = offset ? offset + part : part;
+    rest.sizes.erase(rest.sizes.begin() + dim);
+    rest.strides.erase(rest.strides.begin() + dim);
   }
-  View start = source;
-  start.sizes.erase(start.sizes.begin() + first, start.sizes.begin() + end);
-  start.strides.erase(start.strides.begin() + first, start.strides.begin() + end);
-  lowerer.store(
-      result,
-      lowerer.gather(start.unsqueezed(first_dims(result.rank() - start.rank()) << first), offset));
+  const DimMask picked = first_dims(result.rank() - rest.rank()) << before;
+  lowerer.store(result, lowerer.gather(rest.unsqueezed(picked), offset));
   return true;
 }
 

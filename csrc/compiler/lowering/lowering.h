@@ -26,7 +26,7 @@ struct Numbers {
 };
 
 struct Pointwise {
-  enum Trait : uint16_t {
+  enum Trait : uint8_t {
     // The common dtypes that it is defined for.
     OnFloats = 1,
     OnIntegers = 2,
@@ -74,6 +74,9 @@ struct Reduction {
   int dtype_arg;
   Gives gives;
   Value (*formula)(Lowerer&, Value);
+
+  // An empty list of dimensions means all of them, except to `any` and `all`.
+  bool reads_empty_as_all() const { return gives != Gives::Bool; }
 };
 
 struct Lowering {

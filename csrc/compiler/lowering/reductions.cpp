@@ -70,6 +70,8 @@ constexpr auto kOperators = std::to_array<Reduction>({
     {"argmin", 1, 2, -1, Index, reduce<Prim::ReduceMin>},
     {"any", -1, -1, -1, Bool, reduce_truth<Prim::ReduceMax>},
     {"any.dim", 1, 2, -1, Bool, reduce_truth<Prim::ReduceMax>},
+    {"any.dims", 1, 2, -1, Bool, reduce_truth<Prim::ReduceMax>},
+    {"all.dims", 1, 2, -1, Bool, reduce_truth<Prim::ReduceMin>},
     {"all", -1, -1, -1, Bool, reduce_truth<Prim::ReduceMin>},
     {"all.dim", 1, 2, -1, Bool, reduce_truth<Prim::ReduceMin>},
     {"var.correction", 1, 3, -1, Floats, variance},
@@ -89,7 +91,9 @@ bool lower_reduction(Lowerer& lowerer) {
   for (const int64_t dim : entry.dim_arg < 0 ? Dims() : lowerer.integers(entry.dim_arg)) {
     reduced |= dim_bit(wrap_dim(dim, input.rank()));
   }
-  if (reduced == 0 || reduced == first_dims(input.rank())) {
+  const bool takes_all = reduced == 0 && (entry.dim_arg < 0 || lowerer.is_none(entry.dim_arg) ||
+                                          entry.reads_empty_as_all());
+  if (takes_all || reduced == first_dims(input.rank())) {
     reduced = first_dims(input.rank());
     lowerer.begin_total(input.sizes);
   } else {

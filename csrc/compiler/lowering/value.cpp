@@ -56,10 +56,10 @@ Value compare(Prim prim, const Term& left, const Term& right) {
 }
 
 Value select(Value condition, const Term& if_true, const Term& if_false) {
-  const Value first = if_true.beside(if_false);
-  const Value second = if_false.beside(if_true);
-  TORCH_INTERNAL_ASSERT(condition.dtype() == DType::Bool && first.dtype() == second.dtype());
-  return condition.apply(Prim::Select, first.dtype(), first, second);
+  const Value chosen = if_true.beside(if_false);
+  const Value other = if_false.beside(if_true);
+  TORCH_INTERNAL_ASSERT(condition.dtype() == DType::Bool && chosen.dtype() == other.dtype());
+  return condition.apply(Prim::Select, chosen.dtype(), chosen, other);
 }
 
 Value mul_add(Value left, Value right, Value addend) {

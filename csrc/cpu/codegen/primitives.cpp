@@ -109,6 +109,36 @@ Value* emit_integer_division(VectorBuilder& builder, Prim prim, DType dtype, Val
   return builder.CreateSelect(negates, builder.CreateNeg(x), builder.CreateSDiv(x, divisor));
 }
 
+// By squaring, for as many bits as the largest exponent has. A negative power is 0 but for 1 and
+// -1.
+Value* emit_integer_power(VectorBuilder& builder, DType dtype, Value* base, Value* exponent) {
+  llvm::Type* type = base->getType();
+  const auto number = [&](int value) { return llvm::ConstantInt::getSigned(type, value); };
+  Value* is_negative = is_unsigned(dtype) ? builder.splat(builder.getFalse())
+                                          : builder.CreateICmpSLT(exponent, number(0));
+  Value* bits = builder.CreateSelect(is_negative, builder.CreateAnd(exponent, number(1)), exponent);
+  Value* all_bits = builder.CreateZExt(builder.CreateOrReduce(bits), builder.getInt64Ty());
+  Value* count = builder.CreateSub(
+      builder.getInt64(64),
+      builder.CreateBinaryIntrinsic(intrinsic::ctlz, all_bits, builder.getFalse()));
+
+  Value* power = builder.variable(type);
+  builder.CreateStore(number(1), power);
+  builder.loop(count, [&](Value* turn) {
+    Value* shift = builder.CreateSub(builder.CreateSub(count, turn), builder.getInt64(1));
+    Value* bit =
+        builder.CreateLShr(bits, builder.splat(builder.CreateTrunc(shift, type->getScalarType())));
+    Value* factor = builder.CreateSelect(builder.CreateTrunc(bit, builder.type_of(DType::Bool)),
+                                         base, number(1));
+    Value* so_far = builder.CreateLoad(type, power);
+    builder.CreateStore(builder.CreateMul(builder.CreateMul(so_far, so_far), factor), power);
+  });
+  Value* is_unit = builder.CreateOr(builder.CreateICmpEQ(base, number(1)),
+                                    builder.CreateICmpEQ(base, number(-1)));
+  return builder.CreateSelect(builder.CreateAnd(is_negative, builder.CreateNot(is_unit)), number(0),
+                              builder.CreateLoad(type, power));
+}
+
 // The same steps as philox::uniform.
 Value* emit_random(VectorBuilder& builder, const Instr& instr, Value* index, Value* stream) {
   llvm::Type* words = builder.type_of(DType::Int);
@@ -217,7 +247,8 @@ Value* emit_primitive(VectorBuilder& builder, const Instr& instr, DType operand_
     case Prim::Max:
       return emit_extreme(builder, instr.prim == Prim::Max, operand_dtype, x, y);
     case Prim::Pow:
-      return emit_pow(builder, builder.isa(), x, y);
+      return is_float ? emit_pow(builder, builder.isa(), x, y)
+                      : emit_integer_power(builder, operand_dtype, x, y);
     case Prim::Random:
       return emit_random(builder, instr, x, y);
     case Prim::Not:

@@ -32,7 +32,7 @@ llvm::FixedVectorType* VectorBuilder::type_of(DType dtype) {
                               : stored_type(dtype);
 }
 
-llvm::Constant* VectorBuilder::lane_numbers(llvm::Type* element) {
+llvm::Constant* VectorBuilder::lane_numbers(llvm::Type* element) const {
   llvm::SmallVector<llvm::Constant*, 16> numbers;
   for (unsigned lane = 0; lane < lanes_; ++lane) {
     numbers.push_back(llvm::ConstantInt::get(element, lane));

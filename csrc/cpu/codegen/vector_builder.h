@@ -34,7 +34,7 @@ class VectorBuilder : public llvm::IRBuilder<> {
   llvm::FixedVectorType* type_of(DType dtype);
   llvm::Value* splat(llvm::Value* scalar) { return CreateVectorSplat(lanes_, scalar); }
   llvm::Value* first_lane(llvm::Value* vector) { return CreateExtractElement(vector, uint64_t{0}); }
-  llvm::Constant* lane_numbers(llvm::Type* element);
+  llvm::Constant* lane_numbers(llvm::Type* element) const;
   llvm::Value* offset(llvm::Value* pointer, llvm::Value* steps, llvm::Value* stride);
 
   // A stack variable. Those that are only loaded and stored whole end up in registers.

@@ -51,30 +51,31 @@ bool fits(const c10::Scalar& number, DType dtype) {
   return range == kRanges.end() || (value >= range->lowest && value <= range->highest);
 }
 
-// The order in which TensorIterator nests its loops, innermost first: an insertion sort in which
-// the first operand that moves along both dimensions decides.
-Dims loop_order(IntArrayRef sizes, const Tensors& tensors) {
-  const auto rank = std::ssize(sizes);
+// Negative if `inner` should stay inside `outer`. The first operand that moves along both decides.
+int compare_loops(IntArrayRef sizes, const Tensors& tensors, int64_t inner, int64_t outer) {
   const auto stride = [&](const at::Tensor& tensor, int64_t dim) {
-    const int64_t own = dim - (rank - tensor.dim());
+    const int64_t own = dim - (std::ssize(sizes) - tensor.dim());
     return own < 0 || tensor.sizes()[own] != sizes[dim] ? 0 : tensor.strides()[own];
   };
-  const auto compare = [&](int64_t inner, int64_t outer) {
-    for (const at::Tensor* tensor : tensors) {
-      const int64_t first = stride(*tensor, inner);
-      const int64_t second = stride(*tensor, outer);
-      if (first == 0 || second == 0) continue;
-      if (first != second) return first < second ? -1 : 1;
-      if (sizes[inner] > sizes[outer]) return 1;
-    }
-    return 0;
-  };
+  for (const at::Tensor* tensor : tensors) {
+    const int64_t first = stride(*tensor, inner);
+    const int64_t second = stride(*tensor, outer);
+    if (first == 0 || second == 0) continue;
+    if (first != second) return first < second ? -1 : 1;
+    if (sizes[inner] > sizes[outer]) return 1;
+  }
+  return 0;
+}
+
+// The order in which TensorIterator nests its loops, innermost first. It is an insertion sort.
+Dims loop_order(IntArrayRef sizes, const Tensors& tensors) {
+  const auto rank = std::ssize(sizes);
   Dims order(rank);
   std::iota(order.rbegin(), order.rend(), 0);
   for (int64_t next = 1; next < rank; ++next) {
     int64_t moving = next;
     for (int64_t at = next - 1; at >= 0; --at) {
-      const int verdict = compare(order[at], order[moving]);
+      const int verdict = compare_loops(sizes, tensors, order[at], order[moving]);
       if (verdict < 0) break;
       if (verdict == 0) continue;
       std::swap(order[at], order[moving]);
@@ -106,7 +107,7 @@ Dims result_strides(IntArrayRef sizes, const Tensors& tensors, bool has_number) 
     }
   }
   const Dims order = loop_order(sizes, tensors);
-  if (std::is_sorted(order.rbegin(), order.rend())) return row_major_strides(sizes);
+  if (std::ranges::is_sorted(order, std::greater<>())) return row_major_strides(sizes);
   Dims strides(sizes.size());
   int64_t stride = 1;
   for (const int64_t dim : order) {
@@ -197,7 +198,10 @@ class PointwiseRule {
       const c10::IValue& value = call_.args[arg];
       if (letter == 'x' || letter == 'X' || letter == '-' || !value.isScalar()) continue;
       const c10::Scalar number = value.toScalar();
-      if (letter != 'r' && !fits(number, common_)) return false;
+      // A negative factor wraps around in uint8.
+      const bool wraps = letter == 'p' && common_ == DType::Byte && number.isIntegral(false) &&
+                         fits(-number, common_);
+      if (letter != 'r' && !wraps && !fits(number, common_)) return false;
       const bool is_float_for_integers = number.isFloatingPoint() && !c10::isFloatingType(common_);
       const bool is_bool_for_numbers = number.isBoolean() && common_ != DType::Bool;
       if (letter == 'p' && (is_float_for_integers || is_bool_for_numbers)) return false;

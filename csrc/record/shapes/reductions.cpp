@@ -42,6 +42,9 @@ bool reduction_rule(ShapeCall& call) {
     if (!is_dim_of(dim, input) || has_dim(reduced, wrap_dim(dim, rank))) return false;
     reduced |= dim_bit(wrap_dim(dim, rank));
   }
+  if (reduced == 0 && entry.dim_arg >= 0 && call.args[entry.dim_arg].isList() &&
+      !entry.reads_empty_as_all())
+    return false;
   const bool keeps_dims = entry.keepdim_arg >= 0 && call.flag(entry.keepdim_arg);
   Dims sizes;
   for (size_t dim = 0; dim < rank; ++dim) {
