@@ -139,3 +139,29 @@ def test_this_file_and_the_models_on_each_lesser_instruction_set(isa):
         "-m", "pytest", "-q", "-p", "no:cacheprovider", *selection, KILN_MAX_ISA=isa
     )
     assert result.returncode == 0, result.stdout
+
+
+SCALARS = [0, -1, 255, 256, -129, 2**31, True, 0.1, -0.0, 1e5, 1e-8, 1e39, math.inf, math.nan]
+WITH_A_SCALAR = {
+    **{
+        name: getattr(torch, name) for name in ("add", "mul", "div", "remainder", "eq", "clamp_min")
+    },
+    "fill": lambda x, scalar: x.clone().fill_(scalar),
+    "alpha": lambda x, scalar: torch.add(x, x, alpha=scalar),
+    "where": lambda x, scalar: torch.where(x > 0, x, scalar),
+    "0-d": lambda x, scalar: x * torch.tensor(scalar).to(x.device),
+}
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int64, torch.int8, torch.uint8, torch.bool])
+@pytest.mark.parametrize("name", WITH_A_SCALAR)
+def test_scalars_at_the_edge_of_a_dtype_give_eagers_value_or_error(name, dtype, device):
+    x = torch.tensor([0, 1, -1, 5, 127, -128, 255, 60000] * 8).to(dtype)
+    for scalar in SCALARS:
+        try:
+            expected = WITH_A_SCALAR[name](x, scalar)
+        except RuntimeError:
+            with pytest.raises(RuntimeError):
+                WITH_A_SCALAR[name](x.to(device), scalar).cpu()
+        else:
+            assert_same(WITH_A_SCALAR[name](x.to(device), scalar), expected)

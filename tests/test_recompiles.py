@@ -304,3 +304,18 @@ def test_the_collectors_timing_changes_no_graph(device):
         gc.enable()
         gc.set_threshold(*threshold)
         gc.unfreeze()
+
+
+def test_dropout_and_clipping_over_random_sizes(device):
+    model = models.gpt2(dropout=0.1).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(shape):
+        model(**on(device, models.text(*shape))).loss.backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        clipped = nn.utils.get_total_norm(p.grad.cpu() for p in model.parameters())
+        assert_same(norm.clamp(max=0.5), clipped)
+        optimizer.zero_grad()
+
+    settle(step, [(3, 9)] * 2, [(2 + turn % 5, 10 + turn) for turn in range(20)])

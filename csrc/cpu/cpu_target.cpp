@@ -2,13 +2,11 @@
 
 #include <cstring>
 
+#include <dlfcn.h>
 #include <link.h>
 #include "cpu/codegen/codegen.h"
 #include "cpu/launch.h"
 #include "cpu/memory_pool.h"
-
-// The linker defines this.
-extern "C" [[gnu::visibility("hidden")]] const ElfW(Ehdr) kElfHeader asm("__ehdr_start");
 
 namespace kiln::cpu {
 namespace {
@@ -16,9 +14,12 @@ namespace {
 // The linker's hash of this binary, which includes LLVM. It is read from memory, because an upgrade
 // may have replaced the file.
 std::string build_id() {
-  const auto* image = reinterpret_cast<const char*>(&kElfHeader);
-  const std::span segments(reinterpret_cast<const ElfW(Phdr)*>(image + kElfHeader.e_phoff),
-                           kElfHeader.e_phnum);
+  Dl_info binary{};
+  TORCH_INTERNAL_ASSERT(dladdr(reinterpret_cast<void*>(build_id), &binary) != 0);
+  const auto* image = static_cast<const char*>(binary.dli_fbase);
+  const auto& header = *static_cast<const ElfW(Ehdr)*>(binary.dli_fbase);
+  const std::span segments(reinterpret_cast<const ElfW(Phdr)*>(image + header.e_phoff),
+                           header.e_phnum);
   for (const ElfW(Phdr) & segment : segments) {
     if (segment.p_type != PT_NOTE) continue;
     const auto alignment = static_cast<int64_t>(segment.p_align);

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include <list>
 #include "device/device.h"
 #include "device/kernels.h"
 #include "record/immediate.h"
@@ -135,7 +136,8 @@ std::vector<c10::OperatorHandle> aten_operators() {
 }  // namespace
 
 torch::Library& new_library(const char* name_space, DispatchKey key) {
-  return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
+  static auto* const libraries = new std::list<torch::Library>;
+  return libraries->emplace_back(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
 }
 
 void register_operators() {

@@ -1,6 +1,7 @@
 // Arithmetic, comparisons, logic and the elementary functions.
 #include <array>
 
+#include <limits>
 #include "compiler/lowering/lowering.h"
 
 namespace kiln {
@@ -27,6 +28,12 @@ Value rounding(In x) {
 template <Prim kPrim>
 Value logical(In x) {
   return arithmetic(kPrim, x[0].to(DType::Bool), x[1].to(DType::Bool));
+}
+
+template <int kSign>
+Value is_infinity(In x) {
+  return equal(x[0].is_floating() ? x[0] : x[0].to(DType::Float),
+               kSign * std::numeric_limits<double>::infinity());
 }
 
 Value alpha(In x) { return x[2].rounded_to(x.lowerer.node().promoted); }
@@ -129,8 +136,10 @@ constexpr auto kOperators = std::to_array<Pointwise>({
     {"maximum", "xx", OnAll | Promotes, two<Prim::Max>},
     {"minimum", "xx", OnAll | Promotes, two<Prim::Min>},
     {"clamp", "xyy", OnNumbers | Promotes, clamp_between},
-    {"clamp_min", "xy", OnAll | Promotes, two<Prim::Max>},
-    {"clamp_max", "xy", OnAll | Promotes, two<Prim::Min>},
+    {"clamp_min.Tensor", "xy", OnAll | Promotes, two<Prim::Max>},
+    {"clamp_max.Tensor", "xy", OnAll | Promotes, two<Prim::Min>},
+    {"clamp_min", "xy", OnNumbers | Promotes, two<Prim::Max>},
+    {"clamp_max", "xy", OnNumbers | Promotes, two<Prim::Min>},
     {"copysign", "xx", ToFloat, two<Prim::CopySign>},
     {"where", "cxx", OnAll | Promotes, [](In x) { return select(x[0], x[1], x[2]); }},
 
@@ -162,6 +171,8 @@ constexpr auto kOperators = std::to_array<Pointwise>({
     {"gt", "xx", ToBool, [](In x) { return x[0] > x[1]; }},
     {"ge", "xx", ToBool, [](In x) { return x[0] >= x[1]; }},
     {"isnan", "x", ToBool, [](In x) { return is_nan(x[0]); }},
+    {"isposinf", "x", ToBool, is_infinity<1>},
+    {"isneginf", "x", ToBool, is_infinity<-1>},
     {"logical_not", "x", ToBool, [](In x) { return equal(x[0], 0); }},
     {"logical_and", "xx", ToBool, logical<Prim::And>},
     {"logical_or", "xx", ToBool, logical<Prim::Or>},
