@@ -1,8 +1,10 @@
 """Shows that the fuzzer can fail: plants each fault in a copy of the project, and runs it there."""
 
+import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -41,9 +43,13 @@ def is_caught(copy: Path, file: str, right: str, wrong: str) -> bool:
     (copy / file).write_text(original.replace(right, wrong))
     subprocess.run(["ninja", "-C", copy / "build", "--quiet", "_C"], check=True)
     (copy / file).write_text(original)
-    command = [sys.executable, "-m", "tests.fuzz", "--programs", str(PROGRAMS), "--no-shrink"]
-    result = subprocess.run(command, cwd=copy, capture_output=True, text=True, check=False)
-    return result.returncode != 0 and "AssertionError" in result.stderr
+    # With site's hooks, the editable install would bring the checkout's package instead.
+    environment = os.environ | {"PYTHONPATH": sysconfig.get_path("platlib")}
+    command = [sys.executable, "-S", "-m", "tests.fuzz", "--programs", str(PROGRAMS), "--no-shrink"]
+    result = subprocess.run(
+        command, cwd=copy, env=environment, capture_output=True, text=True, check=False
+    )
+    return result.returncode != 0 and "Failing test case" in result.stderr
 
 
 def main() -> int:
