@@ -41,6 +41,14 @@ target_include_directories(kiln_core PUBLIC csrc)
 target_compile_options(kiln_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
                        $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 target_link_libraries(kiln_core PUBLIC kiln::torch kiln::llvm)
+# The routines' innermost loops are compiled once for each instruction set.
+set(loops csrc/cpu/routines/vector_loops)
+set_property(SOURCE ${loops}_baseline.cpp ${loops}_avx2.cpp ${loops}_avx512.cpp
+             PROPERTY COMPILE_OPTIONS -O3 -ffp-contract=fast)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  set_property(SOURCE ${loops}_avx2.cpp APPEND PROPERTY COMPILE_OPTIONS -march=x86-64-v3)
+  set_property(SOURCE ${loops}_avx512.cpp APPEND PROPERTY COMPILE_OPTIONS -march=x86-64-v4)
+endif()
 # The disk cache tells builds apart by this.
 target_link_options(kiln_core PUBLIC LINKER:--build-id=sha1)
 

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tqdm import trange
 
 from benchmarks.agreement import check_agreement
 from benchmarks.runners import REFERENCE, RUNNERS, Overheads
 from benchmarks.worker import Turn, fresh_worker
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import COLD_STEPS, WORKLOADS
 
 
 @dataclass
@@ -21,14 +22,15 @@ class Samples:
     # Each step's time per call, by round.
     steady_seconds: list[list[float]] = field(default_factory=list)
     peak_bytes: int = 0
-    # Of the last cold start.
+    # Of all rounds together.
     overheads: Overheads | None = None
 
 
-def measure(name: str, runners: Sequence[str], rounds: int, cold_starts: int) -> dict[str, Samples]:
+def measure(name: str, runners: Sequence[str], rounds: int, cold_starts: int, inductor_cache: Path | None = None) -> dict[str, Samples]:
     """`runners` must include the reference. Raises if any result differs from the reference's."""
     workload = WORKLOADS[name]
     samples = {runner: Samples() for runner in runners}
+    at_start: dict[str, Overheads | None] = {}
 
     def take_turns(workers: dict[str, Callable[[int], Turn]], steps: int) -> dict[str, Turn]:
         turns = {runner: take_turn(steps) for runner, take_turn in workers.items()}
@@ -38,10 +40,10 @@ def measure(name: str, runners: Sequence[str], rounds: int, cold_starts: int) ->
         return turns
 
     def start_cold(stack: ExitStack, chosen: Sequence[str]) -> dict[str, Callable[[int], Turn]]:
-        workers = {runner: stack.enter_context(fresh_worker(name, runner)) for runner in chosen}
-        for runner, turn in take_turns(workers, workload.cold_steps).items():
+        workers = {runner: stack.enter_context(fresh_worker(name, runner, inductor_cache)) for runner in chosen}
+        for runner, turn in take_turns(workers, COLD_STEPS).items():
             samples[runner].cold_seconds.append(sum(turn.seconds))
-            samples[runner].overheads = turn.overheads
+            at_start[runner] = turn.overheads
         return workers
 
     for _ in trange(cold_starts - 1, desc=f"{name}: cold starts", leave=False, disable=None):
@@ -56,6 +58,8 @@ def measure(name: str, runners: Sequence[str], rounds: int, cold_starts: int) ->
                 per_call = [seconds / workload.calls_per_step for seconds in turn.seconds]
                 samples[runner].steady_seconds.append(per_call)
                 samples[runner].peak_bytes = turn.peak_bytes
+                if turn.overheads is not None:
+                    samples[runner].overheads = turn.overheads.since(at_start[runner])
             # Nobody always runs right after the same neighbour.
             workers = dict(reversed(workers.items()))
     return samples

@@ -1,7 +1,10 @@
 """The ways to run a workload."""
 
+import ctypes
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +19,14 @@ class Overheads:
     cut_seconds: float  # planning, compiling and running
     shape_probes: int
 
+    def since(self, earlier: "Overheads") -> "Overheads":
+        return Overheads(*map(operator.sub, astuple(self), astuple(earlier)))
+
 
 @dataclass(frozen=True)
 class Runner:
+    # Runs first in each process.
+    set_up: Callable[[], None] = lambda: None
     device: Callable[[], torch.device] = lambda: torch.device("cpu")
     compile: Callable[[Function], Function] = lambda function: function
     # A cold start of a minute is too dear to repeat, and too long for noise to matter.
@@ -27,6 +35,20 @@ class Runner:
     has_warm_disk: bool = False
     # Totals since the process began.
     overheads: Callable[[], Overheads | None] = lambda: None
+
+
+def keep_pages() -> None:
+    """Makes glibc's malloc reuse freed memory of any size instead of returning it to the system."""
+    trim_threshold, mmap_count = -1, -4
+    for option, value in ((trim_threshold, -1), (mmap_count, 0)):
+        if not ctypes.CDLL(None).mallopt(option, value):
+            raise OSError(f"mallopt refused option {option}")
+
+
+def freeze_weights() -> None:
+    import torch._inductor.config
+
+    torch._inductor.config.freezing = True
 
 
 def kiln_device() -> torch.device:
@@ -53,7 +75,16 @@ def kiln_overheads() -> Overheads:
 REFERENCE = "eager"
 RUNNERS = {
     REFERENCE: Runner(),
+    "eager-malloc": Runner(set_up=keep_pages, repeats_cold_start=False),
     "inductor": Runner(compile=torch.compile, repeats_cold_start=False),
+    "inductor-max": Runner(
+        set_up=freeze_weights,
+        compile=partial(torch.compile, mode="max-autotune"),
+        repeats_cold_start=False,
+    ),
     "kiln": Runner(device=kiln_device, overheads=kiln_overheads),
+    "kiln-backend": Runner(
+        compile=partial(torch.compile, backend="kiln"), repeats_cold_start=False
+    ),
     "kiln-warm": Runner(device=kiln_device, has_warm_disk=True),
 }

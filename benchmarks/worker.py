@@ -13,12 +13,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import transformers
 
-from benchmarks.runners import RUNNERS, Overheads
-from benchmarks.workloads import WORKLOADS, Step
+from benchmarks.census import Census, take_census
+from benchmarks.runners import REFERENCE, RUNNERS, Overheads
+from benchmarks.steps import Step
+from benchmarks.workloads import COLD_STEPS, WORKLOADS
 
 # Inductor keeps its precompiled headers under TMPDIR, whatever its cache folder is.
-CACHE_VARIABLES = ("KILN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
+INDUCTOR_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
 
 
 @dataclass(frozen=True)
@@ -32,37 +35,59 @@ class Turn:
 
 
 @contextmanager
-def fresh_worker(workload: str, runner: str) -> Iterator[Callable[[int], Turn]]:
-    """Yields a function that takes a number of steps in a new process with a new cache folder."""
+def fresh_worker(
+    workload: str, runner: str, inductor_cache: Path | None = None
+) -> Iterator[Callable[[int], Turn]]:
+    """Yields a function that takes a number of steps in a new process with new cache folders."""
     with tempfile.TemporaryDirectory(prefix="kiln-bench-") as cache:
+        folders = {"KILN_CACHE_DIR": Path(cache)}
+        folders |= dict.fromkeys(INDUCTOR_VARIABLES, inductor_cache or Path(cache))
         if RUNNERS[runner].has_warm_disk:
-            with _process(workload, runner, Path(cache)) as take_turn:
-                take_turn(WORKLOADS[workload].cold_steps)
-        with _process(workload, runner, Path(cache)) as take_turn:
-            yield take_turn
+            with _process(workload, runner, folders) as process:
+                process.submit(_take_turn, workload, runner, COLD_STEPS).result()
+        with _process(workload, runner, folders) as process:
+            yield lambda steps: process.submit(_take_turn, workload, runner, steps).result()
+
+
+def census_of(workload: str) -> Census:
+    with _process(workload, REFERENCE, {}) as process:
+        return process.submit(_take_census).result()
+
+
+def new_process() -> ProcessPoolExecutor:
+    """Forked from one that has only imported, which takes longer than most workloads."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "transformers.modeling_utils"])
+    return ProcessPoolExecutor(1, context)
 
 
 @contextmanager
-def _process(workload: str, runner: str, cache: Path) -> Iterator[Callable[[int], Turn]]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        process.submit(_set_up, workload, runner, cache).result()
-        yield lambda steps: process.submit(_take_turn, workload, runner, steps).result()
+def _process(workload: str, runner: str, folders: dict[str, Path]) -> Iterator[ProcessPoolExecutor]:
+    with new_process() as process:
+        process.submit(_set_up, workload, runner, folders).result()
+        yield process
 
 
 # All below runs in the worker.
 _step: Step
 
 
-def _set_up(workload: str, runner: str, cache: Path) -> None:
-    for variable in CACHE_VARIABLES:
-        (cache / variable).mkdir(exist_ok=True)
-        os.environ[variable] = str(cache / variable)
+def _set_up(workload: str, runner: str, folders: dict[str, Path]) -> None:
+    for variable, folder in folders.items():
+        (folder / variable).mkdir(parents=True, exist_ok=True)
+        os.environ[variable] = str(folder.resolve() / variable)
     tempfile.tempdir = None  # Forgets the old TMPDIR.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    transformers.logging.set_verbosity_error()
+    RUNNERS[runner].set_up()
 
     global _step
     torch.manual_seed(0)
     _step = WORKLOADS[workload].make_step(RUNNERS[runner])
+
+
+def _take_census() -> Census:
+    _step()  # The first step also makes the optimizer's state, or reads a prompt.
+    return take_census(_step)
 
 
 def _take_turn(workload: str, runner: str, steps: int) -> Turn:

@@ -1,24 +1,23 @@
-"""What is measured. To add a workload, write a function that returns its step, and list it below.
-
-Weights and inputs are drawn on the CPU and then moved, so that every runner gets the same ones.
-"""
+"""What is measured. To add a workload, write its step in steps.py, and list it below."""
 
 import itertools
 import operator
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from benchmarks.runners import REFERENCE, RUNNERS, Runner
+from benchmarks import steps
+from benchmarks.runners import REFERENCE, Runner
+from benchmarks.steps import Step
 
-Step = Callable[[], torch.Tensor]
-
-SWEEPS_PER_STEP = 10
+TRAINING_RUNNERS = (REFERENCE, "eager-malloc", "inductor", "kiln", "kiln-backend")
+INFERENCE_RUNNERS = (*TRAINING_RUNNERS, "inductor-max")
+COLD_STEPS = 3
 CALLS_PER_BATCH = 2000
-SHAPES = list(itertools.product(range(1, 9), range(8, 129)))
+SHAPES = list(itertools.product(range(2, 9), range(8, 129)))
 
 
 @dataclass(frozen=True)
@@ -28,70 +27,14 @@ class Workload:
     steps_per_round: int
     # Allowed difference from eager, as a fraction of the result's largest magnitude.
     tolerance: float
-    runners: tuple[str, ...] = (REFERENCE, "inductor", "kiln")
-    cold_steps: int = 3
+    runners: tuple[str, ...] = TRAINING_RUNNERS
+    # Otherwise one step's operations say nothing of the others'.
+    has_equal_steps: bool = True
     reports_overheads: bool = False
     # Steady times are reported per call.
     calls_per_step: int = 1
     # False measures recording alone: Kiln runs the work when the result is read.
     reads_inside_timer: bool = True
-
-
-def gpt2_training(runner: Runner) -> Step:
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    config = GPT2Config(
-        n_layer=6, n_embd=384, n_head=6, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0
-    )
-    device = runner.device()
-    model = GPT2LMHeadModel(config).to(device).train()
-    # Few enough to memorize, so that the loss falls and a wrong update shows in it.
-    batches = itertools.cycle(
-        [torch.randint(config.vocab_size, (4, 128)).to(device) for _ in range(2)]
-    )
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    # The model only, as is usual: compiling the optimizer's step too takes Inductor minutes.
-    forward = runner.compile(model)
-
-    def step() -> torch.Tensor:
-        tokens = next(batches)
-        loss = forward(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
-
-
-def bert_inference(shapes: Sequence[tuple[int, int]], runner: Runner) -> Step:
-    from transformers import BertConfig, BertModel
-
-    config = BertConfig(
-        num_hidden_layers=6, hidden_size=384, num_attention_heads=12, intermediate_size=1536
-    )
-    device = runner.device()
-    forward = runner.compile(BertModel(config).to(device).eval())
-    batches = itertools.cycle(
-        [torch.randint(config.vocab_size, size).to(device) for size in shapes]
-    )
-
-    @torch.no_grad()
-    def step() -> torch.Tensor:
-        return forward(input_ids=next(batches)).last_hidden_state
-
-    return step
-
-
-def heat_stencil(runner: Runner) -> Step:
-    def diffuse(grid: torch.Tensor) -> torch.Tensor:
-        for _ in range(SWEEPS_PER_STEP):
-            centre = grid[1:-1, 1:-1]
-            neighbours = grid[:-2, 1:-1] + grid[2:, 1:-1] + grid[1:-1, :-2] + grid[1:-1, 2:]
-            grid[1:-1, 1:-1] = centre + 0.2 * (neighbours - 4.0 * centre)
-        return grid
-
-    return partial(runner.compile(diffuse), torch.rand(1024, 1024).to(runner.device()))
 
 
 def recording(expression: str, bind: Callable[[torch.Tensor, torch.Tensor], Step]) -> Workload:
@@ -121,31 +64,79 @@ def recording(expression: str, bind: Callable[[torch.Tensor, torch.Tensor], Step
 
 WORKLOADS = {
     "gpt2": Workload(
-        "GPT-2 training step: 6 layers, width 384, batch 4x128, AdamW (eager under Inductor)",
-        gpt2_training,
-        steps_per_round=3,
+        "GPT-2 training: 6 layers, width 384, batch 4x128, AdamW",
+        steps.gpt2_training,
+        steps_per_round=1,
         tolerance=1e-3,
-        runners=tuple(RUNNERS),
+        runners=(*TRAINING_RUNNERS, "kiln-warm"),
+    ),
+    "gpt2-dropout": Workload(
+        "the same with dropout of 0.1; runners draw other masks, so their losses are only near",
+        partial(steps.gpt2_training, dropout=0.1),
+        steps_per_round=1,
+        tolerance=1e-2,
     ),
     "bert": Workload(
         "MiniLM-sized BERT inference: 6 layers, width 384, batch 8x128",
         # More than one batch, so that a stale result cannot pass for a fresh one.
-        partial(bert_inference, [(8, 128)] * 2),
-        steps_per_round=5,
+        partial(steps.bert_inference, [(8, 128)] * 2),
+        steps_per_round=3,
         tolerance=1e-4,
+        runners=INFERENCE_RUNNERS,
     ),
     "bert-shapes": Workload(
-        "the same model at a new shape, up to 8x128, on every call; its cold start is 64 calls",
-        partial(bert_inference, random.Random(0).sample(SHAPES, len(SHAPES))),
-        steps_per_round=9,
+        "the same model at a new shape, from 2x8 to 8x128, on every call",
+        partial(steps.bert_inference, random.Random(0).sample(SHAPES, len(SHAPES))),
+        steps_per_round=7,
         tolerance=1e-4,
-        runners=(REFERENCE, "kiln"),
-        cold_steps=64,
+        runners=INFERENCE_RUNNERS,
+        has_equal_steps=False,
         reports_overheads=True,
     ),
+    "llama": Workload(
+        "Llama decoding at SmolLM2-135M's sizes: one token at batch 1, with a growing cache",
+        steps.llama_decoding,
+        steps_per_round=9,
+        tolerance=1e-4,
+        runners=INFERENCE_RUNNERS,
+        reports_overheads=True,
+    ),
+    "resnet18": Workload(
+        "ResNet-18 training: batch 8 at 224x224, SGD with momentum",
+        steps.resnet18_training,
+        steps_per_round=1,
+        tolerance=1e-3,
+    ),
+    "resnet50": Workload(
+        "ResNet-50 inference: batch 4 at 224x224",
+        steps.resnet50_inference,
+        steps_per_round=3,
+        tolerance=1e-4,
+        runners=INFERENCE_RUNNERS,
+    ),
+    "vit": Workload(
+        "ViT-S/16 inference: batch 4 at 224x224",
+        steps.vit_inference,
+        steps_per_round=3,
+        tolerance=1e-4,
+        runners=INFERENCE_RUNNERS,
+    ),
+    "mlp": Workload(
+        "a 784-256-256-10 MLP's training: batch 64, Adam",
+        steps.mlp_training,
+        steps_per_round=50,
+        tolerance=1e-3,
+    ),
+    "rnn": Workload(
+        f"a gated cell's training in a Python loop: {steps.RECURRENT_LENGTH} turns, batch 32,"
+        " width 128, SGD",
+        steps.recurrent_training,
+        steps_per_round=15,
+        tolerance=1e-3,
+    ),
     "stencil": Workload(
-        f"five-point heat stencil: 1024x1024 float32, {SWEEPS_PER_STEP} sweeps in place",
-        heat_stencil,
+        f"five-point heat stencil: 1024x1024 float32, {steps.SWEEPS_PER_STEP} sweeps in place",
+        steps.heat_stencil,
         steps_per_round=10,
         tolerance=1e-5,
     ),

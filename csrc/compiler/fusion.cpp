@@ -6,7 +6,8 @@
 namespace kiln {
 namespace {
 
-// Sinking a group keeps its inputs alive. Two calls let `silu(gate(x)) * up(x)` be one kernel.
+// Sinking a group keeps its inputs alive. Two calls or routines let a layer's gradient pass that of
+// its weights, and `silu(gate(x))` pass `up(x)`.
 constexpr int32_t kMaxCallsCrossed = 2;
 
 }  // namespace
@@ -64,6 +65,14 @@ void Fuser::add_piece(Group piece) {
   for (const Access& access : piece.accesses) {
     if (access.buffer >= 0) use(access.buffer, access.prim == Prim::Store, dependencies);
   }
+  for (const Array& array : piece.arrays()) {
+    if (array) use(array.address.buffer, array.is_written, dependencies);
+  }
+  if (piece.stands_alone()) {
+    add_closed({.group = std::move(piece)}, dependencies);
+    return;
+  }
+  if (piece.routine) ++calls_;
   if (piece.can_fail) fallible_.push_back(position);
 
   Refusal refusal = Refusal::None;
@@ -92,8 +101,12 @@ void Fuser::add_call(int32_t node, Refusal refusal) {
   for (const Operand& operand : graph_.operands_of(graph_.nodes[node])) {
     if (operand.defined()) use(operand.buffer, operand.writes(), dependencies);
   }
+  add_closed({.call = node, .refusal = refusal}, dependencies);
+}
+
+void Fuser::add_closed(Work work, const Positions& dependencies) {
   for (const int32_t dependency : dependencies) entries_[dependency].is_open = false;
-  entries_.push_back({.work = {.call = node, .refusal = refusal}});
+  entries_.push_back({.work = std::move(work)});
   ++calls_;
 }
 

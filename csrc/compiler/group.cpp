@@ -42,6 +42,14 @@ bool Group::spans_reduced(const Access& access) const {
   return false;
 }
 
+std::span<const Array> Group::arrays() const {
+  return routine ? std::span(routine->arrays) : std::span<const Array>();
+}
+
+const Access& Group::product() const {
+  return *std::ranges::find(accesses, Prim::Product, &Access::prim);
+}
+
 void simplify_loops(Group& group) {
   // An insertion sort, because the order is only partial.
   c10::SmallVector<size_t, 6> order;
@@ -77,7 +85,17 @@ void simplify_loops(Group& group) {
 
 bool fits_loop_nest(const Group& group) { return std::popcount(group.reduced) <= 2; }
 
+bool separates_columns(IntArrayRef sizes, IntArrayRef strides, int64_t columns) {
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    const int64_t span = sizes[dim] * strides[dim];
+    if (strides[dim] < columns && span > columns)
+      return columns % strides[dim] == 0 && span % columns == 0;
+  }
+  return true;
+}
+
 void remove_dead_code(Group& group) {
+  if (group.stands_alone()) return;
   c10::SmallVector<bool, 128> live(group.body.size(), false);
   for (size_t id = group.body.size(); id-- > 0;) {
     const Instr& instr = group.body[id];
@@ -113,6 +131,8 @@ void remove_dead_code(Group& group) {
   group.body.resize(count);
   group.accesses = std::move(accesses);
   group.params = std::move(params);
+  if (group.routine && std::ranges::count(group.accesses, Prim::Product, &Access::prim) == 0)
+    group.routine = nullptr;
 }
 
 }  // namespace kiln

@@ -13,8 +13,9 @@ namespace kiln {
 enum class Prim : uint8_t {
   // `immediate` names an access.
   Load,
-  Gather,  // a load, moved by its operand's number of elements
-  Index,   // the element offset that the access stands at
+  Gather,   // a load, moved by its operand's number of elements
+  Index,    // the element offset that the access stands at
+  Product,  // the element of the group's routine at that row-major offset; a kernel sees a Load
   Store,
   // `immediate` names a parameter, or holds the bits of a double or an int64.
   Param,

@@ -83,8 +83,13 @@ void remove_dead_stores(const Graph& graph, const std::vector<bool>& kept,
     for (const Access& access : group.accesses) {
       if (access.prim == Prim::Load || access.prim == Prim::Gather) needs.read(access.buffer);
     }
+    for (const Array& array : group.arrays()) {
+      if (array && !array.is_written) needs.read(array.address.buffer);
+    }
   }
-  std::erase_if(work, [](const Work& item) { return item.group && item.group->body.empty(); });
+  std::erase_if(work, [](const Work& item) {
+    return item.group && item.group->body.empty() && !item.group->routine;
+  });
 }
 
 }  // namespace kiln

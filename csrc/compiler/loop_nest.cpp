@@ -1,6 +1,7 @@
 #include "compiler/loop_nest.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 namespace kiln {
@@ -45,9 +46,67 @@ LoopOrder order_loops(const Group& group, LoopKind kind) {
   return loops;
 }
 
+// Cuts in two the loop that runs over both the rows and the columns of the group's product.
+void separate_columns(Group& group) {
+  const int64_t columns = group.routine->columns;
+  for (size_t dim = 0; dim < group.sizes.size(); ++dim) {
+    const int64_t stride = group.product().strides[dim];
+    if (stride >= columns || stride * group.sizes[dim] <= columns) continue;
+    const int64_t inner = columns / stride;
+    group.sizes.insert(group.sizes.begin() + dim, group.sizes[dim] / inner);
+    group.sizes[dim + 1] = inner;
+    for (Access& access : group.accesses) {
+      access.strides.insert(access.strides.begin() + dim, access.strides[dim] * inner);
+    }
+    return;
+  }
+}
+
+// The product's own order, but with the rows inside if that is how memory has them.
+LoopOrder order_product_loops(Group& group, Geometry& geometry) {
+  separate_columns(group);
+  const Access& product = group.product();
+  const int64_t width = group.routine->columns;
+  LoopOrder outer;
+  LoopOrder inner;
+  for (int dim = 0; std::cmp_less(dim, group.sizes.size()); ++dim) {
+    (product.strides[dim] >= width ? outer : inner).push_back(dim);
+  }
+  geometry.has_rows_inside = !group.sizes.empty() && product.strides.back() >= width;
+  if (geometry.has_rows_inside) std::swap(outer, inner);
+  for (LoopOrder* loops : {&outer, &inner}) {
+    std::ranges::sort(*loops, std::greater<>(), [&](int dim) { return product.strides[dim]; });
+    pad_front(*loops, 1);
+  }
+  geometry.outer_dims = outer.size();
+  geometry.product_access = &product - group.accesses.data();
+  outer.append(inner);
+  return outer;
+}
+
+// Pairs of a load and a store that walk alike. A kernel that can fail has none, since its inputs
+// must outlast the failure.
+void find_overlays(const Group& group, Step& step) {
+  if (group.can_fail) return;
+  const auto is_sole_use = [&](const Access& access) {
+    return access.extra_bytes == 0 &&
+           std::ranges::count(step.addresses, access.buffer, &Address::buffer) == 1;
+  };
+  for (const Access& store : group.accesses) {
+    if (store.prim != Prim::Store || !is_sole_use(store)) continue;
+    for (const Access& load : group.accesses) {
+      if (load.prim == Prim::Load && load.dtype == store.dtype && load.strides == store.strides &&
+          is_sole_use(load)) {
+        step.overlays.push_back({load.buffer, store.buffer});
+      }
+    }
+  }
+}
+
 InnerStride classify(const Access& access, int inner) {
-  // A single element runs on the same code as a dense tensor.
-  if (inner == kAbsent || access.strides[inner] == 1) return InnerStride::Unit;
+  // A single element runs on the same code as a dense tensor, and a product arrives as one.
+  if (inner == kAbsent || access.prim == Prim::Product || access.strides[inner] == 1)
+    return InnerStride::Unit;
   return access.strides[inner] == 0 ? InnerStride::Broadcast : InnerStride::Other;
 }
 
@@ -56,7 +115,9 @@ InnerStride classify(const Access& access, int inner) {
 KernelSpec make_loop_nest(Group group, Step& step) {
   KernelSpec spec;
   spec.kind = choose_kind(group);
-  const LoopOrder loops = order_loops(group, spec.kind);
+  const bool has_product = group.routine && group.routine->is_product();
+  const LoopOrder loops =
+      has_product ? order_product_loops(group, step.geometry) : order_loops(group, spec.kind);
 
   step.geometry.strides.reserve(loops.size() * group.accesses.size());
   for (const int dim : loops) {
@@ -67,11 +128,15 @@ KernelSpec make_loop_nest(Group group, Step& step) {
     }
   }
   spec.accesses.reserve(group.accesses.size());
-  step.addresses.reserve(group.accesses.size());
+  step.addresses.reserve(group.accesses.size() + group.arrays().size());
   for (const Access& access : group.accesses) {
     spec.accesses.push_back({classify(access, loops.back()), group.spans_reduced(access)});
     step.addresses.push_back({access.buffer, access.operand, access.extra_bytes});
   }
+  for (const Array& array : group.arrays()) step.addresses.push_back(array.address);
+  find_overlays(group, step);
+  if (has_product) group.body[group.product().instr].prim = Prim::Load;
+  step.routine = std::move(group.routine);
   std::ranges::sort(group.nodes);
   step.nodes = std::move(group.nodes);
   step.params = std::move(group.params);

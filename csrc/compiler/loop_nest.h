@@ -6,7 +6,8 @@
 
 namespace kiln {
 
-// Fills all of `step` but its kernel, and returns the description of that kernel.
+// Fills all of `step` but its kernel, and returns the description of that kernel. Its body is empty
+// for a routine that stands alone.
 KernelSpec make_loop_nest(Group group, Step& step);
 
 }  // namespace kiln

@@ -61,7 +61,7 @@ class ArenaLayout {
 // Calls visit(buffer, is_allocated_by_aten) for each use of a buffer.
 template <typename Visit>
 void for_each_buffer(const Graph& graph, const Step& step, const Visit& visit) {
-  if (step.kernel) {
+  if (!step.is_call()) {
     for (const Address& address : step.addresses) {
       if (address.buffer >= 0) visit(address.buffer, false);
     }
@@ -94,6 +94,21 @@ void find_lifetimes(const Graph& graph, const std::vector<bool>& kept, Plan& pla
   }
 }
 
+// Whether a temporary that the step begins can lie over one that it ends. That saves the memory,
+// and the fetch of every line that is about to be overwritten.
+bool can_overlay(const Graph& graph, const Plan& plan, int32_t step, const Overlay& overlay) {
+  const Placement& loaded = plan.placements[overlay.loaded];
+  const Placement& stored = plan.placements[overlay.stored];
+  const auto is_whole = [&](int32_t buffer) {
+    const auto& addresses = plan.steps[step].addresses;
+    return graph.operands[std::ranges::find(addresses, buffer, &Address::buffer)->operand].is_whole;
+  };
+  return loaded.place == Place::Arena && loaded.last_step == step && stored.place == Place::Arena &&
+         stored.first_step == step &&
+         graph.buffers[overlay.loaded].bytes == graph.buffers[overlay.stored].bytes &&
+         is_whole(overlay.loaded) && is_whole(overlay.stored);
+}
+
 }  // namespace
 
 void plan_memory(const Graph& graph, const std::vector<bool>& kept, int64_t guard_bytes,
@@ -109,6 +124,16 @@ void plan_memory(const Graph& graph, const std::vector<bool>& kept, int64_t guar
   std::vector<bool> is_live(graph.buffers.size());
   for (int32_t index = 0; std::cmp_less(index, plan.steps.size()); ++index) {
     Step& step = plan.steps[index];
+    c10::SmallVector<int32_t, 2> handed_on;
+    for (const Overlay& overlay : step.overlays) {
+      if (!is_live[overlay.loaded] || is_live[overlay.stored] ||
+          std::ranges::count(handed_on, overlay.loaded) > 0 ||
+          !can_overlay(graph, plan, index, overlay))
+        continue;
+      plan.placements[overlay.stored].arena_offset = plan.placements[overlay.loaded].arena_offset;
+      is_live[overlay.stored] = true;
+      handed_on.push_back(overlay.loaded);
+    }
     for_each_buffer(graph, step, [&](int32_t buffer, bool) {
       if (is_live[buffer]) return;
       is_live[buffer] = true;
@@ -116,6 +141,7 @@ void plan_memory(const Graph& graph, const std::vector<bool>& kept, int64_t guar
       if (placement.place != Place::Arena) return;
       placement.arena_offset = arena.take(padded(buffer)) + guard_bytes;
     });
+    for (const int32_t buffer : handed_on) is_live[buffer] = false;
     for_each_buffer(graph, step, [&](int32_t buffer, bool) {
       const Placement& placement = plan.placements[buffer];
       if (placement.last_step != index || !is_live[buffer]) return;

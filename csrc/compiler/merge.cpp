@@ -142,6 +142,23 @@ bool conflict(const Access& left, const Access& right) {
          (left.prim == Prim::Store || right.prim == Prim::Store);
 }
 
+// A product's elements come a block at a time, and its factors are read until the last.
+bool hinders_product(const Group& product, const Group& other) {
+  if (!product.routine) return false;
+  return other.routine || other.reduced != 0 ||
+         std::ranges::any_of(other.accesses, [&](const Access& access) {
+           return access.prim == Prim::Store &&
+                  std::ranges::any_of(product.arrays(), [&](const Array& array) {
+                    return array.address.buffer == access.buffer;
+                  });
+         });
+}
+
+bool keeps_product_whole(const Group& group, const Dims& sizes, const Parts& parts) {
+  return !group.routine ||
+         separates_columns(sizes, restride(group.product(), parts), group.routine->columns);
+}
+
 }  // namespace
 
 bool Merger::start_together(const Access& left, const Access& right) const {
@@ -164,6 +181,7 @@ Refusal Merger::merge(Group& early, Group& late) {
   if ((early.can_fail || late.can_fail) && (early.overwrites || late.overwrites)) {
     return Refusal::FailureInPlace;
   }
+  if (hinders_product(early, late) || hinders_product(late, early)) return Refusal::Product;
   Refusal refusal = Refusal::Overlap;
   for (const Access& late_link : late.accesses) {
     for (const Access& early_link : early.accesses) {
@@ -178,7 +196,10 @@ Refusal Merger::merge(Group& early, Group& late) {
 Refusal Merger::merge_through(Group& early, Group& late, const Access& early_link,
                               const Access& late_link) {
   const std::optional<Alignment> loops = align(early, early_link, late, late_link);
-  if (!loops) return Refusal::Loops;
+  if (!loops || !keeps_product_whole(early, loops->sizes, loops->early) ||
+      !keeps_product_whole(late, loops->sizes, loops->late)) {
+    return Refusal::Loops;
+  }
 
   const size_t guard_count = guards_.size();
   for (const Access& second : late.accesses) {
@@ -244,6 +265,7 @@ void Merger::append(Group& early, Group& late) {
 
   cancel_replaced_stores(std::span(early.accesses).first(access_count), late);
   early.nodes.append(late.nodes);
+  if (late.routine) early.routine = std::move(late.routine);
   early.is_total |= late.is_total;
   early.can_fail |= late.can_fail;
   early.overwrites |= late.overwrites;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "compiler/channels_last.h"
 #include "compiler/fusion.h"
 #include "compiler/liveness.h"
 #include "compiler/loop_nest.h"
@@ -19,13 +20,18 @@ Plan make_plan(const Trace& trace, const std::vector<bool>& kept, const PlanOpti
   // 1. Drop the nodes that nothing needs.
   const std::vector<bool> live = live_nodes(graph, kept);
 
-  // 2. Lower each node to pieces, and 3. fuse them as they come.
+  // 2. Choose the layout of the images between convolutions.
+  plan.is_channels_last = options.fuse ? choose_channels_last(graph, live, kept)
+                                       : std::vector<bool>(graph.buffers.size());
+
+  // 3. Lower each node to pieces, and 4. fuse them as they come.
   Fuser fuser(graph, trace.bindings.byte_offsets, plan.guards);
   std::vector<Group> pieces;
   for (int32_t node = 0; std::cmp_less(node, graph.nodes.size()); ++node) {
     if (!live[node]) continue;
     pieces.clear();
-    const Refusal refusal = options.fuse ? lower_node(trace, node, pieces) : Refusal::FusionOff;
+    const Refusal refusal =
+        options.fuse ? lower_node(trace, plan.is_channels_last, node, pieces) : Refusal::FusionOff;
     if (refusal == Refusal::None) {
       for (Group& piece : pieces) fuser.add_piece(std::move(piece));
     } else {
@@ -34,22 +40,23 @@ Plan make_plan(const Trace& trace, const std::vector<bool>& kept, const PlanOpti
   }
   std::vector<Work> work = fuser.finish();
 
-  // 4. Keep in registers what no other step reads.
+  // 5. Keep in registers what no other step reads.
   remove_dead_stores(graph, kept, work);
 
-  // 5. Choose each group's loops, and find or compile its kernel.
+  // 6. Choose each group's loops, and find or compile its kernel.
   plan.steps.reserve(work.size());
   for (Work& item : work) {
     Step& step = plan.steps.emplace_back();
     step.refusal = item.refusal;
     if (item.group) {
-      step.kernel = kernels(make_loop_nest(std::move(*item.group), step), step);
+      const KernelSpec spec = make_loop_nest(std::move(*item.group), step);
+      if (!spec.body.empty()) step.kernel = kernels(spec, step);
     } else {
       step.nodes.push_back(item.call);
     }
   }
 
-  // 6. Place the buffers.
+  // 7. Place the buffers.
   plan_memory(graph, kept, options.guard_bytes, plan);
   return plan;
 }

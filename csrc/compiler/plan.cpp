@@ -15,12 +15,12 @@ std::string describe(const Graph& graph, const Plan& plan) {
   std::ostringstream out;
   out << "plan of " << plan.steps.size() << " steps, arena of " << plan.arena_bytes << " bytes\n";
   for (const Step& step : plan.steps) {
-    if (step.kernel) {
-      out << "  kernel over " << IntArrayRef(step.geometry.sizes) << ", " << step.addresses.size()
-          << " accesses\n";
+    if (!step.is_call()) {
+      out << (step.routine ? "  routine" : "  kernel") << " over "
+          << IntArrayRef(step.geometry.sizes) << ", " << step.addresses.size() << " accesses\n";
     }
     for (const int32_t node : step.nodes) {
-      out << (step.kernel ? "    " : "  ATen ") << describe(graph, graph.nodes[node]) << '\n';
+      out << (step.is_call() ? "  ATen " : "    ") << describe(graph, graph.nodes[node]) << '\n';
     }
   }
   return out.str();

@@ -19,22 +19,26 @@ struct OffsetGuard {
   int64_t difference = 0;
 };
 
-struct Address {
-  int32_t buffer = -1;  // none for an Index, which starts at zero
-  int32_t operand = -1;
-  int64_t extra_bytes = 0;
+// A kernel that writes `stored` element by element where it has read `loaded`.
+struct Overlay {
+  int32_t loaded = 0;  // buffers
+  int32_t stored = 0;
 };
 
 struct Step {
-  // Without a kernel, there is one node and ATen runs it.
   c10::SmallVector<int32_t, 4> nodes;
   std::shared_ptr<const Kernel> kernel;
+  std::shared_ptr<const Routine> routine;
   Refusal refusal = Refusal::None;
   Geometry geometry;
   std::vector<Address> addresses;
   std::vector<Param> params;
   // Buffers outside the arena that no later step uses.
   c10::SmallVector<int32_t, 2> released;
+  c10::SmallVector<Overlay, 2> overlays;
+
+  // There is one node, and ATen runs it.
+  bool is_call() const { return !kernel && !routine; }
 };
 
 enum class Place : uint8_t {
@@ -56,6 +60,8 @@ struct Plan {
   std::vector<OffsetGuard> guards;
   std::vector<Step> steps;
   std::vector<Placement> placements;
+  // The buffers that are laid out with their channels innermost, whatever the graph's strides say.
+  std::vector<bool> is_channels_last;
   int64_t arena_bytes = 0;
 
   bool accepts(std::span<const int64_t> byte_offsets) const;

@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 #include "compiler/ir.h"
+#include "compiler/routine.h"
 
 namespace kiln {
 
@@ -19,6 +20,12 @@ struct Geometry {
   Dims sizes;
   // For each dimension, every access's stride: in bytes, or in elements for an Index.
   std::vector<int64_t> strides;
+
+  // After a product there are only outer and inner dimensions, at least one of each. One kind
+  // counts its rows in row-major order, and the other its columns.
+  size_t outer_dims = 0;
+  bool has_rows_inside = false;
+  size_t product_access = 0;
 };
 
 class Kernel {
@@ -61,6 +68,10 @@ class Target {
   // Returns code that can be stored, and loaded by any target with the same identity.
   virtual std::string compile(const KernelSpec& spec) = 0;
   virtual std::shared_ptr<const Kernel> load(const KernelSpec& spec, std::string_view code) = 0;
+  // A product goes to `epilogue`. The routine's arrays come last in `addresses`. Returns false if a
+  // Check failed.
+  virtual bool run(const Routine& routine, const Kernel* epilogue, const Geometry& geometry,
+                   std::span<const int64_t> addresses, std::span<const int64_t> params) = 0;
   // Names the hardware's features and this build of the code generator.
   virtual std::string identity() const = 0;
 };

@@ -7,6 +7,7 @@
 #include "cpu/codegen/codegen.h"
 #include "cpu/launch.h"
 #include "cpu/memory_pool.h"
+#include "cpu/routines/routines.h"
 
 namespace kiln::cpu {
 namespace {
@@ -55,6 +56,12 @@ class CpuTarget final : public Target {
 
   std::shared_ptr<const Kernel> load(const KernelSpec& spec, std::string_view code) override {
     return std::make_shared<CpuKernel>(spec, code);
+  }
+
+  bool run(const Routine& routine, const Kernel* epilogue, const Geometry& geometry,
+           std::span<const int64_t> addresses, std::span<const int64_t> params) override {
+    return run_routine({routine, static_cast<const CpuKernel*>(epilogue), geometry, addresses,
+                        params, vector_loops(isa_)});
   }
 
   // Code is generated for an instruction set and never for a particular CPU.

@@ -1,12 +1,11 @@
 #include "cpu/launch.h"
 
-#include <torch/csrc/stable/c/shim.h>
-
 #include <algorithm>
 #include <atomic>
-#include <vector>
+#include <optional>
 
 #include "cpu/schedule.h"
+#include "cpu/threads.h"
 
 namespace kiln::cpu {
 namespace {
@@ -18,42 +17,8 @@ constexpr int64_t kMaxColumnTile = 512;
 // A total is split by its size alone, so the sum does not depend on the number of threads.
 constexpr int64_t kTotalChunk = 32'768;
 constexpr int64_t kMaxChunks = 32;
-constexpr int64_t kMaxKeptScratch = int64_t{8} << 20;
 
 using Addresses = c10::SmallVector<int64_t, 32>;
-
-int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
-
-int64_t thread_count() {
-  uint32_t count = 1;
-  torch_get_num_threads(&count);
-  return count;
-}
-
-template <typename Body>
-void for_ranges(int64_t count, bool in_parallel, Body body) {
-  if (!in_parallel) {
-    body(0, count);
-    return;
-  }
-  const auto call = [](int64_t begin, int64_t end, void* context) {
-    (*static_cast<Body*>(context))(begin, end);
-  };
-  TORCH_CHECK(torch_parallel_for(0, count, 1, call, &body) == AOTI_TORCH_SUCCESS,
-              "kiln: a kernel's thread ran out of memory");
-}
-
-struct alignas(64) CacheLine {
-  std::array<std::byte, 64> bytes;
-};
-
-// A thread keeps what ordinary rows need. More than that comes from `own`, and goes with it.
-std::byte* scratch_memory(int64_t bytes, std::vector<CacheLine>& own) {
-  thread_local std::vector<CacheLine> kept;
-  std::vector<CacheLine>& lines = bytes <= kMaxKeptScratch ? kept : own;
-  lines.resize(std::max<size_t>(lines.size(), divide_up(bytes, sizeof(CacheLine))));
-  return reinterpret_cast<std::byte*>(lines.data());
-}
 
 }  // namespace
 
@@ -91,11 +56,11 @@ class CpuKernel::Launch {
   }
 
   void call(Tile tile, const Addresses& addresses) {
-    std::vector<CacheLine> own;
+    std::optional<Scratch> scratch;
     if (kernel_.slot_count_ > 0) {
       tile.line_bytes = round_up(tile.inner, kMaxLanes) * int64_t{sizeof(double)};
       tile.slot_bytes = tile.line_bytes * (kernel_.kind_ == LoopKind::Columns ? 1 : tile.middle);
-      tile.scratch = scratch_memory(tile.slot_bytes * kernel_.slot_count_, own);
+      tile.scratch = scratch.emplace(tile.slot_bytes * kernel_.slot_count_).data();
     }
     const int64_t* strides = geometry_.strides.data() + outer_dim_ * addresses.size();
     if (kernel_.entry_(&tile, addresses.data(), strides, params_.data()) != 0) failed_ = true;

@@ -16,6 +16,8 @@ class CpuKernel final : public Kernel {
   bool launch(const Geometry& geometry, std::span<const int64_t> addresses,
               std::span<const int64_t> params) const override;
 
+  KernelEntry entry() const { return entry_; }
+
  private:
   class Launch;
 

@@ -1,5 +1,4 @@
-#include <ATen/native/transformers/attention.h>
-#include <ATen/ops/_fused_sdp_choice_native.h>
+
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/native_dropout_backward.h>
 #include <ATen/ops/ones_like.h>
@@ -9,6 +8,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_assert_async.h>
+#include <ATen/ops/roll_native.h>
 #include <optional>
 #include "device/kernels.h"
 
@@ -103,12 +103,9 @@ void register_decompositions(torch::Library& library) {
     level->impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
     level->impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
   }
+  // Slices and a `cat`, which fuse with what comes before.
+  library.impl("roll", TORCH_FN(at::native::roll));
   library.impl("_lazy_clone", TORCH_FN(clone_now));
-
-  // Without this, attention is 14 small operators instead of the CPU's flash kernel.
-  library.impl("_fused_sdp_choice", TORCH_FN(at::native::_fused_sdp_choice_cpp));
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
-      at::native::_fused_sdp_choice_cpp);
 }
 
 }  // namespace kiln

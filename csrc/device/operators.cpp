@@ -4,6 +4,7 @@
 #include <memory>
 
 #include <list>
+#include "device/attention.h"
 #include "device/device.h"
 #include "device/kernels.h"
 #include "record/immediate.h"
@@ -49,6 +50,15 @@ bool is_recorded(const c10::OperatorHandle& handle) {
   const Effects effects = find_effects(without_namespace(c10::toString(handle.operator_name())));
   return effects.has(Effects::RecordWhole) ||
          (handle.hasKernelForDispatchKey(DispatchKey::CPU) && !effects.has(Effects::Decompose));
+}
+
+void register_recording(torch::Library& library, std::span<const c10::OperatorHandle> operators) {
+  for (const c10::OperatorHandle& handle : operators) {
+    if (!is_recorded(handle)) continue;
+    library.impl(
+        c10::toString(handle.operator_name()).c_str(),
+        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RecordingKernel>(handle)));
+  }
 }
 
 // A sparse or nested layout. Its operators run at once on the CPU's kernels.
@@ -123,12 +133,12 @@ void register_layout(const Layout& layout, std::span<const c10::OperatorHandle> 
       .fallback(torch::CppFunction::makeFromBoxedFunction<run_other_operator>());
 }
 
-std::vector<c10::OperatorHandle> aten_operators() {
+std::vector<c10::OperatorHandle> operators_in(std::string_view name_space) {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   std::vector<c10::OperatorHandle> operators;
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(name);
-    if (handle && name.getNamespace() == "aten") operators.push_back(*handle);
+    if (handle && name.getNamespace() == name_space) operators.push_back(*handle);
   }
   return operators;
 }
@@ -145,13 +155,11 @@ void register_operators() {
   register_storage_kernels(aten);
   register_copy_kernels(aten);
   register_decompositions(aten);
+  register_attention(aten);
 
-  const std::vector<c10::OperatorHandle> operators = aten_operators();
-  for (const c10::OperatorHandle& handle : operators) {
-    if (!is_recorded(handle)) continue;
-    aten.impl(c10::toString(handle.operator_name()).c_str(),
-              torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RecordingKernel>(handle)));
-  }
+  const std::vector<c10::OperatorHandle> operators = operators_in("aten");
+  register_recording(aten, operators);
+  register_recording(new_library("_kiln", DispatchKey::PrivateUse1), operators_in("_kiln"));
   new_library("_", DispatchKey::PrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<run_other_operator>());
   new_library("_", DispatchKey::QuantizedPrivateUse1)

@@ -64,7 +64,7 @@ struct Node {
   uint32_t first_operand = 0;
   uint32_t first_result = 0;
   uint32_t end_operand = 0;
-  DType promoted = DType::Undefined;  // a pointwise operator's common dtype
+  DType promoted = DType::Undefined;  // the common dtype, if the shape rule vouches for it
   DType default_dtype = DType::Float;
   bool can_fail = false;
   // An operand that it writes overlaps itself or another, so only ATen's loop gives ATen's answer.

@@ -50,6 +50,10 @@ Dims row_major_strides(IntArrayRef sizes) {
   return strides;
 }
 
+Dims channels_last_strides(IntArrayRef sizes) {
+  return {sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]};
+}
+
 int64_t element_span(IntArrayRef sizes, IntArrayRef strides) {
   int64_t span = 1;
   for (size_t dim = 0; dim < sizes.size(); ++dim) {

@@ -25,10 +25,13 @@ inline size_t wrap_dim(int64_t dim, size_t rank) {
   return static_cast<size_t>(dim < 0 ? dim + static_cast<int64_t>(rank) : dim);
 }
 
-inline int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+inline int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+inline int64_t round_up(int64_t value, int64_t step) { return divide_up(value, step) * step; }
 
 int64_t element_count(IntArrayRef sizes);
 Dims row_major_strides(IntArrayRef sizes);
+// For sizes [batch, channels, height, width].
+Dims channels_last_strides(IntArrayRef sizes);
 
 // Elements from the first to just past the last; 0 for an empty view.
 int64_t element_span(IntArrayRef sizes, IntArrayRef strides);

@@ -80,7 +80,8 @@ class NodeRecorder {
 
     Context& context = Context::instance();
     const Context::Lock lock = context.lock();
-    context.cut_if_too_large(lock, /*is_boundary=*/signature_.op.lowering == nullptr);
+    context.cut_if_too_large(lock, /*is_boundary=*/signature_.op.lowering == nullptr ||
+                                       signature_.op.lowering->is_heavy);
     for (const UsedView& used : views_) context.claim(lock, *used.view.buffer, used.use);
     Trace& trace = context.trace(lock);
     if (risks_new_weights(trace)) context.cut(lock, {Cause::Kind::NewWeights});

@@ -38,17 +38,17 @@ Signature::Signature(const c10::OperatorHandle& handle) : handle(handle) {
 }
 
 void Signature::consult_tables() {
-  constexpr std::string_view kPrefix = "aten::";
   const c10::FunctionSchema& schema = handle.schema();
-  if (!op.name.starts_with(kPrefix)) {
+  if (!op.name.starts_with("aten::") && !op.name.starts_with("_kiln::")) {
     // Deferring a user's own operator would show it stale globals and reorder its side effects.
     effects.flags = Effects::RunsAtOnce;
     return;
   }
-  const std::string_view name = std::string_view(op.name).substr(kPrefix.size());
+  const std::string_view name =
+      std::string_view(op.name).substr(schema.name().size() - op.short_name.size());
   effects = find_effects(name);
   op.lowering =
-      find_lowering(std::string_view(schema.name()).substr(kPrefix.size()), schema.overload_name(),
+      find_lowering(op.short_name, schema.overload_name(),
                     std::ranges::count(schema.arguments(), false, &c10::Argument::is_out));
   rule = find_shape_rule(name, op.lowering);
   if (rule == nullptr && op.lowering == nullptr && !handle.hasTag(at::Tag::pointwise)) {

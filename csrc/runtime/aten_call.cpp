@@ -51,10 +51,22 @@ class AtenCall {
     return storages_.back().second;
   }
 
+  // As the plan lays the operand out. The view may borrow `strides`.
+  TensorView view_of(uint32_t index, Dims& strides) const {
+    TensorView view = trace_.view_of(index);
+    const int32_t slot = trace_.graph.operands[index].buffer;
+    if (slot >= 0 && frame_.is_channels_last[slot]) {
+      strides = channels_last_strides(view.sizes);
+      view.strides = strides;
+    }
+    return view;
+  }
+
   at::Tensor tensor(uint32_t index) {
     const Operand& operand = trace_.graph.operands[index];
     if (!operand.defined()) return {};
-    at::Tensor tensor = native_tensor(storage(operand.buffer), trace_.view_of(index));
+    Dims strides;
+    at::Tensor tensor = native_tensor(storage(operand.buffer), view_of(index, strides));
     if (operand.writes()) written_.emplace_back(index, tensor);
     return tensor;
   }
@@ -102,7 +114,8 @@ class AtenCall {
   // Makes the operand hold the result, however the kernel chose to lay that out.
   void deliver(const at::Tensor& result, uint32_t index) {
     const int32_t slot = trace_.graph.operands[index].buffer;
-    const TensorView view = trace_.view_of(index);
+    Dims strides;
+    const TensorView view = view_of(index, strides);
     if (slot < 0 || element_count(view.sizes) == 0) return;
     TORCH_CHECK(result.defined() && result.sizes() == view.sizes, "kiln: ", node_.op->name,
                 " returned other sizes than the ", view.sizes, " that were recorded");

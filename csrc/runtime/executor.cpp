@@ -61,7 +61,9 @@ bool launch(const Step& step, const Frame& frame, bool checks_guards) {
   at::RecordFunction profiled(at::RecordScope::FUNCTION);
   if (profiled.isActive()) profiled.before(step_name(frame.trace.graph, step.nodes, true));
   if (checks_guards) set_guards(step, frame);
-  const bool passed_checks = step.kernel->launch(step.geometry, addresses, params);
+  const bool passed_checks = step.routine ? frame.target.run(*step.routine, step.kernel.get(),
+                                                             step.geometry, addresses, params)
+                                          : step.kernel->launch(step.geometry, addresses, params);
   if (checks_guards) check_guards(step, frame);
   return passed_checks;
 }
@@ -72,7 +74,7 @@ void execute(const Plan& plan, Trace& trace, Target& target, const ExecuteOption
   static Timing& execute_time = timing("ExecuteTime");
   const Stopwatch stopwatch(execute_time);
   const NativeScope scope;
-  Frame frame{trace, target};
+  Frame frame{trace, target, plan.is_channels_last};
   find_inputs(frame);
   c10::DataPtr arena;
   try {
@@ -86,10 +88,10 @@ void execute(const Plan& plan, Trace& trace, Target& target, const ExecuteOption
     const int64_t start = options.step_ns.empty() ? 0 : now_ns();
     bool passed_checks = true;
     try {
-      if (step.kernel) {
-        passed_checks = launch(step, frame, options.checks_guards);
-      } else {
+      if (step.is_call()) {
         call_aten(frame, step.nodes.front());
+      } else {
+        passed_checks = launch(step, frame, options.checks_guards);
       }
     } catch (...) {
       recover(plan, frame, index, std::current_exception());

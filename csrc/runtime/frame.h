@@ -12,7 +12,8 @@ namespace kiln {
 struct Frame {
   Trace& trace;
   Target& target;
-  std::vector<std::byte*> addresses;  // by slot; null until the buffer has memory
+  const std::vector<bool>& is_channels_last;  // by slot
+  std::vector<std::byte*> addresses;          // by slot; null until the buffer has memory
 
   void give_memory(int32_t slot, c10::DataPtr memory) {
     addresses[slot] = static_cast<std::byte*>(memory.get());

@@ -39,6 +39,10 @@ class GuardedTarget final : public Target {
   MemoryUse memory_use() override { return inner_->memory_use(); }
   void reset_peak_memory() override { inner_->reset_peak_memory(); }
   std::string compile(const KernelSpec& spec) override { return inner_->compile(spec); }
+  bool run(const Routine& routine, const Kernel* epilogue, const Geometry& geometry,
+           std::span<const int64_t> addresses, std::span<const int64_t> params) override {
+    return inner_->run(routine, epilogue, geometry, addresses, params);
+  }
   std::string identity() const override { return inner_->identity(); }
   std::shared_ptr<const Kernel> load(const KernelSpec& spec, std::string_view code) override {
     return inner_->load(spec, code);

@@ -60,6 +60,24 @@ bool embedding(Lowerer& lowerer) {
   return store_gathered(lowerer, lowerer.tensor(0), 0, indices.unsqueezed(dim_bit(indices.rank())));
 }
 
+// (grad, indices, row_count, padding_index, scale_by_frequency)
+bool embedding_backward(Lowerer& lowerer) {
+  const View grad = lowerer.tensor(0);
+  const View indices = lowerer.tensor(1);
+  const View result = lowerer.result();
+  Dims sizes = indices.sizes;
+  sizes.push_back(result.sizes[1]);
+  if (!suits_routine(grad) || !suits_routine(result) || indices.dtype != DType::Long ||
+      lowerer.flag(4) || grad.sizes != sizes) {
+    return false;
+  }
+  lowerer.begin_routine({.kind = Routine::Kind::SumRows,
+                         .arrays = {lowerer.array(grad), lowerer.array(indices),
+                                    lowerer.array(result, /*is_written=*/true)}});
+  lowerer.number(lowerer.integer(3), DType::Long);
+  return true;
+}
+
 // (self, dim, index)
 bool index_select(Lowerer& lowerer) {
   const View source = lowerer.tensor(0);
@@ -128,6 +146,7 @@ constexpr auto kOperators = std::to_array<Lowering>({
     {"tril", triangle<true>},
     {"triu", triangle<false>},
     {"embedding", embedding},
+    {"embedding_dense_backward", embedding_backward},
     {"index_select", index_select},
     {"gather", gather},
     {"index.Tensor", index},

@@ -180,10 +180,12 @@ bool nll_loss_backward(Lowerer& lowerer) {
   if (lowerer.tensor(3).rank() > 1) return false;
   const int64_t reduction = lowerer.integer(4);
   const DType dtype = math_dtype(result.dtype);
+  // The check stands apart, so that the gradient may take the place of the scores in memory.
+  lowerer.begin(result.first_along(kClassDim).sizes);
+  const Value index = load_label(lowerer, 2, dtype).index;
+  lowerer.check((index >= 0) & (index < lowerer.number(result.sizes[kClassDim], DType::Long)));
   lowerer.begin(result.sizes);
   const Label label = load_label(lowerer, 2, dtype);
-  lowerer.check((label.index >= 0) &
-                (label.index < lowerer.number(result.sizes[kClassDim], DType::Long)));
   const View grads = lowerer.tensor(0);
   Value grad = lowerer.load(
       reduction == at::Reduction::None ? grads.unsqueezed(dim_bit(kClassDim)) : grads, dtype);

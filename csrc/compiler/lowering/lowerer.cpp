@@ -27,8 +27,33 @@ View View::first_along(size_t dim) const {
   return view;
 }
 
-Lowerer::Lowerer(const Trace& trace, int32_t node, std::vector<Group>& pieces)
+View View::transposed(size_t dim, size_t other) const {
+  View view = *this;
+  std::swap(view.sizes[dim], view.sizes[other]);
+  std::swap(view.strides[dim], view.strides[other]);
+  return view;
+}
+
+View View::sliced(size_t dim, int64_t first, int64_t step) const {
+  View view = *this;
+  view.extra_bytes += first * strides[dim] * item_bytes(dtype);
+  view.sizes[dim] = divide_up(std::max<int64_t>(sizes[dim] - first, 0), step);
+  view.strides[dim] *= step;
+  return view;
+}
+
+View View::split(size_t dim, int64_t inner) const {
+  View view = *this;
+  view.sizes.insert(view.sizes.begin() + dim, sizes[dim] / inner);
+  view.strides.insert(view.strides.begin() + dim, strides[dim] * inner);
+  view.sizes[dim + 1] = inner;
+  return view;
+}
+
+Lowerer::Lowerer(const Trace& trace, const std::vector<bool>& is_channels_last, int32_t node,
+                 std::vector<Group>& pieces)
     : trace_(trace),
+      is_channels_last_(is_channels_last),
       node_index_(node),
       node_(trace.graph.nodes[node]),
       args_(trace.graph.args_of(node_)),
@@ -49,7 +74,8 @@ View Lowerer::view_of(uint32_t operand_index) const {
   return {.operand = static_cast<int32_t>(operand_index),
           .dtype = operand.dtype,
           .sizes = Dims(graph.sizes(operand)),
-          .strides = Dims(graph.strides(operand))};
+          .strides = is_channels_last_[operand.buffer] ? channels_last_strides(graph.sizes(operand))
+                                                       : Dims(graph.strides(operand))};
 }
 
 View Lowerer::tensor(int arg) const {
@@ -101,6 +127,31 @@ void Lowerer::begin(IntArrayRef sizes, DimMask reduced) {
 void Lowerer::begin_total(IntArrayRef sizes) {
   begin(sizes, first_dims(sizes.size()));
   piece().is_total = true;
+}
+
+Value Lowerer::begin_product(IntArrayRef sizes, Routine routine) {
+  begin(sizes);
+  Group& group = piece();
+  group.routine = std::make_shared<const Routine>(std::move(routine));
+  const Value value(group, {.prim = Prim::Product, .dtype = DType::Float});
+  group.accesses.push_back({.prim = Prim::Product,
+                            .dtype = DType::Float,
+                            .strides = row_major_strides(sizes),
+                            .instr = value.id()});
+  return value;
+}
+
+void Lowerer::begin_routine(Routine routine) {
+  begin({});
+  piece().routine = std::make_shared<const Routine>(std::move(routine));
+}
+
+Array Lowerer::array(const View& view, bool is_written) const {
+  if (!view) return {};
+  return {{trace_.graph.operands[view.operand].buffer, view.operand, view.extra_bytes},
+          view.sizes,
+          view.strides,
+          is_written};
 }
 
 Value Lowerer::access(Prim prim, const View& view, Value operand) {

@@ -29,11 +29,17 @@ struct View {
   View unsqueezed(DimMask dims) const;
   // The first element along `dim`, with that dimension kept at size 1.
   View first_along(size_t dim) const;
+  View transposed(size_t dim, size_t other) const;
+  // Every `step`th element along `dim`, from `first` on.
+  View sliced(size_t dim, int64_t first, int64_t step) const;
+  // With `dim` cut in two, of which the second has `inner` elements.
+  View split(size_t dim, int64_t inner) const;
 };
 
 class Lowerer {
  public:
-  Lowerer(const Trace& trace, int32_t node, std::vector<Group>& pieces);
+  Lowerer(const Trace& trace, const std::vector<bool>& is_channels_last, int32_t node,
+          std::vector<Group>& pieces);
 
   const Node& node() const { return node_; }
   // False once a view did not fit its piece: ATen then runs the node.
@@ -56,6 +62,12 @@ class Lowerer {
   // Starts a piece. Values of earlier pieces must not be used after this.
   void begin(IntArrayRef sizes, DimMask reduced = 0);
   void begin_total(IntArrayRef sizes);
+  // One over the elements of a product, in its row-major order. Returns the element.
+  Value begin_product(IntArrayRef sizes, Routine routine);
+  // A routine that stands alone. Its parameters are those that are read next.
+  void begin_routine(Routine routine);
+  // An absent view gives an absent array.
+  Array array(const View& view, bool is_written = false) const;
 
   Value load(const View& view);  // in its math dtype
   Value load(const View& view, DType dtype) { return load(view).to(dtype); }
@@ -90,6 +102,7 @@ class Lowerer {
   Value access(Prim prim, const View& view, Value operand = {});
 
   const Trace& trace_;
+  const std::vector<bool>& is_channels_last_;
   int32_t node_index_;
   const Node& node_;
   std::span<const Arg> args_;

@@ -36,8 +36,12 @@ std::vector<Lowering> collect_lowerings() {
   for (const Reduction& entry : reduction_operators()) {
     all.push_back({.name = entry.name, .lower = lower_reduction, .reduction = &entry});
   }
-  for (const auto table : {normalization_operators(), loss_operators(), indexing_operators()}) {
+  for (const auto table :
+       {normalization_operators(), loss_operators(), indexing_operators(), pooling_operators()}) {
     all.insert(all.end(), table.begin(), table.end());
+  }
+  for (const auto table : {product_operators(), convolution_operators()}) {
+    for (const Lowering& entry : table) all.emplace_back(entry).is_heavy = true;
   }
   for (const BakedArgument& baked : kBakedArguments) {
     Lowering& lowering = *std::ranges::find(all, baked.name, &Lowering::name);
@@ -102,6 +106,12 @@ bool is_lowerable(DType dtype) {
   return std::ranges::find(kDtypes, dtype) != kDtypes.end();
 }
 
+bool suits_routine(const View& view) {
+  return view.dtype == DType::Float && element_count(view.sizes) > 0;
+}
+
+Window::Pair pair_argument(const Dims& numbers) { return {numbers.front(), numbers.back()}; }
+
 Dims dims_argument(const c10::IValue& value) {
   Dims dims;
   if (value.isInt()) {
@@ -112,7 +122,8 @@ Dims dims_argument(const c10::IValue& value) {
   return dims;
 }
 
-Refusal lower_node(const Trace& trace, int32_t node_index, std::vector<Group>& pieces) {
+Refusal lower_node(const Trace& trace, const std::vector<bool>& is_channels_last,
+                   int32_t node_index, std::vector<Group>& pieces) {
   const Node& node = trace.graph.nodes[node_index];
   const Lowering* lowering = node.op->lowering;
   if (lowering == nullptr) return Refusal::NoLowering;
@@ -120,12 +131,13 @@ Refusal lower_node(const Trace& trace, int32_t node_index, std::vector<Group>& p
   if (!std::ranges::all_of(trace.graph.operands_of(node), is_plain)) return Refusal::Dtype;
   if (lowering->pointwise == nullptr && !has_plain_args(trace, node)) return Refusal::Arguments;
 
-  Lowerer lowerer(trace, node_index, pieces);
+  Lowerer lowerer(trace, is_channels_last, node_index, pieces);
   if (!lowering->lower(lowerer)) return Refusal::Arguments;
   for (Group& piece : pieces) {
     if (element_count(piece.sizes) == 0) return Refusal::Empty;
     if (!lowerer.succeeded()) return Refusal::Arguments;
     if (piece.can_fail && piece.overwrites) return Refusal::FailureInPlace;
+    if (piece.stands_alone()) piece.body.clear();
     simplify_loops(piece);
     if (!fits_loop_nest(piece)) return Refusal::Arguments;
   }

@@ -88,6 +88,9 @@ struct Lowering {
   int baked_arg = -1;
   std::span<const double> baked_cases;
 
+  // A matrix product or its like, before which a long trace may be cut.
+  bool is_heavy = false;
+
   int baked_case(const c10::IValue& scalar) const;  // -1 if it is none of them
 };
 
@@ -98,6 +101,9 @@ std::span<const Reduction> reduction_operators();
 std::span<const Lowering> normalization_operators();
 std::span<const Lowering> loss_operators();
 std::span<const Lowering> indexing_operators();
+std::span<const Lowering> product_operators();
+std::span<const Lowering> convolution_operators();
+std::span<const Lowering> pooling_operators();
 
 bool lower_pointwise(Lowerer& lowerer);
 bool lower_reduction(Lowerer& lowerer);
@@ -107,10 +113,15 @@ std::span<const Lowering> all_lowerings();
 const Lowering* find_lowering(std::string_view name, std::string_view overload, size_t arg_count);
 
 bool is_lowerable(DType dtype);
+// Whether routines take it: it has elements, and they are floats. Other dtypes are left to ATen.
+bool suits_routine(const View& view);
+// One number for both the height and the width, or one for each.
+Window::Pair pair_argument(const Dims& numbers);
 // An int or a list of them, or nothing for None.
 Dims dims_argument(const c10::IValue& value);
 
 // Appends the node's pieces, unless it refuses.
-Refusal lower_node(const Trace& trace, int32_t node, std::vector<Group>& pieces);
+Refusal lower_node(const Trace& trace, const std::vector<bool>& is_channels_last, int32_t node,
+                   std::vector<Group>& pieces);
 
 }  // namespace kiln

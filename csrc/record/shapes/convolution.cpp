@@ -61,6 +61,7 @@ bool convolution(ShapeCall& call) {
   const std::optional<Dims> sizes = convolved_sizes(call, 0);
   const at::Tensor& input = call.tensor(0);
   return sizes && absent_or_matches(call.tensor(2), (*sizes)[1], input) &&
+         call.vouch(input.scalar_type()) &&
          call.give(*sizes, input.scalar_type(), convolved_format(input, call.tensor(1)));
 }
 
@@ -71,6 +72,7 @@ bool convolution_backward(ShapeCall& call) {
   const at::Tensor& weight = call.tensor(2);
   if (!sizes || !matches(call.tensor(0), *sizes, input)) return false;
   const DType dtype = input.scalar_type();
+  call.vouch(dtype);
   for (const IntArrayRef grad : {input.sizes(), weight.sizes()}) {
     call.wants_next(10) ? call.give(grad, dtype, convolved_format(input, weight))
                         : call.give_undefined();
@@ -85,8 +87,8 @@ std::optional<Dims> pooled_sizes(const ShapeCall& call, size_t first) {
                 call.integers(first + 4)};
   if (window.stride.empty()) window.stride = window.size;
   if (!is_image_batch(input) || call.flag(first + 5) || window.size.empty() ||
-      window.padding.empty() ||
-      std::ranges::max(window.padding) > std::ranges::min(window.size) / 2) {
+      window.padding.empty() || window.padding.front() > window.size.front() / 2 ||
+      window.padding.back() > window.size.back() / 2) {
     return std::nullopt;
   }
   return slide(input, input.size(1), window);
@@ -95,7 +97,8 @@ std::optional<Dims> pooled_sizes(const ShapeCall& call, size_t first) {
 bool max_pool(ShapeCall& call) {
   const std::optional<Dims> sizes = pooled_sizes(call, 0);
   const at::Tensor& input = call.tensor(0);
-  return sizes && call.give(*sizes, input.scalar_type(), input.suggest_memory_format()) &&
+  return sizes && call.vouch(input.scalar_type()) &&
+         call.give(*sizes, input.scalar_type(), input.suggest_memory_format()) &&
          call.give(*sizes, DType::Long, input.suggest_memory_format());
 }
 
@@ -105,6 +108,7 @@ bool max_pool_backward(ShapeCall& call) {
   const at::Tensor& input = call.tensor(1);
   return sizes && matches(call.tensor(0), *sizes, input) &&
          call.tensor(7).sizes() == IntArrayRef(*sizes) &&
+         call.tensor(7).scalar_type() == DType::Long && call.vouch(input.scalar_type()) &&
          call.give(input.sizes(), input.scalar_type(), input.suggest_memory_format());
 }
 

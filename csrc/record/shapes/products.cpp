@@ -40,10 +40,11 @@ bool give_heads_inside(ShapeCall& call, Dims sizes, DType dtype) {
 
 // The query, key and value start at `first`.
 bool is_plain_attention(const ShapeCall& call, size_t first, size_t dropout_arg) {
+  const bool has_seed = call.args.size() > dropout_arg + 4;
   const at::Tensor& query = call.tensor(first);
   const at::Tensor& key = call.tensor(first + 1);
   if (!is_real(query) || query.dim() != 4 || key.dim() != 4 || query.numel() == 0 ||
-      key.numel() == 0 || call.args[dropout_arg].toDouble() != 0) {
+      key.numel() == 0 || (!has_seed && call.args[dropout_arg].toDouble() != 0)) {
     return false;
   }
   const at::Tensor& mask = call.tensor(dropout_arg + 2);
@@ -64,14 +65,17 @@ bool attention(ShapeCall& call) {
   const Dims strides = query.is_non_overlapping_and_dense()
                            ? Dims(query.strides())
                            : Dims(at::infer_dense_strides(query.sizes(), query.strides()));
-  return call.give_strided(query.sizes(), strides, dtype) &&
+  return call.vouch(dtype) && call.give_strided(query.sizes(), strides, dtype) &&
          give_heads_inside(call, Dims(query.sizes().slice(0, 3)),
                            dtype == DType::Double ? dtype : DType::Float);
 }
 
 // (grad, query, key, value, output, logsumexp, dropout_p, is_causal, attn_mask?, scale?)
 bool attention_backward(ShapeCall& call) {
-  if (!is_plain_attention(call, 1, 6) || !matches(call.tensor(0), call.tensor(1))) return false;
+  const at::Tensor& query = call.tensor(1);
+  if (!is_plain_attention(call, 1, 6) || !matches(call.tensor(0), query)) return false;
+  if (matches(call.tensor(4), query) && matches(call.tensor(5), query.sizes().slice(0, 3), query))
+    call.vouch(query.scalar_type());
   for (size_t arg = 1; arg <= 3; ++arg) {
     give_heads_inside(call, Dims(call.tensor(arg).sizes()), call.tensor(arg).scalar_type());
   }
@@ -85,6 +89,8 @@ constexpr auto kRules = std::to_array<NamedRule>({
     {"baddbmm", product<3, 1>},
     {"_scaled_dot_product_flash_attention_for_cpu", attention},
     {"_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward},
+    {"_dropout_attention", attention},
+    {"_dropout_attention_backward", attention_backward},
 });
 
 }  // namespace

@@ -41,6 +41,11 @@ struct ShapeCall {
             c10::MemoryFormat format = c10::MemoryFormat::Contiguous);
   bool give_like(const at::Tensor& tensor) { return give(tensor.sizes(), tensor.scalar_type()); }
   bool give_strided(IntArrayRef sizes, IntArrayRef strides, DType dtype);
+  // Tells the lowering that the call is a valid and ordinary one, in this dtype.
+  bool vouch(DType dtype) {
+    inference.promoted = dtype;
+    return true;
+  }
   bool give_undefined() { return give_strided({}, {}, DType::Undefined); }
 };
 

@@ -33,7 +33,8 @@ constexpr auto kRefusals = std::to_array<Wording>({
     {"a check that can fail must not share a kernel with a write in place"},
     {"its loops differ from those of the kernel before it"},
     {"it sees the earlier kernel's memory through another view"},
-    {"its input was computed too many of ATen's calls earlier"},
+    {"a matrix product fuses only with pointwise operators that leave its factors alone"},
+    {"its input was computed too many products or calls of ATen earlier"},
 });
 static_assert(kRefusals.size() == static_cast<size_t>(Refusal::TooFar) + 1);
 
@@ -70,8 +71,8 @@ std::vector<Journal::Box> draw(const Run& run) {
   for (const Step& step : run.choice.plan->steps) {
     const auto position = static_cast<int32_t>(boxes.size());
     const Wording& refusal = kRefusals[static_cast<size_t>(step.refusal)];
-    Journal::Box box{.name = step_name(graph, step.nodes, step.kernel != nullptr),
-                     .is_kernel = step.kernel != nullptr,
+    Journal::Box box{.name = step_name(graph, step.nodes, !step.is_call()),
+                     .is_kernel = !step.is_call(),
                      .cause = refusal.text,
                      .advice = refusal.advice,
                      .line = line_of(run.trace.lines, step.nodes.front())};

@@ -1,0 +1,113 @@
+#include "compiler/channels_last.h"
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include <utility>
+#include "graph/operator.h"
+
+namespace kiln {
+namespace {
+
+struct Convolution {
+  std::string_view name;
+  // The positions of the filter among the node's operands, and of its gradient among the results.
+  uint32_t filter;
+  int filter_gradient;
+};
+
+constexpr auto kConvolutions = std::to_array<Convolution>({
+    {"convolution", 1, -1},
+    {"convolution_backward", 2, 1},
+});
+
+// ATen runs these, in the layout that it is given.
+constexpr auto kFollowers = std::to_array<std::string_view>({
+    "_adaptive_avg_pool2d",
+    "_adaptive_avg_pool2d_backward",
+    "avg_pool2d",
+    "avg_pool2d_backward",
+    "upsample_bilinear2d",
+    "upsample_bilinear2d_backward",
+    "upsample_nearest2d",
+    "upsample_nearest2d_backward",
+});
+
+const Convolution* find_convolution(const Node& node) {
+  const auto* found = std::ranges::find(kConvolutions, node.op->short_name, &Convolution::name);
+  return found == kConvolutions.end() ? nullptr : found;
+}
+
+// Calls visit(operand) for each that may hold a batch of images.
+template <typename Visit>
+void for_each_image(const Graph& graph, const Node& node, const Visit& visit) {
+  const Convolution* convolution = find_convolution(node);
+  for (uint32_t index = node.first_operand; index < node.end_operand; ++index) {
+    const bool is_filter =
+        convolution != nullptr &&
+        (index == node.first_operand + convolution->filter ||
+         std::cmp_equal(int64_t{index} - node.first_result, convolution->filter_gradient));
+    const Operand& operand = graph.operands[index];
+    if (!is_filter && operand.defined() && operand.rank == 4) visit(operand);
+  }
+}
+
+// The temporaries that are only ever seen whole, as the same row-major batch of images.
+std::vector<bool> find_movable(const Graph& graph, const std::vector<bool>& live,
+                               const std::vector<bool>& kept) {
+  std::vector<bool> is_movable(graph.buffers.size());
+  for (size_t buffer = 0; buffer < is_movable.size(); ++buffer) {
+    is_movable[buffer] = !kept[buffer] && !graph.buffers[buffer].is_input;
+  }
+  std::vector<IntArrayRef> seen_as(graph.buffers.size());
+  for (size_t index = 0; index < graph.nodes.size(); ++index) {
+    if (!live[index]) continue;
+    const Node& node = graph.nodes[index];
+    const bool takes_any_layout =
+        node.op->lowering != nullptr || std::ranges::count(kFollowers, node.op->short_name) > 0;
+    for (const Operand& operand : graph.operands_of(node)) {
+      if (!operand.defined() || !is_movable[operand.buffer]) continue;
+      const IntArrayRef sizes = graph.sizes(operand);
+      IntArrayRef& seen = seen_as[operand.buffer];
+      if (seen.empty()) seen = sizes;
+      is_movable[operand.buffer] =
+          takes_any_layout && !node.is_order_dependent && operand.rank == 4 && operand.is_whole &&
+          sizes == seen && element_count(sizes) > 0 &&
+          same_strides(sizes, graph.strides(operand), row_major_strides(sizes));
+    }
+  }
+  return is_movable;
+}
+
+}  // namespace
+
+std::vector<bool> choose_channels_last(const Graph& graph, const std::vector<bool>& live,
+                                       const std::vector<bool>& kept) {
+  std::vector<bool> chosen(graph.buffers.size());
+  std::vector<int32_t> pending;  // nodes whose images are to be chosen
+  for (int32_t node = 0; std::cmp_less(node, graph.nodes.size()); ++node) {
+    if (live[node] && find_convolution(graph.nodes[node]) != nullptr) pending.push_back(node);
+  }
+  if (pending.empty()) return chosen;
+
+  const std::vector<bool> is_movable = find_movable(graph, live, kept);
+  std::vector<c10::SmallVector<int32_t, 4>> users(graph.buffers.size());
+  for (int32_t node = 0; std::cmp_less(node, graph.nodes.size()); ++node) {
+    if (!live[node]) continue;
+    for_each_image(graph, graph.nodes[node],
+                   [&](const Operand& image) { users[image.buffer].push_back(node); });
+  }
+  while (!pending.empty()) {
+    const Node& node = graph.nodes[pending.back()];
+    pending.pop_back();
+    for_each_image(graph, node, [&](const Operand& image) {
+      if (!is_movable[image.buffer] || chosen[image.buffer]) return;
+      chosen[image.buffer] = true;
+      pending.insert(pending.end(), users[image.buffer].begin(), users[image.buffer].end());
+    });
+  }
+  return chosen;
+}
+
+}  // namespace kiln

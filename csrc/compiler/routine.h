@@ -1,0 +1,71 @@
+// Work that is no loop nest over primitives, and that each target implements in its own way.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "graph/layout.h"
+
+namespace kiln {
+
+struct Address {
+  int32_t buffer = -1;  // none for an Index or a Product, and for an absent array
+  int32_t operand = -1;
+  int64_t extra_bytes = 0;
+};
+
+// A view that a routine uses at any position. Its elements are floats, unless its routine says so.
+struct Array {
+  Address address;
+  Dims sizes;
+  Dims strides;
+  bool is_written = false;
+
+  explicit operator bool() const { return address.buffer >= 0; }
+};
+
+// Position p of a result sees the image at p * stride + origin + tap * dilation, for each tap below
+// `taps`, and zero outside the image. Each has a number for the height and one for the width.
+struct Window {
+  using Pair = std::array<int64_t, 2>;
+
+  Pair positions{};
+  Pair taps{};
+  Pair stride{};
+  Pair origin{};
+  Pair dilation{};
+};
+
+struct Routine {
+  enum class Kind : uint8_t {
+    // The products. Each element of one goes to Prim::Product, and its kernel does the storing.
+    // (left [batch, rows, depth], right [batch, depth, columns])
+    Matrices,
+    // (image [n, c, h, w], filter [o, c, taps...]), with rows (n, positions...) and columns (o)
+    Convolution,
+    // (image [n, c, h, w], grad [n, o, positions...]), with rows (o) and columns
+    // (c / channel_run, taps..., channel_run)
+    FilterGradient,
+
+    // (query, key, value, mask?, seed?) -> (output, logsumexp), with parameters (dropout, scale?).
+    // The seed's 64 bits are the dropout's stream, and the scores' row-major index its counter.
+    Attention,
+    // (query, key, value, mask?, seed?, output, logsumexp, grad) -> the gradients of the first
+    // three
+    AttentionBackward,
+    // (rows [..., width], int64 indices [...]) -> sums [any, width], with a parameter for the
+    // index that is skipped. So is one outside the sums.
+    SumRows,
+  };
+
+  Kind kind = Kind::Matrices;
+  std::vector<Array> arrays;
+  int64_t columns = 0;  // of a product
+  Window window;
+  int64_t channel_run = 0;
+  bool is_causal = false;
+
+  bool is_product() const { return kind <= Kind::FilterGradient; }
+};
+
+}  // namespace kiln

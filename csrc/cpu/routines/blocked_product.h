@@ -1,0 +1,59 @@
+// Multiplies in blocks that fit the caches: a strip of the left factor stays in the first level
+// while it meets panels of the right factor that stay in the second.
+#pragma once
+
+#include "cpu/routines/epilogue.h"
+
+namespace kiln::cpu {
+
+struct Range {
+  int64_t first;
+  int64_t count;
+};
+
+// The longest run of depth that is summed in registers. Short runs also keep sums accurate.
+inline constexpr int64_t kMaxDepthStep = 512;
+
+// Equal steps, of at most kMaxDepthStep.
+int64_t even_depth_step(int64_t depth);
+
+// The two factors of a product, however they lie in memory.
+class Factors {
+ public:
+  struct Sizes {
+    int64_t batches = 1;
+    int64_t rows = 0;
+    int64_t columns = 0;
+    int64_t depth = 0;
+    // Depth is asked for in these steps. They alone decide the order of each sum.
+    int64_t depth_step = 0;
+    // Rows are asked for in groups of this multiple of kStripRows.
+    int64_t group_rows = 8 * kStripRows;
+
+    // The rows are the columns of the routine's product, and the columns its rows.
+    bool is_transposed = false;
+
+    Corner corner(int64_t batch, int64_t row, int64_t column) const {
+      return is_transposed ? Corner{batch * columns + column, row}
+                           : Corner{batch * rows + row, column};
+    }
+  };
+
+  explicit Factors(const Sizes& sizes) : sizes(sizes) {}
+  virtual ~Factors() = default;
+
+  // Each may pack into `memory`, which has room for the packed block.
+  virtual Strips left(int64_t batch, Range rows, Range depth, float* memory) const = 0;
+  virtual Panels right(int64_t batch, Range depth, Range columns, float* memory) const = 0;
+
+  Sizes sizes;
+};
+
+// A block of a left factor, packed if its rows are not dense.
+Strips left_block(const VectorLoops& loops, const Matrix& left, Range rows, Range depth,
+                  float* memory);
+
+// Returns false if a Check failed.
+bool multiply_in_blocks(const RoutineCall& call, const Factors& factors);
+
+}  // namespace kiln::cpu

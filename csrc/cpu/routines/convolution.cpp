@@ -1,0 +1,138 @@
+// A convolution, and its filter's gradient, as products with the matrix of an image's patches.
+#include <algorithm>
+
+#include "cpu/routines/patches.h"
+
+namespace kiln::cpu {
+namespace {
+
+// A step of depth holds every tap of some channels: 64 of them for a 3x3 filter.
+constexpr int64_t kDepthStepOfTaps = 576;
+// Gathered patches stay in the first-level cache.
+constexpr int64_t kGatheredRows = 2 * kStripRows;
+
+// Calls fill(panel, column) for the panels of a packed right factor, which are zero-padded.
+template <typename Fill>
+Panels fill_panels(const VectorLoops& loops, int64_t depth, Range columns, float* memory,
+                   const Fill& fill) {
+  for (int64_t at = 0; at < columns.count; at += loops.panel) {
+    const Block panel{memory + at * depth, loops.panel, depth,
+                      std::min(loops.panel, columns.count - at)};
+    if (panel.columns % loops.lanes != 0) std::fill_n(panel.data, depth * loops.panel, 0.0F);
+    fill(panel, columns.first + at);
+  }
+  return {memory, loops.panel, depth * loops.panel};
+}
+
+int64_t channel_run(const Array& filter) {
+  const int64_t channels = filter.sizes[1];
+  const int64_t taps = filter.sizes[2] * filter.sizes[3];
+  if (taps == 1) return even_depth_step(channels);
+  return std::min(channels, std::max(kMaxLanes, kDepthStepOfTaps / taps / kMaxLanes * kMaxLanes));
+}
+
+class Convolution final : public Factors {
+ public:
+  explicit Convolution(const RoutineCall& call)
+      : Factors({}),
+        call_(call),
+        filter_(call.routine.arrays[1]),
+        images_(call, 0),
+        patches_(call, images_, channel_run(filter_)) {
+    sizes = {.rows = patches_.rows(),
+             .columns = filter_.sizes[0],
+             .depth = patches_.columns(),
+             .depth_step = channel_run(filter_) * patches_.taps()};
+    if (!patches_.are_pixels()) sizes.group_rows = kGatheredRows;
+  }
+
+  Strips left(int64_t /*batch*/, Range rows, Range depth, float* memory) const override {
+    if (patches_.are_pixels())
+      return strips_of(starting_at(images_.matrix(), rows.first, depth.first));
+    const Block block{memory, depth.count, rows.count, depth.count};
+    patches_.gather(rows.first, depth.first, block);
+    return strips_of(matrix_of(block));
+  }
+
+  Panels right(int64_t /*batch*/, Range depth, Range columns, float* memory) const override {
+    const VectorLoops& loops = call_.loops;
+    const Dims& strides = filter_.strides;
+    const int64_t taps = patches_.taps();
+    const int64_t channels = depth.count / taps;
+    const Matrix first_tap{call_.data(1) + depth.first / taps * strides[1], strides[1], strides[0]};
+    if (taps == 1)
+      return loops.pack_panels(starting_at(first_tap, 0, columns.first), channels, columns.count,
+                               memory);
+
+    const int64_t width = filter_.sizes[3];
+    const bool has_dense_taps = strides[3] == 1 && strides[2] == width;
+    return fill_panels(
+        loops, depth.count, columns, memory, [&](const Block& panel, int64_t column) {
+          if (has_dense_taps) {
+            for (int64_t channel = 0; channel < channels; ++channel) {
+              loops.copy({starting_at(first_tap, channel, column).data, 1, strides[0]},
+                         {panel.data + channel * loops.panel, channels * loops.panel, taps,
+                          panel.columns});
+            }
+            return;
+          }
+          for (int64_t tap = 0; tap < taps; ++tap) {
+            Matrix from = starting_at(first_tap, 0, column);
+            from.data += tap / width * strides[2] + tap % width * strides[3];
+            loops.copy(from, {panel.data + tap * channels * loops.panel, loops.panel, channels,
+                              panel.columns});
+          }
+        });
+  }
+
+ private:
+  const RoutineCall& call_;
+  const Array& filter_;
+  DenseImages images_;
+  Patches patches_;
+};
+
+class FilterGradient final : public Factors {
+ public:
+  explicit FilterGradient(const RoutineCall& call)
+      : Factors({}),
+        loops_(call.loops),
+        images_(call, 0),
+        grad_(call, 1),
+        patches_(call, images_, call.routine.channel_run) {
+    sizes = {.rows = grad_.channels,
+             .columns = patches_.columns(),
+             .depth = patches_.rows(),
+             .depth_step = even_depth_step(patches_.rows())};
+  }
+
+  Strips left(int64_t /*batch*/, Range rows, Range depth, float* memory) const override {
+    return left_block(loops_, transposed(grad_.matrix()), rows, depth, memory);
+  }
+
+  Panels right(int64_t /*batch*/, Range depth, Range columns, float* memory) const override {
+    if (patches_.are_pixels()) {
+      return loops_.pack_panels(starting_at(images_.matrix(), depth.first, columns.first),
+                                depth.count, columns.count, memory);
+    }
+    return fill_panels(
+        loops_, depth.count, columns, memory,
+        [&](const Block& panel, int64_t column) { patches_.gather(depth.first, column, panel); });
+  }
+
+ private:
+  const VectorLoops& loops_;
+  DenseImages images_;
+  DenseImages grad_;
+  Patches patches_;
+};
+
+}  // namespace
+
+bool convolve(const RoutineCall& call) { return multiply_in_blocks(call, Convolution(call)); }
+
+bool find_filter_gradient(const RoutineCall& call) {
+  return multiply_in_blocks(call, FilterGradient(call));
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,75 @@
+#include "cpu/routines/epilogue.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace kiln::cpu {
+namespace {
+
+using Words = c10::SmallVector<int64_t, 32>;
+
+// Moves the addresses to a position that is counted through the dimensions from `first` to `end`.
+// Returns how many steps the last of them has left.
+int64_t advance(Words& addresses, const Geometry& geometry, size_t first, size_t end,
+                int64_t position) {
+  int64_t left = 0;
+  for (size_t dim = end; dim-- > first;) {
+    const int64_t size = geometry.sizes[dim];
+    const int64_t steps = dim == first ? position : position % size;
+    if (dim != first) position /= size;
+    if (dim + 1 == end) left = size - steps;
+    const int64_t* strides = geometry.strides.data() + dim * addresses.size();
+    for (size_t access = 0; access < addresses.size(); ++access)
+      addresses[access] += steps * strides[access];
+  }
+  return left;
+}
+
+}  // namespace
+
+Epilogue::Epilogue(const RoutineCall& call)
+    : call_(call), access_count_(call.addresses.size() - call.routine.arrays.size()) {
+  const Geometry& geometry = call.geometry;
+  const std::span<const int64_t> strides(geometry.strides);
+  const auto outer = strides.subspan((geometry.outer_dims - 1) * access_count_, access_count_);
+  const auto inner = strides.last(access_count_);
+  strides_.append(outer.begin(), outer.end());
+  strides_.append(access_count_, 0);
+  strides_.append(inner.begin(), inner.end());
+}
+
+void Epilogue::finish(const Block& block, Corner corner, bool is_transposed, float* spare) {
+  Block lines = block;
+  if (needs_turning(is_transposed)) {
+    lines = {spare, block.rows, block.columns, block.rows};
+    call_.loops.copy(transposed(matrix_of(block)), lines);
+  }
+  if (call_.geometry.has_rows_inside) std::swap(corner.row, corner.column);
+  run(lines, corner.row, corner.column);
+}
+
+void Epilogue::run(const Block& block, int64_t first_outer, int64_t first_inner) {
+  const Geometry& geometry = call_.geometry;
+  c10::SmallVector<int64_t, 96> strides(strides_.begin(), strides_.end());
+  strides[geometry.product_access] = block.row_stride * int64_t{sizeof(float)};
+  const std::span<const int64_t> starts = call_.addresses.first(access_count_);
+  Tile tile;
+  for (int64_t outer = 0; outer < block.rows; outer += tile.outer) {
+    Words line(starts.begin(), starts.end());
+    tile.outer = std::min(block.rows - outer,
+                          advance(line, geometry, 0, geometry.outer_dims, first_outer + outer));
+    for (int64_t inner = 0; inner < block.columns; inner += tile.inner) {
+      Words addresses = line;
+      tile.inner =
+          std::min(block.columns - inner, advance(addresses, geometry, geometry.outer_dims,
+                                                  geometry.sizes.size(), first_inner + inner));
+      addresses[geometry.product_access] =
+          reinterpret_cast<intptr_t>(block.data + outer * block.row_stride + inner);
+      if (call_.epilogue->entry()(&tile, addresses.data(), strides.data(), call_.params.data()) !=
+          0)
+        has_failed_ = true;
+    }
+  }
+}
+
+}  // namespace kiln::cpu

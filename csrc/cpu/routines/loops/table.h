@@ -1,0 +1,27 @@
+// The vector loops, for the instruction set that the including unit is compiled for.
+//
+// All in this folder has internal linkage, and calls no inline function that other units use: the
+// linker could otherwise give those units a copy that their CPU cannot run.
+#pragma once
+
+#include "cpu/routines/loops/copies.h"
+#include "cpu/routines/loops/products.h"
+#include "cpu/routines/loops/scores.h"
+
+namespace kiln::cpu {
+
+constexpr VectorLoops kLoops{.lanes = kLanes,
+                             .panel = kPanel,
+                             .multiply = multiply,
+                             .dots = dots,
+                             .copy = copy,
+                             .copy_runs = copy_runs,
+                             .pack_panels = pack_panels,
+                             .pack_strips = pack_strips,
+                             .adjust = adjust,
+                             .exponentiate = exponentiate,
+                             .draw = draw,
+                             .differentiate = differentiate,
+                             .scale = scale};
+
+}  // namespace kiln::cpu

@@ -1,0 +1,146 @@
+// Products of matrices. Sizes and strides alone choose the method, so every run gives the same
+// bits.
+#include <algorithm>
+#include <utility>
+
+#include <functional>
+#include "cpu/routines/blocked_product.h"
+#include "cpu/routines/epilogue.h"
+#include "cpu/threads.h"
+
+namespace kiln::cpu {
+namespace {
+
+// With so few rows, the other factor is read once and never packed.
+constexpr int64_t kMaxDottedRows = 4;
+constexpr int64_t kMaxStreamingRows = 2 * kStripRows;
+constexpr int64_t kMaxTransposedRows = 64;
+// As many rows as the hardware's prefetcher follows at once.
+constexpr int64_t kStreamingStep = 16;
+constexpr int64_t kMaxDottedColumns = 512;
+constexpr int64_t kMaxStreamedColumns = 1536;
+
+struct Batch {
+  Matrix first;
+  int64_t stride;
+
+  Matrix operator[](int64_t index) const {
+    return {first.data + index * stride, first.row_stride, first.column_stride};
+  }
+};
+
+class Matrices final : public Factors {
+ public:
+  explicit Matrices(const RoutineCall& call)
+      : Factors(sizes_of(call.routine)), call_(call), left_(batch_of(0)), right_(batch_of(1)) {}
+
+  bool run() {
+    const bool has_dense_depth = left_.first.column_stride == 1 && right_.first.row_stride == 1;
+    if (has_dense_depth && std::min(sizes.rows, sizes.columns) <= kMaxDottedRows &&
+        sizes.depth >= kMaxLanes) {
+      if (sizes.columns < sizes.rows) transpose();
+      return run_unpacked(kMaxDottedColumns, &Matrices::sum_dots);
+    }
+    const bool has_dense_columns = right_.first.column_stride == 1;
+    if (has_dense_columns && sizes.rows <= kMaxStreamingRows)
+      return run_unpacked(kMaxStreamedColumns, &Matrices::sum_streams);
+    if (!has_dense_columns && sizes.rows <= kMaxTransposedRows && sizes.rows < sizes.columns)
+      transpose();
+    return multiply_in_blocks(call_, *this);
+  }
+
+  Strips left(int64_t batch, Range rows, Range depth, float* memory) const override {
+    return left_block(call_.loops, left_[batch], rows, depth, memory);
+  }
+
+  Panels right(int64_t batch, Range depth, Range columns, float* memory) const override {
+    return call_.loops.pack_panels(starting_at(right_[batch], depth.first, columns.first),
+                                   depth.count, columns.count, memory);
+  }
+
+ private:
+  static Sizes sizes_of(const Routine& routine) {
+    const Dims& left = routine.arrays[0].sizes;
+    return {.batches = left[0],
+            .rows = left[1],
+            .columns = routine.columns,
+            .depth = left[2],
+            .depth_step = even_depth_step(left[2])};
+  }
+
+  // A dimension of one element counts as dense.
+  Batch batch_of(size_t index) const {
+    const Array& array = call_.routine.arrays[index];
+    const auto stride = [&](size_t dim) { return array.sizes[dim] == 1 ? 1 : array.strides[dim]; };
+    return {{call_.data(index), stride(1), stride(2)}, array.strides[0]};
+  }
+
+  void transpose() {
+    std::swap(left_, right_);
+    left_.first = transposed(left_.first);
+    right_.first = transposed(right_.first);
+    std::swap(sizes.rows, sizes.columns);
+    sizes.is_transposed = true;
+  }
+
+  // `spare` has room for the block again, and for one step of a panel.
+  void sum_dots(const Matrix& left, const Matrix& right, const Block& block,
+                float* /*spare*/) const {
+    call_.loops.dots(left, transposed(right), sizes.depth, block);
+  }
+
+  // Sweeps along a few rows of the right factor at a time. Each long step is summed on its own.
+  void sum_streams(const Matrix& left, const Matrix& right, const Block& block,
+                   float* spare) const {
+    const VectorLoops& loops = call_.loops;
+    const int64_t floats = block.rows * block.row_stride;
+    const int64_t whole = block.columns / loops.lanes * loops.lanes;
+    for (int64_t first = 0; first < sizes.depth; first += kMaxDepthStep) {
+      float* sums = first == 0 ? block.data : spare;
+      for (int64_t at = first; at < std::min(first + kMaxDepthStep, sizes.depth);
+           at += kStreamingStep) {
+        const int64_t depth = std::min(kStreamingStep, sizes.depth - at);
+        const Strips strips = strips_of(starting_at(left, 0, at));
+        loops.multiply(strips, {starting_at(right, at, 0).data, right.row_stride, loops.panel},
+                       depth, {sums, block.row_stride, block.rows, whole}, at > first);
+        if (whole == block.columns) continue;
+        const Panels rest = loops.pack_panels(starting_at(right, at, whole), depth,
+                                              block.columns - whole, spare + floats);
+        loops.multiply(strips, rest, depth,
+                       {sums + whole, block.row_stride, block.rows, block.columns - whole},
+                       at > first);
+      }
+      if (first > 0) std::transform(sums, sums + floats, block.data, block.data, std::plus<>());
+    }
+  }
+
+  bool run_unpacked(int64_t max_columns, decltype(&Matrices::sum_dots) sum) const {
+    Epilogue epilogue(call_);
+    const bool in_parallel = sizes.batches * sizes.columns * sizes.depth * 8 >= kParallelProducts;
+    const int64_t parts = in_parallel ? divide_up(thread_count(), sizes.batches) : 1;
+    const int64_t count = round_up(divide_up(sizes.columns, max_columns), parts);
+    const int64_t width = round_up(divide_up(sizes.columns, count), kMaxLanes);
+    const int64_t blocks = divide_up(sizes.columns, width);
+    for_tasks(sizes.batches * blocks, in_parallel, [&](int64_t task) {
+      const int64_t batch = task / blocks;
+      const int64_t column = task % blocks * width;
+      const ScratchArrays<2> scratch(
+          {sizes.rows * width, sizes.rows * width + kStreamingStep * call_.loops.panel});
+      const auto [sums, spare] = scratch.arrays();
+      const Block block{sums, width, sizes.rows, std::min(width, sizes.columns - column)};
+      (this->*sum)(left_[batch], starting_at(right_[batch], 0, column), block, spare);
+      epilogue.finish(block, sizes.corner(batch, 0, column), sizes.is_transposed, spare);
+    });
+    return epilogue.passed_checks();
+  }
+
+  const RoutineCall& call_;
+  Batch left_;
+  Batch right_;
+};
+
+}  // namespace
+
+bool multiply_matrices(const RoutineCall& call) { return Matrices(call).run(); }
+
+}  // namespace kiln::cpu

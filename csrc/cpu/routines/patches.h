@@ -1,0 +1,64 @@
+// A batch of images as a matrix, with a row for each position of a window and a column for each
+// tap and channel. The matrix is never stored: blocks of it are gathered as they are needed.
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+#include "cpu/routines/blocked_product.h"
+
+namespace kiln::cpu {
+
+// Images with their channels innermost and no gaps: a copy, unless they already lie so.
+class DenseImages {
+ public:
+  DenseImages(const RoutineCall& call, size_t array);
+
+  const float* data() const { return data_; }
+  // A row for each pixel.
+  Matrix matrix() const { return {data_, channels, 1}; }
+
+  int64_t count;
+  int64_t channels;
+  int64_t height;
+  int64_t width;
+
+ private:
+  c10::DataPtr copy_;
+  const float* data_;
+};
+
+// The columns are ordered by run of channels, then by tap, then by channel. The last run may be
+// short.
+class Patches {
+ public:
+  Patches(const RoutineCall& call, const DenseImages& images, int64_t channel_run);
+
+  int64_t rows() const { return images_.count * window_.positions[0] * window_.positions[1]; }
+  int64_t columns() const { return images_.channels * taps(); }
+  int64_t taps() const { return window_.taps[0] * window_.taps[1]; }
+  // Whether the patches are just the pixels.
+  bool are_pixels() const;
+
+  // The block that starts at this row and column.
+  void gather(int64_t row, int64_t column, const Block& to) const;
+
+ private:
+  // The channels of one tap.
+  struct Piece {
+    Run run;
+    int64_t down;
+    int64_t across;
+  };
+  using Pieces = c10::SmallVector<Piece, 64>;
+
+  Pieces pieces_of(Range columns) const;
+  void gather_line(const Pieces& pieces, int64_t image, int64_t y, int64_t x,
+                   const Block& to) const;
+
+  const VectorLoops& loops_;
+  const DenseImages& images_;
+  const Window& window_;
+  int64_t channel_run_;
+};
+
+}  // namespace kiln::cpu

@@ -1,0 +1,55 @@
+// The CPU's implementation of each Routine.
+#pragma once
+
+#include <span>
+
+#include "cpu/launch.h"
+#include "cpu/routines/vector_loops.h"
+
+namespace kiln::cpu {
+
+// Below this many multiplications, waking a thread costs more than it saves.
+inline constexpr int64_t kParallelProducts = 400'000;
+
+struct RoutineCall {
+  const Routine& routine;
+  const CpuKernel* epilogue;
+  const Geometry& geometry;
+  std::span<const int64_t> addresses;
+  std::span<const int64_t> params;
+  const VectorLoops& loops;
+
+  // The first element of one of the routine's arrays.
+  template <typename Element = float>
+  Element* data(size_t array) const {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): kernels take addresses as words
+    return reinterpret_cast<Element*>(addresses.last(routine.arrays.size())[array]);
+  }
+};
+
+inline Matrix transposed(const Matrix& matrix) {
+  return {matrix.data, matrix.column_stride, matrix.row_stride};
+}
+
+inline Matrix starting_at(const Matrix& matrix, int64_t row, int64_t column) {
+  return {matrix.data + row * matrix.row_stride + column * matrix.column_stride, matrix.row_stride,
+          matrix.column_stride};
+}
+
+inline Matrix matrix_of(const Block& block) { return {block.data, block.row_stride, 1}; }
+
+inline Strips strips_of(const Matrix& matrix) {
+  return {matrix.data, matrix.row_stride, matrix.column_stride, kStripRows * matrix.row_stride};
+}
+
+// Each returns false if a Check failed.
+bool run_routine(const RoutineCall& call);
+
+bool multiply_matrices(const RoutineCall& call);
+bool convolve(const RoutineCall& call);
+bool find_filter_gradient(const RoutineCall& call);
+bool attend(const RoutineCall& call);
+bool find_attention_gradients(const RoutineCall& call);
+bool sum_rows(const RoutineCall& call);
+
+}  // namespace kiln::cpu

@@ -1,0 +1,93 @@
+// The innermost loops of the routines. They are the same for every model, so they are compiled with
+// Kiln itself, once for each instruction set, and add nothing to a cold start.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/isa.h"
+
+namespace kiln::cpu {
+
+// The rows of a product that are summed in registers at once.
+inline constexpr int64_t kStripRows = 6;
+// The floats that a packed strip takes for each step of depth.
+inline constexpr int64_t kPackedStripWidth = 8;
+
+// Strides count floats.
+struct Matrix {
+  const float* data;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+// A left factor, in strips of kStripRows rows.
+struct Strips {
+  const float* data;
+  int64_t row_stride;
+  int64_t depth_stride;
+  int64_t strip_stride;
+};
+
+// A right factor, in panels of VectorLoops::panel columns. A row of one is dense, and can be read
+// up to a whole vector.
+struct Panels {
+  const float* data;
+  int64_t depth_stride;
+  int64_t panel_stride;
+};
+
+// Dense rows that can be written up to a whole vector.
+struct Block {
+  float* data;
+  int64_t row_stride;
+  int64_t rows;
+  int64_t columns;
+};
+
+// Floats that lie together both in an image and in a row of its patches.
+struct Run {
+  int64_t from;
+  int64_t to;
+  int64_t count;
+};
+
+struct VectorLoops {
+  int64_t lanes;
+  int64_t panel;
+
+  void (*multiply)(const Strips& left, const Panels& right, int64_t depth, const Block& out,
+                   bool accumulates);
+  // out[i][j] is the dot product of row i of `left` and row j of `right`, both dense.
+  void (*dots)(const Matrix& left, const Matrix& right, int64_t depth, const Block& out);
+
+  // These two write nothing past the last column.
+  void (*copy)(const Matrix& from, const Block& to);
+  // The runs of each of to.rows pixels, which are `pixel_stride` apart.
+  void (*copy_runs)(const float* first_pixel, int64_t pixel_stride, const Run* runs,
+                    int64_t run_count, const Block& to);
+  // Of a matrix of `depth` rows. The last panel is padded with zeros to a whole vector.
+  Panels (*pack_panels)(const Matrix& from, int64_t depth, int64_t columns, float* to);
+  // Of a matrix whose columns are dense.
+  Strips (*pack_strips)(const Matrix& from, int64_t rows, int64_t depth, float* to);
+
+  // The rest work on one row of attention's scores, in memory that is padded to a whole vector.
+  // scores = scores * scale + bias, and minus infinity in the padding. Returns the largest.
+  float (*adjust)(float* scores, int64_t count, float scale, const float* bias);
+  // scores = exp(scores - shift) * factors. Returns the sum without the factors, which may be null.
+  float (*exponentiate)(float* scores, int64_t count, float shift, const float* factors);
+  // Dropout's factors, for the elements from `index` on.
+  void (*draw)(float* factors, int64_t count, uint64_t index, uint64_t stream, float kept);
+  // From the gradient of the weights after dropout to that of the scores. Applies dropout to the
+  // weights.
+  void (*differentiate)(float* weights, float* grads, int64_t count, float mean_grad, float scale,
+                        const float* factors);
+  void (*scale)(float* values, int64_t count, float factor);
+};
+
+const VectorLoops& baseline_loops();
+const VectorLoops& avx2_loops();
+const VectorLoops& avx512_loops();
+
+const VectorLoops& vector_loops(Isa isa);
+
+}  // namespace kiln::cpu

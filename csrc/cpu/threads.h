@@ -1,0 +1,65 @@
+// Shares work among PyTorch's threads, and gives each of them memory of its own.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace kiln::cpu {
+
+int64_t thread_count();
+
+// Calls body(begin, end) once on each thread, for equal parts of [0, count).
+void for_ranges(int64_t count, bool in_parallel, c10::function_ref<void(int64_t, int64_t)> body);
+
+// Calls body(task) for each of [0, count). A thread takes more whenever it is free, so one that
+// shares its core does not hold up the rest.
+void for_tasks(int64_t count, bool in_parallel, c10::function_ref<void(int64_t)> body);
+
+// Memory for one task. A thread has one at a time, and keeps what ordinary tasks need.
+class Scratch {
+ public:
+  explicit Scratch(int64_t bytes);
+
+  std::byte* data() const { return data_; }
+
+ private:
+  struct alignas(64) CacheLine {
+    std::array<std::byte, 64> bytes;
+  };
+
+  std::vector<CacheLine> own_;
+  std::byte* data_;
+};
+
+// Scratch memory as arrays of these numbers of floats, each aligned to a cache line.
+template <size_t kCount>
+class ScratchArrays {
+ public:
+  explicit ScratchArrays(const std::array<int64_t, kCount>& floats) : memory_(place(floats)) {}
+
+  std::array<float*, kCount> arrays() const {
+    std::array<float*, kCount> arrays{};
+    for (size_t at = 0; at < kCount; ++at)
+      arrays[at] = reinterpret_cast<float*>(memory_.data() + offsets_[at]);
+    return arrays;
+  }
+
+ private:
+  int64_t place(const std::array<int64_t, kCount>& floats) {
+    int64_t bytes = 0;
+    for (size_t at = 0; at < kCount; ++at) {
+      offsets_[at] = bytes;
+      bytes += (floats[at] + 15) / 16 * 64;
+    }
+    return bytes;
+  }
+
+  std::array<int64_t, kCount> offsets_{};
+  Scratch memory_;
+};
+
+}  // namespace kiln::cpu
