@@ -1,6 +1,7 @@
 """Runs each workload under eager PyTorch, torch.compile (Inductor) and Kiln, and compares them."""
 
 import argparse
+import importlib
 import json
 import sys
 from collections.abc import Sequence
@@ -9,10 +10,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.agreement import DisagreementError
+from benchmarks.chart import draw_chart
 from benchmarks.measure import measure
-from benchmarks.report import format_report, summarize, this_machine
+from benchmarks.report import format_report, format_rows, summarize, this_machine
 from benchmarks.runners import REFERENCE, RUNNERS
+from benchmarks.worker import census_of
 from benchmarks.workloads import WORKLOADS
+
+# Each is a module with a main(argv).
+OTHER_SUITES = ("kernels", "growth")
 
 
 def positive(text: str) -> int:
@@ -30,7 +36,11 @@ def output_file(text: str) -> Path:
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="./dev bench",
+        description=__doc__,
+        epilog=f"Other suites, as `./dev bench SUITE [--help]`: {', '.join(OTHER_SUITES)}.",
+    )
     for option, table, note in (
         ("--workloads", WORKLOADS, ""),
         ("--runners", RUNNERS, f"; {REFERENCE} always runs, as the reference"),
@@ -50,32 +60,51 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--cold-starts",
         type=positive,
         default=3,
-        help="fresh processes for each runner but Inductor, which gets one (default: %(default)s)",
+        help="fresh processes for eager and the device; the others get one (default: %(default)s)",
     )
     parser.add_argument(
         "--json", type=output_file, metavar="FILE", help="also write the figures and all samples"
+    )
+    parser.add_argument("--chart", type=output_file, metavar="FILE.svg", help="also draw a chart")
+    parser.add_argument(
+        "--inductor-cache",
+        type=Path,
+        metavar="FOLDER",
+        help="keep Inductor's work there; a later run is quicker, and its starts are not cold",
     )
     return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] in OTHER_SUITES:
+        importlib.import_module(f"benchmarks.{argv[0]}").main(argv[1:])
+        return
     arguments = parse_arguments(argv)
     chosen = {REFERENCE, *arguments.runners}
     rows, failures = [], []
     for name in dict.fromkeys(arguments.workloads):
         runners = [runner for runner in WORKLOADS[name].runners if runner in chosen]
-        print(f"{name}: {', '.join(runners)}", file=sys.stderr)
         try:
-            rows += summarize(name, measure(name, runners, arguments.rounds, arguments.cold_starts))
+            samples = measure(
+                name, runners, arguments.rounds, arguments.cold_starts, arguments.inductor_cache
+            )
+            census = census_of(name) if WORKLOADS[name].has_census else None
         except (DisagreementError, BrokenExecutor) as error:
             failures.append(f"{name} failed: {error}")
+            continue
+        own = summarize(name, samples, census)
+        print(format_rows(own), end="\n\n", file=sys.stderr, flush=True)
+        rows += own
 
-    machine = this_machine()
-    if rows:
+    machine = this_machine(rows) if rows else None
+    if machine:
         print(format_report(machine, rows))
     if arguments.json:
-        document = {"machine": asdict(machine), "rows": [*map(asdict, rows)], "failures": failures}
-        arguments.json.write_text(json.dumps(document, indent=2) + "\n")
+        document = {"machine": machine, "rows": rows, "failures": failures}
+        arguments.json.write_text(json.dumps(document, indent=2, default=asdict) + "\n")
+    if machine and arguments.chart:
+        draw_chart(machine, rows, arguments.chart)
     if failures:
         sys.exit("\n".join(failures))
 

@@ -36,7 +36,10 @@ int64_t read_all(const Vec* from, int64_t bytes, int threads, float* sink) {
 }
 
 int64_t scale_all(const Vec* from, Vec* to, int64_t bytes, int threads) {
+  // Stores at the same place in a page as the loads that follow would delay those.
+  const int64_t shift = 2048 / sizeof(Vec);
+  const int64_t length = bytes / (int64_t)sizeof(Vec) - shift;
 #pragma omp parallel for num_threads(threads)
-  for (int64_t at = 0; at < bytes / (int64_t)sizeof(Vec); ++at) to[at] = from[at] * 2;
-  return 2 * bytes;
+  for (int64_t at = 0; at < length; ++at) to[at + shift] = from[at] * 2;
+  return 2 * length * (int64_t)sizeof(Vec);
 }

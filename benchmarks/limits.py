@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -74,3 +75,14 @@ class Limits:
         """Of reading one array and writing another; both count."""
         arguments = (self._from, self._to, self._bytes, self._threads)
         return per_second(lambda: self._loops.scale_all(*arguments))
+
+
+@cache
+def widest_limits() -> Limits:
+    return Limits(host_instruction_sets()[0])
+
+
+def sample_limits() -> tuple[float, float]:
+    """The FMA peak and the read bandwidth. The best of three, since threads first have to wake."""
+    limits = widest_limits()
+    return max(limits.flops() for _ in range(3)), max(limits.read_bandwidth() for _ in range(3))

@@ -8,6 +8,7 @@ from pathlib import Path
 from tqdm import trange
 
 from benchmarks.agreement import check_agreement
+from benchmarks.limits import sample_limits
 from benchmarks.runners import REFERENCE, RUNNERS, Overheads
 from benchmarks.worker import Turn, fresh_worker
 from benchmarks.workloads import COLD_STEPS, WORKLOADS
@@ -24,9 +25,17 @@ class Samples:
     peak_bytes: int = 0
     # Of all rounds together.
     overheads: Overheads | None = None
+    # The machine's FMA peak and read bandwidth, by round.
+    limits: list[tuple[float, float]] = field(default_factory=list)
 
 
-def measure(name: str, runners: Sequence[str], rounds: int, cold_starts: int, inductor_cache: Path | None = None) -> dict[str, Samples]:
+def measure(
+    name: str,
+    runners: Sequence[str],
+    rounds: int,
+    cold_starts: int,
+    inductor_cache: Path | None = None,
+) -> dict[str, Samples]:
     """`runners` must include the reference. Raises if any result differs from the reference's."""
     workload = WORKLOADS[name]
     samples = {runner: Samples() for runner in runners}
@@ -40,7 +49,10 @@ def measure(name: str, runners: Sequence[str], rounds: int, cold_starts: int, in
         return turns
 
     def start_cold(stack: ExitStack, chosen: Sequence[str]) -> dict[str, Callable[[int], Turn]]:
-        workers = {runner: stack.enter_context(fresh_worker(name, runner, inductor_cache)) for runner in chosen}
+        workers = {
+            runner: stack.enter_context(fresh_worker(name, runner, inductor_cache))
+            for runner in chosen
+        }
         for runner, turn in take_turns(workers, COLD_STEPS).items():
             samples[runner].cold_seconds.append(sum(turn.seconds))
             at_start[runner] = turn.overheads
@@ -54,7 +66,9 @@ def measure(name: str, runners: Sequence[str], rounds: int, cold_starts: int, in
     with ExitStack() as stack:
         workers = start_cold(stack, runners)
         for _ in trange(rounds, desc=f"{name}: rounds", leave=False, disable=None):
+            limits = sample_limits()
             for runner, turn in take_turns(workers, workload.steps_per_round).items():
+                samples[runner].limits.append(limits)
                 per_call = [seconds / workload.calls_per_step for seconds in turn.seconds]
                 samples[runner].steady_seconds.append(per_call)
                 samples[runner].peak_bytes = turn.peak_bytes

@@ -6,24 +6,32 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 
 import torch
 from tabulate import tabulate
 
+from benchmarks.census import Census
 from benchmarks.measure import Samples
 from benchmarks.runners import REFERENCE
 from benchmarks.workloads import WORKLOADS
 
-HEADERS = ("workload", "runner", "cold start", "steady step", "speed-up", "peak memory")
+HEADERS = ("workload", "runner", "cold start", "steady step", "speed-up", "of limit", "peak memory")
 LEGEND = (
-    "cold start: the first 3 steps, unless noted, with empty caches; median over fresh processes",
-    "kiln-warm: the same, after another process has filled the disk cache",
+    "cold start: the first 3 steps with empty caches; median over fresh processes",
     "steady step: median over all rounds",
     "speed-up: eager's time over the runner's in the same round; median (lowest to highest)",
+    "of limit: the time that the step's arithmetic at the FMA peak, or its least traffic at the"
+    " bandwidth, would take (whichever is longer), over the runner's",
     "peak memory: the process's peak resident size, without any compiler that it starts",
 )
 UNITS = (("s", 1.0), ("ms", 1e-3), ("us", 1e-6))
+# A runner, and the peers whose fastest it is compared with.
+COMPARISONS = (
+    ("kiln", (REFERENCE, "inductor")),
+    ("kiln", ("inductor-max",)),
+    ("kiln-backend", ("inductor",)),
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,25 @@ class Machine:
     cpu: str
     threads: int
     torch_version: str
+    # Medians of samples that were taken between the rounds.
+    flops: float
+    bandwidth: float
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Of times in the same round."""
+
+    median: float
+    lowest: float
+    highest: float
+
+    @staticmethod
+    def of(ratios: Sequence[float]) -> "Ratio":
+        return Ratio(median(ratios), min(ratios), max(ratios))
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f}x ({self.lowest:.2f} to {self.highest:.2f})"
 
 
 @dataclass(frozen=True)
@@ -39,39 +66,62 @@ class Row:
     runner: str
     cold_seconds: float
     steady_seconds: float
-    speedup: float
-    lowest_speedup: float
-    highest_speedup: float
+    speedup: Ratio
+    share_of_limit: float | None
     peak_bytes: int
     samples: Samples
 
 
-def this_machine() -> Machine:
+def cpu_name() -> str:
     # Arm's /proc/cpuinfo has no model name.
     model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    cpu = model[1] if model else platform.machine()
-    return Machine(cpu, torch.get_num_threads(), str(torch.__version__))
+    return model[1] if model else platform.machine()
 
 
-def summarize(workload: str, samples: dict[str, Samples]) -> list[Row]:
-    rows = []
-    for runner, own in samples.items():
-        rounds = zip(samples[REFERENCE].steady_seconds, own.steady_seconds, strict=True)
-        speedups = [median(reference) / median(measured) for reference, measured in rounds]
-        rows.append(
-            Row(
-                workload,
-                runner,
-                cold_seconds=median(own.cold_seconds),
-                steady_seconds=median(itertools.chain.from_iterable(own.steady_seconds)),
-                speedup=median(speedups),
-                lowest_speedup=min(speedups),
-                highest_speedup=max(speedups),
-                peak_bytes=own.peak_bytes,
-                samples=own,
-            )
+def this_machine(rows: Sequence[Row]) -> Machine:
+    flops, bandwidth = zip(*(limit for row in rows for limit in row.samples.limits), strict=True)
+    threads, version = torch.get_num_threads(), str(torch.__version__)
+    return Machine(cpu_name(), threads, version, median(flops), median(bandwidth))
+
+
+def speedup(own: Samples, peer: Samples) -> Ratio:
+    rounds = zip(peer.steady_seconds, own.steady_seconds, strict=True)
+    return Ratio.of([median(theirs) / median(ours) for theirs, ours in rounds])
+
+
+def share_of_limit(own: Samples, census: Census) -> float:
+    return median(
+        max(census.flops / flops, census.least_bytes / bandwidth) / median(seconds)
+        for seconds, (flops, bandwidth) in zip(own.steady_seconds, own.limits, strict=True)
+    )
+
+
+def summarize(workload: str, samples: dict[str, Samples], census: Census | None) -> list[Row]:
+    return [
+        Row(
+            workload,
+            runner,
+            cold_seconds=median(own.cold_seconds),
+            steady_seconds=median(itertools.chain.from_iterable(own.steady_seconds)),
+            speedup=speedup(own, samples[REFERENCE]),
+            share_of_limit=share_of_limit(own, census) if census else None,
+            peak_bytes=own.peak_bytes,
+            samples=own,
         )
-    return rows
+        for runner, own in samples.items()
+    ]
+
+
+def compare(rows: Sequence[Row], runner: str, peers: Sequence[str]) -> dict[str, Ratio]:
+    """Over the fastest peer, for each workload that all of them ran."""
+    samples = {(row.workload, row.runner): row.samples for row in rows}
+    return {
+        name: min(
+            (speedup(own, samples[name, peer]) for peer in peers), key=lambda ratio: ratio.median
+        )
+        for (name, each), own in samples.items()
+        if each == runner and all((name, peer) in samples for peer in peers)
+    }
 
 
 def format_duration(seconds: float) -> str:
@@ -79,40 +129,64 @@ def format_duration(seconds: float) -> str:
     return f"{seconds / size:.2f} {unit}"
 
 
+def format_table(cells: Sequence[Sequence[str]], headers: Sequence[str], names: int = 1) -> str:
+    """The first `names` columns are text, and the rest figures."""
+    alignment = ("left",) * names + ("right",) * (len(headers) - names)
+    return tabulate(cells, headers, tablefmt="pipe", colalign=alignment, disable_numparse=True)
+
+
 def format_row(row: Row) -> tuple[str, ...]:
-    speedup = f"{row.speedup:.2f}x ({row.lowest_speedup:.2f} to {row.highest_speedup:.2f})"
     return (
         row.workload,
         row.runner,
         format_duration(row.cold_seconds),
         format_duration(row.steady_seconds),
-        "" if row.runner == REFERENCE else speedup,
+        "" if row.runner == REFERENCE else str(row.speedup),
+        "" if row.share_of_limit is None else f"{row.share_of_limit:.0%}",
         f"{row.peak_bytes / 2**20:.0f} MiB",
     )
 
 
+def format_rows(rows: Sequence[Row]) -> str:
+    return format_table([*map(format_row, rows)], HEADERS, names=2)
+
+
+def format_comparisons(rows: Sequence[Row]) -> list[str]:
+    columns = {
+        f"{runner} over {' or '.join(peers)}": ratios
+        for runner, peers in COMPARISONS
+        if (ratios := compare(rows, runner, peers))
+    }
+    names = dict.fromkeys(itertools.chain.from_iterable(columns.values()))
+    cells = [[name, *(str(each.get(name, "")) for each in columns.values())] for name in names]
+    means = (geometric_mean(r.median for r in each.values()) for each in columns.values())
+    cells.append(["geometric mean", *(f"{mean:.2f}x" for mean in means)])
+    return [format_table(cells, ["workload", *columns])] if columns else []
+
+
 def format_overheads(row: Row) -> list[str]:
-    """Recording is all of the cold start that is outside the cuts, the model's Python included."""
+    """Recording is all that is outside the cuts, the model's Python included."""
     overheads = row.samples.overheads
     if overheads is None or not WORKLOADS[row.workload].reports_overheads:
         return []
-    planning = overheads.plan_seconds
-    recording = row.samples.cold_seconds[-1] - overheads.cut_seconds
-    shapes = WORKLOADS[row.workload].cold_steps
+    steps = [*itertools.chain.from_iterable(row.samples.steady_seconds)]
+    planning = overheads.plan_seconds / len(steps)
+    recording = (sum(steps) - overheads.cut_seconds) / len(steps)
     return [
-        f"{row.workload}, for each shape: {format_duration(planning / shapes)} of planning and"
-        f" {format_duration(recording / shapes)} of recording,"
-        f" a ratio of {planning / recording:.2f};"
+        f"{row.workload}, for each step: {format_duration(planning)} of planning and"
+        f" {format_duration(recording)} of recording;"
         f" {overheads.plans} plans and {overheads.shape_probes} shape probes in all"
     ]
 
 
 def format_report(machine: Machine, rows: Sequence[Row]) -> str:
-    table = tabulate(
-        map(format_row, rows), HEADERS, tablefmt="pipe", colalign=("left",) * 2 + ("right",) * 4
-    )
     workloads = dict.fromkeys(row.workload for row in rows)
     notes = [f"{name}: {WORKLOADS[name].description}" for name in workloads]
     notes += [*itertools.chain.from_iterable(map(format_overheads, rows)), *LEGEND]
-    heading = f"{machine.cpu}, {machine.threads} threads, PyTorch {machine.torch_version}"
-    return "\n\n".join([heading, table, "\n".join(f"- {note}" for note in notes)])
+    heading = (
+        f"{machine.cpu}, {machine.threads} threads, PyTorch {machine.torch_version}:"
+        f" an FMA peak of {machine.flops / 1e9:.0f} GFLOP/s, and memory is read at"
+        f" {machine.bandwidth / 1e9:.0f} GB/s"
+    )
+    bullets = "\n".join(f"- {note}" for note in notes)
+    return "\n\n".join([heading, format_rows(rows), *format_comparisons(rows), bullets])

@@ -28,8 +28,8 @@ class Workload:
     # Allowed difference from eager, as a fraction of the result's largest magnitude.
     tolerance: float
     runners: tuple[str, ...] = TRAINING_RUNNERS
-    # Otherwise one step's operations say nothing of the others'.
-    has_equal_steps: bool = True
+    # Whether one step's arithmetic and traffic stand for those of all.
+    has_census: bool = True
     reports_overheads: bool = False
     # Steady times are reported per call.
     calls_per_step: int = 1
@@ -59,6 +59,7 @@ def recording(expression: str, bind: Callable[[torch.Tensor, torch.Tensor], Step
         runners=(REFERENCE, "kiln"),
         calls_per_step=CALLS_PER_BATCH,
         reads_inside_timer=False,
+        has_census=False,
     )
 
 
@@ -90,7 +91,7 @@ WORKLOADS = {
         steps_per_round=7,
         tolerance=1e-4,
         runners=INFERENCE_RUNNERS,
-        has_equal_steps=False,
+        has_census=False,
         reports_overheads=True,
     ),
     "llama": Workload(

@@ -14,16 +14,6 @@ import torch_kiln
 from torch_kiln import metrics
 from torch_kiln._extension import core
 
-ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-LEFT_TO_ATEN = {
-    "mm",
-    "addmm",
-    "bmm",
-    ATTENTION,
-    ATTENTION + "_backward",
-    "embedding_dense_backward",
-}
-
 
 def count(name):
     return metrics.counter_value(name) or 0

@@ -132,6 +132,7 @@ def test_this_file_and_the_models_on_each_lesser_instruction_set(isa):
     selection = (
         "tests/test_kernels.py",
         "tests/test_models.py",
+        "tests/test_routines.py",
         "-k",
         "not instruction_set and not pretrained and not resnet",
     )
@@ -165,3 +166,20 @@ def test_scalars_at_the_edge_of_a_dtype_give_eagers_value_or_error(name, dtype, 
                 WITH_A_SCALAR[name](x.to(device), scalar).cpu()
         else:
             assert_same(WITH_A_SCALAR[name](x.to(device), scalar), expected)
+
+
+@pytest.mark.parametrize("sizes", [(3000, 70), (5, 30, 40, 19), (600, 3, 2, 33)], ids=str)
+def test_threads_share_the_rows_of_long_narrow_columns(sizes):
+    def normalize(x, weight):
+        images = x[..., 1:, :].movedim(-1, 1)
+        output = torch.nn.functional.batch_norm(images, None, None, weight, training=True)
+        grads = torch.autograd.grad(output, (x, weight), images.detach().sign())
+        return output, grads, x.flatten(0, -2).max(0), (x > 0).flatten(0, -2).sum(0)
+
+    inputs = torch.randn(sizes).double(), torch.randn(sizes[-1]).double()
+    check(normalize, *(each.requires_grad_() for each in inputs))
+
+
+@pytest.mark.parametrize("sizes", [(65, 200), (3, 130, 70), (1000, 65)], ids=str)
+def test_a_transposing_kernel_covers_every_square(sizes):
+    check(lambda x: (x.mT.contiguous(), x.new_zeros(x.mT.shape).add_(x.mT)), torch.randn(sizes))

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tests import models
-from tests.support import ATTENTION, assert_identical, assert_same, count, on, unfused
+from tests.support import assert_identical, assert_same, count, on, unfused
 from torch_kiln import metrics
 
 
@@ -90,19 +90,12 @@ def test_pretrained_distilgpt2_generates_eagers_tokens(device):
     assert count("KernelLaunch") > 0
 
 
-def test_gpt2_step_leaves_only_products_attention_and_embedding_to_aten(device):
-    layers = 3
-    model = models.gpt2(layers).to(device)
+def test_gpt2_step_leaves_nothing_to_aten(device):
+    model = models.gpt2(3).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     batches = on(device, [models.text() for _ in range(3)])
     train(model, optimizer, batches[:2])
     metrics.clear_all()
     train(model, optimizer, batches[2:])
-    assert unfused() == {
-        "addmm": 4 * layers,
-        "mm": 8 * layers + 3,
-        ATTENTION: layers,
-        ATTENTION + "_backward": layers,
-        "embedding_dense_backward": 2,
-    }
+    assert not unfused()
     assert count("KernelCompile") == count("PlanBuild") == count("UncachedCompile") == 0

@@ -10,13 +10,13 @@ from torch import nn
 
 import torch_kiln
 from tests import models
-from tests.support import LEFT_TO_ATEN, assert_identical, assert_same, check, count, on, unfused
+from tests.support import assert_identical, assert_same, check, count, on, unfused
 from torch_kiln import metrics, runtime
 
 pytestmark = pytest.mark.usefixtures("empty_caches")
 
 
-def assert_settled(*, also_plans=False, aten=LEFT_TO_ATEN):
+def assert_settled(*, also_plans=False, aten=frozenset()):
     """Since the counters were cleared."""
     assert count("KernelLaunch") > 0
     assert count("KernelCompile") == count("ShapeProbe") == 0
@@ -74,9 +74,7 @@ def test_image_sizes(device):
 
     draw = random.Random(0)
     shapes = [(draw.randint(2, 9), draw.randint(10, 40), draw.randint(10, 40)) for _ in range(40)]
-    images = {"convolution", "max_pool2d_with_indices"}
-    aten = LEFT_TO_ATEN | images | {name + "_backward" for name in images}
-    settle(step, [(2, 15, 17)], shapes, aten=aten)
+    settle(step, [(2, 15, 17)], shapes)
 
 
 def test_every_tail_and_sizes_that_are_equal_by_accident():
@@ -102,7 +100,7 @@ def test_decoding_with_a_growing_cache(make_model, device):
         expected = model.generate(prompt, **options)
         assert_identical(moved.generate(prompt.to(device), **options), expected)
 
-    settle(step, [(5, 4)], [(7, 100), (20, 30)], aten=LEFT_TO_ATEN | {"isin", "cumsum"})
+    settle(step, [(5, 4)], [(7, 100), (20, 30)], aten={"isin", "cumsum"})
 
 
 def train_with(make_optimizer, make_scheduler, steps, device):
@@ -252,7 +250,7 @@ def test_depth_costs_no_kernels(device):
         loss.backward()
         optimizer.step()
         assert_same(loss, expected)
-        assert unfused().keys() <= LEFT_TO_ATEN
+        assert not unfused()
         return count("KernelCompile")
 
     assert kernels(48) == kernels(4)

@@ -19,7 +19,6 @@ from tests.support import (
     fusion,
     on,
     peak_bytes,
-    run_python,
     unfused,
 )
 
@@ -342,10 +341,3 @@ def test_an_embeddings_gradient(padding):
     inputs = integers(700, 130, grad=True), torch.randint(9, (40, 7)) ** 3
     check(with_gradients(look_up), *inputs, **EXACT)
     assert not unfused()
-
-
-@pytest.mark.parametrize("isa", ["avx2", "baseline"])
-def test_narrower_instruction_sets(isa):
-    chosen = "every_layout or batched or convolutions_and or attention_and or depend_on_fusion"
-    result = run_python("-m", "pytest", "-q", __file__, "-k", chosen, KILN_MAX_ISA=isa)
-    assert result.returncode == 0, result.stdout

@@ -103,6 +103,28 @@ void find_overlays(const Group& group, Step& step) {
   }
 }
 
+// A kernel for columns computes what all its rows share only once. After a product, that pays if
+// it takes a root or the like, as batch norm does.
+void share_across_rows(const Group& group, std::span<const int> outer_loops, KernelSpec& spec) {
+  const auto moves = [&](const Access& access) {
+    return std::ranges::any_of(outer_loops,
+                               [&](int dim) { return dim == kAbsent || access.strides[dim] != 0; });
+  };
+  c10::SmallVector<bool, 64> is_shared;
+  for (const Instr& instr : group.body) {
+    is_shared.push_back(!(uses_access(instr.prim) && moves(group.accesses[instr.immediate])) &&
+                        std::ranges::all_of(instr.operands, [&](int operand) {
+                          return operand < 0 || is_shared[operand];
+                        }));
+    if (is_shared.back() && (instr.prim == Prim::Sqrt || is_costly(instr.prim)))
+      spec.kind = LoopKind::Columns;
+  }
+  if (spec.kind != LoopKind::Columns) return;
+  for (size_t access = 0; access < group.accesses.size(); ++access) {
+    spec.accesses[access].spans_reduced = moves(group.accesses[access]);
+  }
+}
+
 InnerStride classify(const Access& access, int inner) {
   // A single element runs on the same code as a dense tensor, and a product arrives as one.
   if (inner == kAbsent || access.prim == Prim::Product || access.strides[inner] == 1)
@@ -135,7 +157,10 @@ KernelSpec make_loop_nest(Group group, Step& step) {
   }
   for (const Array& array : group.arrays()) step.addresses.push_back(array.address);
   find_overlays(group, step);
-  if (has_product) group.body[group.product().instr].prim = Prim::Load;
+  if (has_product) {
+    if (!group.can_fail) share_across_rows(group, {loops.data(), step.geometry.outer_dims}, spec);
+    group.body[group.product().instr].prim = Prim::Load;
+  }
   step.routine = std::move(group.routine);
   std::ranges::sort(group.nodes);
   step.nodes = std::move(group.nodes);

@@ -145,8 +145,9 @@ bool conflict(const Access& left, const Access& right) {
 // A product's elements come a block at a time, and its factors are read until the last.
 bool hinders_product(const Group& product, const Group& other) {
   if (!product.routine) return false;
-  return other.routine || other.reduced != 0 ||
-         std::ranges::any_of(other.accesses, [&](const Access& access) {
+  // A filter's gradient comes in another order than its memory has, which suits only a store.
+  return product.routine->kind == Routine::Kind::FilterGradient || other.routine ||
+         other.reduced != 0 || std::ranges::any_of(other.accesses, [&](const Access& access) {
            return access.prim == Prim::Store &&
                   std::ranges::any_of(product.arrays(), [&](const Array& array) {
                     return array.address.buffer == access.buffer;

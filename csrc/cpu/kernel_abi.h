@@ -22,6 +22,11 @@ struct Tile {
   int64_t* partial_out = nullptr;
   const int64_t* partials = nullptr;
   int64_t partial_count = 0;
+
+  // Column reductions whose rows threads share go a pass at a time; the one after the last stores
+  // the columns' results. A pass also folds in the accumulators of `partial_count` other calls,
+  // whose scratch memory follows this one's.
+  int64_t only_pass = -1;
 };
 
 // `strides` has the outer, middle and inner loop's stride for every access, loop by loop.

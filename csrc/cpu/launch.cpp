@@ -14,9 +14,15 @@ namespace {
 constexpr int64_t kParallelWork = 200'000;
 // A column reduction's accumulators stay in the first-level cache.
 constexpr int64_t kMaxColumnTile = 512;
+constexpr int64_t kCacheLine = 64;
+// A transposed access uses one element of a cache line on each turn of the outer loop. This many
+// lines stay in the cache until their other elements are used.
+constexpr int64_t kTransposedTile = 64;
 // A total is split by its size alone, so the sum does not depend on the number of threads.
 constexpr int64_t kTotalChunk = 32'768;
 constexpr int64_t kMaxChunks = 32;
+// So are columns that are too few to share out, into chunks of at least this many rows.
+constexpr int64_t kColumnChunk = 256;
 
 using Addresses = c10::SmallVector<int64_t, 32>;
 
@@ -39,6 +45,10 @@ class CpuKernel::Launch {
   bool run() {
     if (kernel_.kind_ == LoopKind::Total && elements_ >= 2 * kTotalChunk) {
       run_shared_total();
+    } else if (has_long_narrow_columns()) {
+      run_shared_columns();
+    } else if (is_transposing()) {
+      run_squares();
     } else {
       run_tiles();
     }
@@ -57,10 +67,8 @@ class CpuKernel::Launch {
 
   void call(Tile tile, const Addresses& addresses) {
     std::optional<Scratch> scratch;
-    if (kernel_.slot_count_ > 0) {
-      tile.line_bytes = round_up(tile.inner, kMaxLanes) * int64_t{sizeof(double)};
-      tile.slot_bytes = tile.line_bytes * (kernel_.kind_ == LoopKind::Columns ? 1 : tile.middle);
-      tile.scratch = scratch.emplace(tile.slot_bytes * kernel_.slot_count_).data();
+    if (const int64_t bytes = kernel_.lay_out_scratch(tile); bytes > 0 && tile.scratch == nullptr) {
+      tile.scratch = scratch.emplace(bytes).data();
     }
     const int64_t* strides = geometry_.strides.data() + outer_dim_ * addresses.size();
     if (kernel_.entry_(&tile, addresses.data(), strides, params_.data()) != 0) failed_ = true;
@@ -77,12 +85,52 @@ class CpuKernel::Launch {
     return round_up(divide_up(whole_.inner, tiles), kMaxLanes);
   }
 
+  bool is_transposing() const {
+    if (kernel_.kind_ != LoopKind::Pointwise || whole_.inner <= kTransposedTile) return false;
+    const int64_t* outer = geometry_.strides.data() + outer_dim_ * addresses_.size();
+    const int64_t* inner = outer + 2 * addresses_.size();
+    for (size_t access = 0; access < addresses_.size(); ++access) {
+      if (addresses_[access] != 0 && outer[access] > 0 && outer[access] < kCacheLine &&
+          inner[access] >= kCacheLine)
+        return true;
+    }
+    return false;
+  }
+
+  // Moves to a turn of the first `dims` loops together.
+  void advance_through(Addresses& addresses, size_t dims, int64_t turn) const {
+    for (size_t dim = dims; turn != 0 && dim-- > 0; turn /= geometry_.sizes[dim]) {
+      advance(addresses, dim, turn % geometry_.sizes[dim]);
+    }
+  }
+
+  void run_squares() {
+    const int64_t across = divide_up(whole_.inner, kTransposedTile);
+    const int64_t down = divide_up(whole_.outer, kTransposedTile);
+    const int64_t batches = elements_ / whole_.outer / whole_.inner;
+    for_ranges(batches * down * across, is_worth_threads(), [&](int64_t task, int64_t end) {
+      for (; task < end; ++task) {
+        const int64_t row = task / across % down * kTransposedTile;
+        const int64_t column = task % across * kTransposedTile;
+        Addresses addresses = start();
+        advance_through(addresses, outer_dim_, task / across / down);
+        advance(addresses, outer_dim_, row);
+        advance(addresses, outer_dim_ + 2, column);
+        call({.outer = std::min(kTransposedTile, whole_.outer - row),
+              .inner = std::min(kTransposedTile, whole_.inner - column)},
+             addresses);
+      }
+    });
+  }
+
+  bool is_worth_threads() const { return elements_ * kernel_.instr_count_ >= kParallelWork; }
+
   // A row is one turn of all the loops, outside the inner one, that are not reduced.
   void run_tiles() {
     const bool outer_is_reduced = kernel_.kind_ == LoopKind::Columns;
     const size_t row_dims = outer_is_reduced ? outer_dim_ : outer_dim_ + 1;
     const int64_t rows = element_count(IntArrayRef(geometry_.sizes).slice(0, row_dims));
-    const int64_t threads = elements_ * kernel_.instr_count_ >= kParallelWork ? thread_count() : 1;
+    const int64_t threads = is_worth_threads() ? thread_count() : 1;
     const int64_t width = tile_width(rows, threads);
     const int64_t tiles = divide_up(whole_.inner, width);
 
@@ -97,9 +145,7 @@ class CpuKernel::Launch {
         }
         Addresses addresses = start();
         advance(addresses, outer_dim_ + 2, column);
-        for (size_t dim = row_dims; row != 0 && dim-- > 0; row /= geometry_.sizes[dim]) {
-          advance(addresses, dim, row % geometry_.sizes[dim]);
-        }
+        advance_through(addresses, row_dims, row);
         call(tile, addresses);
         task += outer_is_reduced ? 1 : tile.outer;
       }
@@ -127,6 +173,41 @@ class CpuKernel::Launch {
     call({.middle = 0, .partials = partials.data(), .partial_count = chunks}, start());
   }
 
+  bool has_long_narrow_columns() const {
+    return kernel_.kind_ == LoopKind::Columns && outer_dim_ == 0 &&
+           whole_.inner <= kMaxColumnTile && elements_ >= 2 * kTotalChunk &&
+           whole_.outer * whole_.middle >= 2 * kColumnChunk;
+  }
+
+  void run_shared_columns() {
+    const bool cuts_outer = whole_.outer > whole_.middle;
+    const int64_t length = cuts_outer ? whole_.outer : whole_.middle;
+    const int64_t step =
+        divide_up(length, std::min(whole_.outer * whole_.middle / kColumnChunk, kMaxChunks));
+    const int64_t chunks = divide_up(length, step);
+    Tile totals{.outer = 0, .inner = whole_.inner, .partial_count = chunks};
+    const int64_t bytes = kernel_.lay_out_scratch(totals);
+    const Scratch scratch(bytes * (1 + chunks));
+    totals.scratch = scratch.data();
+
+    for (totals.only_pass = 0; totals.only_pass < kernel_.pass_count_; ++totals.only_pass) {
+      for_ranges(chunks, true, [&](int64_t chunk, int64_t end) {
+        for (; chunk < end; ++chunk) {
+          Tile tile = whole_;
+          (cuts_outer ? tile.outer : tile.middle) = std::min(step, length - chunk * step);
+          tile.only_pass = totals.only_pass;
+          tile.scratch = totals.scratch + (1 + chunk) * bytes;
+          std::copy_n(totals.scratch, bytes, tile.scratch);
+          Addresses addresses = start();
+          advance(addresses, cuts_outer ? 0 : 1, chunk * step);
+          call(tile, addresses);
+        }
+      });
+      call(totals, start());
+    }
+    call(totals, start());
+  }
+
   const CpuKernel& kernel_;
   const Geometry& geometry_;
   std::span<const int64_t> addresses_;
@@ -142,8 +223,17 @@ CpuKernel::CpuKernel(const KernelSpec& spec, std::string_view object)
       entry_(reinterpret_cast<KernelEntry>(code_.entry())),
       kind_(spec.kind),
       instr_count_(std::ssize(spec.body)),
-      reduction_count_(std::ranges::count_if(spec.body, is_reduction, &Instr::prim)),
-      slot_count_(make_schedule(spec).slot_count) {}
+      reduction_count_(std::ranges::count_if(spec.body, is_reduction, &Instr::prim)) {
+  const Schedule schedule = make_schedule(spec);
+  slot_count_ = schedule.slot_count;
+  pass_count_ = std::ssize(schedule.passes);
+}
+
+int64_t CpuKernel::lay_out_scratch(Tile& tile) const {
+  tile.line_bytes = round_up(tile.inner, kMaxLanes) * int64_t{sizeof(double)};
+  tile.slot_bytes = tile.line_bytes * (kind_ == LoopKind::Columns ? 1 : tile.middle);
+  return tile.slot_bytes * slot_count_;
+}
 
 bool CpuKernel::launch(const Geometry& geometry, std::span<const int64_t> addresses,
                        std::span<const int64_t> params) const {

@@ -18,6 +18,9 @@ class CpuKernel final : public Kernel {
 
   KernelEntry entry() const { return entry_; }
 
+  // Sets the sizes of the tile's scratch memory, and returns the bytes that it needs.
+  int64_t lay_out_scratch(Tile& tile) const;
+
  private:
   class Launch;
 
@@ -26,7 +29,8 @@ class CpuKernel final : public Kernel {
   LoopKind kind_;
   int64_t instr_count_;
   int64_t reduction_count_;
-  int64_t slot_count_;
+  int64_t slot_count_ = 0;
+  int64_t pass_count_ = 0;
 };
 
 }  // namespace kiln::cpu

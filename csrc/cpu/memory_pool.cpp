@@ -7,6 +7,7 @@
 #include <unistd.h>
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace kiln::cpu {
 namespace {
@@ -15,6 +16,8 @@ namespace {
 constexpr int64_t kHeaderBytes = 64;
 // malloc keeps the pages of smaller blocks by itself.
 constexpr int64_t kSmallestCached = int64_t{64} << 10;
+// Blocks are cut from mappings this large, so that small ones lie in huge pages too.
+constexpr int64_t kSmallestMapping = int64_t{32} << 20;
 constexpr int64_t kCacheSlack = int64_t{32} << 20;
 
 // Eight sizes for each doubling, so that a tensor which grows a little finds its old block.
@@ -24,11 +27,11 @@ int64_t size_class(int64_t bytes) {
 
 int64_t& size_of(void* block) { return *static_cast<int64_t*>(block); }
 
-std::byte* map_pages(int64_t bytes) {
+std::span<std::byte> map_pages(int64_t bytes) {
   void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (pages == MAP_FAILED) return nullptr;
+  if (pages == MAP_FAILED) return {};
   madvise(pages, bytes, MADV_HUGEPAGE);
-  return static_cast<std::byte*>(pages);
+  return {static_cast<std::byte*>(pages), static_cast<size_t>(bytes)};
 }
 
 }  // namespace
@@ -95,13 +98,20 @@ void MemoryPool::trim_cache(int64_t limit) {
 }
 
 std::byte* MemoryPool::map_or_throw(int64_t bytes) {
-  std::byte* pages = map_pages(bytes);
-  if (pages == nullptr) {
-    trim_cache(0);
-    pages = map_pages(bytes);
+  const auto whole_pages = static_cast<size_t>(round_up(bytes, sysconf(_SC_PAGESIZE)));
+  if (unused_pages_.size() < whole_pages) {
+    const int64_t wanted = std::max(kSmallestMapping, static_cast<int64_t>(whole_pages));
+    std::span<std::byte> pages = map_pages(wanted);
+    if (pages.empty()) {
+      trim_cache(0);
+      pages = map_pages(wanted);
+    }
+    TORCH_CHECK_WITH(OutOfMemoryError, !pages.empty(), "kiln: cannot allocate ", bytes, " bytes");
+    if (pages.size() == whole_pages) return pages.data();
+    if (!unused_pages_.empty()) munmap(unused_pages_.data(), unused_pages_.size());
+    unused_pages_ = pages;
   }
-  TORCH_CHECK_WITH(OutOfMemoryError, pages != nullptr, "kiln: cannot allocate ", bytes, " bytes");
-  return pages;
+  return std::exchange(unused_pages_, unused_pages_.subspan(whole_pages)).data();
 }
 
 c10::DataPtr MemoryPool::counted(c10::DataPtr memory, int64_t bytes, int64_t& count) {

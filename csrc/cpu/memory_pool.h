@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 
+#include <span>
 #include "compiler/target.h"
 
 namespace kiln::cpu {
@@ -46,6 +47,7 @@ class MemoryPool {
 
   std::mutex mutex_;
   std::map<int64_t, std::deque<Cached>> cache_;  // by size, oldest first
+  std::span<std::byte> unused_pages_;            // of the last mapping
   int64_t clock_ = 0;
   int64_t cached_bytes_ = 0;
   int64_t allocated_bytes_ = 0;

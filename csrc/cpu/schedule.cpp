@@ -69,6 +69,24 @@ void stash_costly_values(const KernelSpec& spec, Schedule& schedule) {
   }
 }
 
+// What is computed for a column, and used for each of its elements.
+void stash_column_values(const KernelSpec& spec, Schedule& schedule) {
+  const auto is_of_column = [&](int id) {
+    return (schedule.variation[id] & (kAlongReduced | kAlongInner)) == kAlongInner;
+  };
+  for (Pass& pass : schedule.passes) {
+    needed_by(spec, roots_of(spec, pass), [&](int id) {
+      if (!is_of_column(id)) return false;
+      if (schedule.slots[id] < 0 && !uses_access(spec.body[id].prim) &&
+          spec.body[id].prim != Prim::Check) {
+        schedule.slots[id] = schedule.slot_count++;
+        pass.stashed.push_back(id);
+      }
+      return true;
+    });
+  }
+}
+
 }  // namespace
 
 InstrIds roots_of(const KernelSpec& spec, const Pass& pass) {
@@ -92,6 +110,7 @@ Schedule make_schedule(const KernelSpec& spec) {
       schedule.slot_count += 2;
     }
   }
+  stash_column_values(spec, schedule);
   return schedule;
 }
 

@@ -21,7 +21,9 @@ using InstrIds = std::vector<int>;
 // One sweep over the reduced loops.
 struct Pass {
   InstrIds reductions;
-  InstrIds stashed;  // costly values that a later pass reads back from scratch memory
+  // Values that are read back from scratch memory: a row's costly ones, which this pass leaves for
+  // a later one, or a column's, which are computed just before it.
+  InstrIds stashed;
   // Stores and checks. Only the last pass has them, so that every load sees the old contents.
   InstrIds effects;
 };

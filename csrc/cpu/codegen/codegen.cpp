@@ -206,8 +206,8 @@ class KernelEmitter {
   }
 
   // Scratch lines are padded to whole vectors, so the tail needs no mask here.
-  Value* scratch_address(int slot, DType dtype) {
-    Value* address = builder_.offset(scratch_, builder_.getInt64(slot), slot_bytes_);
+  Value* scratch_address(Value* scratch, int slot, DType dtype) {
+    Value* address = builder_.offset(scratch, builder_.getInt64(slot), slot_bytes_);
     if (scope_.middle_turn != nullptr) {
       address = builder_.offset(address, scope_.middle_turn, line_bytes_);
     }
@@ -215,13 +215,20 @@ class KernelEmitter {
   }
 
   Value* stash_address(int id) {
-    return scratch_address(schedule_.slots[id], spec_.body[id].dtype);
+    return scratch_address(scratch_, schedule_.slots[id], spec_.body[id].dtype);
   }
 
-  Accumulator column_accumulator(int id) {
+  void stash(const InstrIds& ids) {
+    for (const int id : ids)
+      builder_.CreateAlignedStore(scope_.values[id], stash_address(id), llvm::Align());
+  }
+
+  Accumulator column_accumulator(int id) { return column_accumulator(id, scratch_); }
+
+  Accumulator column_accumulator(int id, Value* scratch) {
     const DType wide = Accumulator::wide_dtype(spec_.body[id]);
-    return {builder_, spec_.body[id], scratch_address(schedule_.slots[id], wide),
-            scratch_address(schedule_.slots[id] + 1, wide)};
+    return {builder_, spec_.body[id], scratch_address(scratch, schedule_.slots[id], wide),
+            scratch_address(scratch, schedule_.slots[id] + 1, wide)};
   }
 
   Value* reduced_value(int id) { return scope_.values[spec_.body[id].operands[0]]; }
@@ -232,7 +239,21 @@ class KernelEmitter {
     store(schedule_.row_effects);
   }
 
+  // A row's second pass finds it in the cache, which leaves memory free to bring the next row.
+  void fetch_ahead() {
+    if (scope_.at.mask != nullptr) return;
+    for (const Instr& instr : spec_.body) {
+      if (instr.prim != Prim::Load && instr.prim != Prim::Store) continue;
+      const AccessPattern& access = spec_.accesses[instr.immediate];
+      if (access.inner != InnerStride::Unit || !access.spans_reduced) continue;
+      Value* here = builder_.offset(scope_.starts[instr.immediate], scope_.at.index,
+                                    builder_.getInt64(item_bytes(instr.dtype)));
+      builder_.prefetch(builder_.CreatePtrAdd(here, stride(Outer, instr.immediate)));
+    }
+  }
+
   void emit_row_pass(const Pass& pass) {
+    const bool fetches_ahead = spec_.kind == LoopKind::Rows && &pass - schedule_.passes.data() == 1;
     std::vector<Accumulator> accumulators;
     for (const int id : pass.reductions) {
       llvm::Type* type = builder_.type_of(Accumulator::wide_dtype(spec_.body[id]));
@@ -245,9 +266,8 @@ class KernelEmitter {
         for (size_t at = 0; at < accumulators.size(); ++at) {
           accumulators[at].add(reduced_value(pass.reductions[at]), scope_.at.mask);
         }
-        for (const int id : pass.stashed) {
-          builder_.CreateAlignedStore(scope_.values[id], stash_address(id), llvm::Align());
-        }
+        stash(pass.stashed);
+        if (fetches_ahead) fetch_ahead();
         store(pass.effects);
       });
     };
@@ -289,21 +309,50 @@ class KernelEmitter {
     });
   }
 
-  // Each pass streams through whole lines, with one accumulator for each column in scratch memory.
   void emit_columns() {
-    for (const Pass& pass : schedule_.passes) {
-      if (!pass.reductions.empty()) {
-        inner_loop({}, [&] {
-          for (const int id : pass.reductions) column_accumulator(id).reset();
-        });
-      }
-      const auto finish = [&] {
-        for (const int id : pass.reductions) column_accumulator(id).add(reduced_value(id), nullptr);
-        store(pass.effects);
-      };
-      loop(Outer, [&] { loop(Middle, [&] { inner_loop(roots_of(spec_, pass), finish); }); });
+    Value* only = tile_number(offsetof(Tile, only_pass));
+    const auto as_pass = [&](size_t index, llvm::function_ref<void()> body) {
+      const Scope outside = scope_;
+      builder_.when(builder_.CreateOr(builder_.CreateIsNeg(only),
+                                      builder_.CreateICmpEQ(only, builder_.getInt64(index))),
+                    body);
+      scope_ = outside;
+    };
+    for (size_t index = 0; index < schedule_.passes.size(); ++index) {
+      as_pass(index, [&] { emit_column_pass(schedule_.passes[index]); });
     }
-    inner_loop(schedule_.row_effects, [&] { store(schedule_.row_effects); });
+    if (schedule_.row_effects.empty()) return;
+    as_pass(schedule_.passes.size(),
+            [&] { inner_loop(schedule_.row_effects, [&] { store(schedule_.row_effects); }); });
+  }
+
+  // It streams through whole lines, with one accumulator for each column in scratch memory.
+  void emit_column_pass(const Pass& pass) {
+    if (!pass.reductions.empty() || !pass.stashed.empty()) {
+      inner_loop(pass.stashed, [&] {
+        for (const int id : pass.reductions) column_accumulator(id).reset();
+        stash(pass.stashed);
+      });
+    }
+    for (const int id : pass.stashed) is_stashed_[id] = true;
+    const auto finish = [&] {
+      for (const int id : pass.reductions) column_accumulator(id).add(reduced_value(id), nullptr);
+      store(pass.effects);
+    };
+    loop(Outer, [&] { loop(Middle, [&] { inner_loop(roots_of(spec_, pass), finish); }); });
+    if (pass.reductions.empty()) return;
+
+    builder_.loop(tile_number(offsetof(Tile, partial_count)), [&](Value* call) {
+      Value* slots = builder_.CreateMul(builder_.CreateAdd(call, builder_.getInt64(1)),
+                                        builder_.getInt64(schedule_.slot_count));
+      Value* other = builder_.offset(scratch_, slots, slot_bytes_);
+      inner_loop({}, [&] {
+        for (const int id : pass.reductions) {
+          Value* partial = column_accumulator(id, other).lanes();
+          column_accumulator(id).add_wide(partial, nullptr);
+        }
+      });
+    });
   }
 
   const KernelSpec& spec_;

@@ -96,6 +96,11 @@ void VectorBuilder::vector_loop(Value* end, llvm::function_ref<void(const Positi
   });
 }
 
+void VectorBuilder::prefetch(Value* address) {
+  CreateIntrinsic(llvm::Intrinsic::prefetch, {address->getType()},
+                  {address, getInt32(0), getInt32(2), getInt32(1)});
+}
+
 Value* VectorBuilder::lane_address(const Line& line, const Position& at, Value* lane) {
   if (line.pattern == InnerStride::Broadcast) return line.start;
   Value* stride =

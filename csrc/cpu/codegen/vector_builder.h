@@ -50,6 +50,9 @@ class VectorBuilder : public llvm::IRBuilder<> {
   llvm::Value* load(const Line& line, const Position& at, llvm::Value* elements = nullptr);
   void store(const Line& line, const Position& at, llvm::Value* value);
 
+  // Into the second-level cache. Any address will do.
+  void prefetch(llvm::Value* address);
+
  private:
   llvm::FixedVectorType* stored_type(DType dtype);
   llvm::Value* load_stored(const Line& line, const Position& at, llvm::Value* elements);

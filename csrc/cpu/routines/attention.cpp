@@ -117,7 +117,7 @@ class Attention {
                 bool accumulates = false) const {
     for (int64_t first = 0; first < depth; first += kMaxDepthStep) {
       loops_.multiply(strips_of(starting_at(left, 0, first)), right,
-                      std::min(kMaxDepthStep, depth - first), out, accumulates || first > 0);
+                      std::min(kMaxDepthStep, depth - first), out, accumulates || first > 0, {});
       right.data += kMaxDepthStep * right.depth_stride;
     }
   }

@@ -3,28 +3,30 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <limits>
 
-#include "cpu/routines/epilogue.h"
 #include "cpu/threads.h"
 
 namespace kiln::cpu {
 namespace {
 
-// Enough rows to repay packing the right factor, and few enough to leave threads several tasks.
-constexpr int64_t kMaxTaskRows = 768;
-
+// A task that holds the sums of all its rows has at most this many.
+constexpr int64_t kMaxHeldRows = 768;
+constexpr int64_t kMaxSlabSteps = 16;
+// With more tasks than this, what the last one leaves idle is not worth sharing.
+constexpr int64_t kMaxSharedTasks = 32;
 // What packing an element costs, in multiplications.
-constexpr int64_t kRightCost = 16;
-constexpr int64_t kLeftCost = 6;
+constexpr int64_t kRightCost = 24;
+constexpr int64_t kLeftCost = 8;
 
-// The floats of the right factor that stay in the second-level cache beside all that passes
-// through.
+// The floats of the right factor that stay in the second-level cache, beside all that passes
+// through it and what another thread of the core keeps there.
 int64_t right_budget() {
-  static const int64_t floats =
-      std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20) / 2 /
-      int64_t{sizeof(float)};
-  return floats;
+  static const int64_t bytes =
+      std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20) * 3 / 8;
+  return bytes / int64_t{sizeof(float)};
 }
 
 // One dimension, cut into nearly equal parts of whole units.
@@ -34,7 +36,7 @@ struct Parts {
   int64_t count;
 
   int64_t units() const { return divide_up(size, unit); }
-  int64_t longest() const { return divide_up(units(), count) * unit; }
+  int64_t longest() const { return std::min(divide_up(units(), count) * unit, size); }
   Range operator[](int64_t part) const {
     const auto start = [&](int64_t index) {
       return std::min(divide_up(units() * index, count) * unit, size);
@@ -48,25 +50,21 @@ struct Split {
   Parts columns;
 };
 
-// The one that ends soonest, among those near the fewest tasks that the caches allow.
-Split choose_split(const Factors::Sizes& sizes, int64_t panel, int64_t threads) {
-  const int64_t widest = std::max(panel, right_budget() / sizes.depth_step);
-  const Parts rows{sizes.rows, kStripRows, divide_up(sizes.rows, kMaxTaskRows)};
-  Parts columns{sizes.columns, panel, 1};
-  columns.count = divide_up(columns.units(), widest / panel);
-  Split best{rows, columns};
-  if (threads == 1) return best;
-
+// The one that ends soonest, among those with a few more parts than `fewest` has.
+Split balanced(Split fewest, int64_t batches, int64_t threads) {
+  Split best = fewest;
+  Split split = fewest;
   int64_t least = std::numeric_limits<int64_t>::max();
-  for (const int64_t end = std::min(columns.count + threads, columns.units() + 1);
-       columns.count < end; ++columns.count) {
-    const int64_t wanted = std::max(rows.count, divide_up(threads, sizes.batches * columns.count));
+  const int64_t most_columns = std::min(fewest.columns.count + threads - 1, fewest.columns.units());
+  for (; threads > 1 && split.columns.count <= most_columns; ++split.columns.count) {
+    const int64_t wanted =
+        std::max(fewest.rows.count, divide_up(threads, batches * split.columns.count));
     for (const int64_t count : {wanted, wanted + 1}) {
-      const Split split{{rows.size, rows.unit, std::min(count, rows.units())}, columns};
-      const int64_t turns = divide_up(sizes.batches * split.rows.count * columns.count, threads);
+      split.rows.count = std::min(count, split.rows.units());
       const int64_t height = split.rows.longest();
-      const int64_t width = std::min(columns.longest(), columns.size);
-      const int64_t cost = turns * (height * width + kRightCost * width + kLeftCost * height);
+      const int64_t width = split.columns.longest();
+      const int64_t cost = divide_up(batches * split.rows.count * split.columns.count, threads) *
+                           (height * width + kRightCost * width + kLeftCost * height);
       if (cost >= least) continue;
       least = cost;
       best = split;
@@ -78,86 +76,145 @@ Split choose_split(const Factors::Sizes& sizes, int64_t panel, int64_t threads) 
 class BlockedProduct {
  public:
   BlockedProduct(const RoutineCall& call, const Factors& factors)
-      : loops_(call.loops), factors_(factors), sizes_(factors.sizes), epilogue_(call) {}
-
-  bool run() {
+      : loops_(call.loops),
+        factors_(factors),
+        sizes_(factors.sizes),
+        epilogue_(call),
+        steps_(divide_up(sizes_.depth, sizes_.depth_step)) {
     // A few rows take as long as the memory that they stream through.
     const int64_t work =
         sizes_.batches * std::max<int64_t>(sizes_.rows, 8) * sizes_.columns * sizes_.depth;
-    const int64_t threads = work >= kParallelProducts ? thread_count() : 1;
-    const Split split = choose_split(sizes_, loops_.panel, threads);
-    const int64_t blocks = split.rows.count * split.columns.count;
-    for_tasks(sizes_.batches * blocks, threads > 1, [&](int64_t task) {
-      const int64_t block = task % blocks;
-      run_task(task / blocks, split.rows[block / split.columns.count],
-               split.columns[block % split.columns.count]);
+    threads_ = work >= kParallelProducts ? thread_count() : 1;
+
+    // A left factor that needs no packing is cheap to read again, so narrow blocks of the right one
+    // can have all of its depth. Otherwise they are wide, and go a slab of depth at a time.
+    const int64_t budget = right_budget() * (sizes_.packs_left ? 3 : 2) / 2;
+    const bool tries_one_slab = (!sizes_.packs_left || sizes_.columns <= loops_.panel) &&
+                                steps_ <= kMaxSlabSteps && sizes_.depth * loops_.panel <= budget;
+    const int64_t panels = std::max<int64_t>(
+        budget / (tries_one_slab ? sizes_.depth : sizes_.depth_step) / loops_.panel, 1);
+    Parts columns{sizes_.columns, loops_.panel, 1};
+    columns.count = divide_up(columns.units(), panels);
+    slab_steps_ = tries_one_slab
+                      ? steps_
+                      : std::clamp<int64_t>(budget / (round_up(columns.longest(), loops_.panel) *
+                                                      sizes_.depth_step),
+                                            1, std::min(steps_, kMaxSlabSteps));
+    const int64_t row_parts = has_one_slab() ? 1 : divide_up(sizes_.rows, kMaxHeldRows);
+    split_ = balanced({{sizes_.rows, kStripRows, row_parts}, columns}, sizes_.batches, threads_);
+    tasks_ = sizes_.batches * split_.rows.count * split_.columns.count;
+  }
+
+  // A thread that runs out of tasks joins the one with most rows left, since cores are seldom
+  // equally fast.
+  bool run() {
+    const bool shares =
+        threads_ > 1 && has_one_slab() && tasks_ <= kMaxSharedTasks && sizes_.rows > 4 * kRightCost;
+    for_tasks(tasks_ + (shares ? threads_ : 0), threads_ > 1, [&](int64_t task) {
+      std::atomic<int64_t> own{0};
+      if (task < tasks_) {
+        run_task(task, shares ? rows_taken_[task] : own);
+        return;
+      }
+      for (task = most_behind(); task >= 0; task = most_behind()) run_task(task, rows_taken_[task]);
     });
     return epilogue_.passed_checks();
   }
 
  private:
-  // The right factor is packed a slab of depth at a time. With one slab, a group of rows is
-  // finished at once, and only its sums are held.
-  void run_task(int64_t batch, Range rows, Range columns) {
+  bool has_one_slab() const { return slab_steps_ == steps_; }
+  Range rows_of(int64_t task) const {
+    return split_.rows[task / split_.columns.count % split_.rows.count];
+  }
+  Range depth_of(int64_t step) const {
+    return {step * sizes_.depth_step,
+            std::min(sizes_.depth_step, sizes_.depth - step * sizes_.depth_step)};
+  }
+
+  // Or -1, if none has enough rows left to repay packing its right factor again.
+  int64_t most_behind() const {
+    int64_t found = -1;
+    int64_t most = 2 * kRightCost;
+    for (int64_t task = 0; task < tasks_; ++task) {
+      const int64_t left = rows_of(task).count - rows_taken_[task].load(std::memory_order_relaxed);
+      if (left <= most) continue;
+      most = left;
+      found = task;
+    }
+    return found;
+  }
+
+  // With one slab, a group of rows is finished at once, and only its sums are held.
+  void run_task(int64_t task, std::atomic<int64_t>& rows_taken) {
+    const int64_t batch = task / split_.columns.count / split_.rows.count;
+    const Range rows = rows_of(task);
+    const Range columns = split_.columns[task % split_.columns.count];
     const int64_t width = round_up(columns.count, loops_.panel);
-    const int64_t step = sizes_.depth_step;
-    const int64_t steps = divide_up(sizes_.depth, step);
-    const int64_t slab_steps =
-        std::clamp<int64_t>(right_budget() / (width * step), 1, std::min(steps, kMaxSlabSteps));
+    const int64_t step_floats = sizes_.depth_step * width;
     const int64_t group_rows = std::min(sizes_.group_rows, round_up(rows.count, kStripRows));
-    const bool holds_all = slab_steps < steps;
     const ScratchArrays<4> scratch(
-        {slab_steps * step * width, group_rows / kStripRows * kPackedStripWidth * step,
-         (holds_all ? rows.count : group_rows) * width,
+        {slab_steps_ * step_floats,
+         group_rows / kStripRows * packed_strip_floats(sizes_.depth_step),
+         (has_one_slab() ? group_rows : rows.count) * width,
          epilogue_.spare_floats(group_rows, width, sizes_.is_transposed)});
     const auto [packed_right, packed_left, sums, spare] = scratch.arrays();
-    const auto depth_of = [&](int64_t index) {
-      return Range{index * step, std::min(step, sizes_.depth - index * step)};
-    };
 
     std::array<Panels, kMaxSlabSteps> panels;
-    for (int64_t first = 0; first < steps; first += slab_steps) {
-      const int64_t count = std::min(slab_steps, steps - first);
-      for (int64_t at = 0; at < count; ++at) {
-        panels[at] =
-            factors_.right(batch, depth_of(first + at), columns, packed_right + at * step * width);
+    for (int64_t first = 0; first < steps_; first += slab_steps_) {
+      const int64_t end = std::min(first + slab_steps_, steps_);
+      for (int64_t step = first; step < end; ++step) {
+        panels[step - first] = factors_.right(batch, depth_of(step), columns,
+                                              packed_right + (step - first) * step_floats);
       }
-      for (int64_t row = 0; row < rows.count; row += group_rows) {
+      if (first > 0) rows_taken = 0;
+      const auto take_group = [&] {
+        return rows_taken.fetch_add(group_rows, std::memory_order_relaxed);
+      };
+      for (int64_t row = take_group(); row < rows.count; row = take_group()) {
         const Range group{rows.first + row, std::min(group_rows, rows.count - row)};
-        const Block block{sums + (holds_all ? row * width : 0), width, group.count, columns.count};
-        for (int64_t at = 0; at < count; ++at) {
-          const Range depth = depth_of(first + at);
-          loops_.multiply(factors_.left(batch, group, depth, packed_left), panels[at], depth.count,
-                          block, /*accumulates=*/first + at > 0);
+        const Corner corner = sizes_.corner(batch, group.first, columns.first);
+        const Block block{sums + (has_one_slab() ? 0 : row * width), width, group.count,
+                          columns.count};
+        for (int64_t step = first; step < end; ++step) {
+          const Range depth = depth_of(step);
+          loops_.multiply(factors_.left(batch, group, depth, packed_left), panels[step - first],
+                          depth.count, block, /*accumulates=*/step > 0,
+                          step + 1 == steps_ ? epilogue_.neighbours(corner, sizes_.is_transposed)
+                                             : Neighbours{});
         }
-        if (first + count == steps)
-          epilogue_.finish(block, sizes_.corner(batch, group.first, columns.first),
-                           sizes_.is_transposed, spare);
+        if (end == steps_) epilogue_.finish(block, corner, sizes_.is_transposed, spare);
       }
     }
   }
-
-  static constexpr int64_t kMaxSlabSteps = 16;
 
   const VectorLoops& loops_;
   const Factors& factors_;
   const Factors::Sizes& sizes_;
   Epilogue epilogue_;
+  int64_t steps_;
+  int64_t slab_steps_;
+  int64_t threads_;
+  int64_t tasks_;
+  Split split_;
+  std::array<std::atomic<int64_t>, kMaxSharedTasks> rows_taken_{};
 };
 
 }  // namespace
 
-int64_t even_depth_step(int64_t depth) {
-  const int64_t steps = divide_up(depth, kMaxDepthStep);
+int64_t even_depth_step(int64_t depth, int64_t longest) {
+  const int64_t steps = divide_up(depth, longest);
   return steps == 1 ? depth : round_up(divide_up(depth, steps), kMaxLanes);
+}
+
+bool needs_packing(const Matrix& left) {
+  return left.row_stride == 1 && left.column_stride > kPackedStripWidth;
 }
 
 Strips left_block(const VectorLoops& loops, const Matrix& left, Range rows, Range depth,
                   float* memory) {
   const Matrix block = starting_at(left, rows.first, depth.first);
-  const bool is_transposed = left.row_stride == 1 && left.column_stride > kPackedStripWidth;
-  return is_transposed ? loops.pack_strips(block, rows.count, depth.count, memory)
-                       : strips_of(block);
+  return needs_packing(left) ? loops.pack_strips(block, rows.count, depth.count, memory)
+                             : strips_of(block);
 }
 
 bool multiply_in_blocks(const RoutineCall& call, const Factors& factors) {

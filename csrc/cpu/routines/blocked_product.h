@@ -14,8 +14,8 @@ struct Range {
 // The longest run of depth that is summed in registers. Short runs also keep sums accurate.
 inline constexpr int64_t kMaxDepthStep = 512;
 
-// Equal steps, of at most kMaxDepthStep.
-int64_t even_depth_step(int64_t depth);
+// For nearly equal steps.
+int64_t even_depth_step(int64_t depth, int64_t longest = kMaxDepthStep);
 
 // The two factors of a product, however they lie in memory.
 class Factors {
@@ -30,6 +30,7 @@ class Factors {
     // Rows are asked for in groups of this multiple of kStripRows.
     int64_t group_rows = 8 * kStripRows;
 
+    bool packs_left = false;
     // The rows are the columns of the routine's product, and the columns its rows.
     bool is_transposed = false;
 
@@ -49,7 +50,9 @@ class Factors {
   Sizes sizes;
 };
 
-// A block of a left factor, packed if its rows are not dense.
+// Whether a left factor lies transposed.
+bool needs_packing(const Matrix& left);
+// A block of a left factor, packed if it needs to be.
 Strips left_block(const VectorLoops& loops, const Matrix& left, Range rows, Range depth,
                   float* memory);
 

@@ -8,6 +8,8 @@ namespace {
 
 // A step of depth holds every tap of some channels: 64 of them for a 3x3 filter.
 constexpr int64_t kDepthStepOfTaps = 576;
+// The gathered right factor of a filter's gradient is used by few rows, so it had better be small.
+constexpr int64_t kFilterDepthStep = 256;
 // Gathered patches stay in the first-level cache.
 constexpr int64_t kGatheredRows = 2 * kStripRows;
 
@@ -43,7 +45,8 @@ class Convolution final : public Factors {
              .columns = filter_.sizes[0],
              .depth = patches_.columns(),
              .depth_step = channel_run(filter_) * patches_.taps()};
-    if (!patches_.are_pixels()) sizes.group_rows = kGatheredRows;
+    sizes.packs_left = !patches_.are_pixels();
+    if (sizes.packs_left) sizes.group_rows = kGatheredRows;
   }
 
   Strips left(int64_t /*batch*/, Range rows, Range depth, float* memory) const override {
@@ -68,6 +71,10 @@ class Convolution final : public Factors {
     const bool has_dense_taps = strides[3] == 1 && strides[2] == width;
     return fill_panels(
         loops, depth.count, columns, memory, [&](const Block& panel, int64_t column) {
+          if (has_dense_taps && strides[1] == taps) {
+            loops.copy_taps({starting_at(first_tap, 0, column).data, 1, strides[0]}, taps, panel);
+            return;
+          }
           if (has_dense_taps) {
             for (int64_t channel = 0; channel < channels; ++channel) {
               loops.copy({starting_at(first_tap, channel, column).data, 1, strides[0]},
@@ -103,7 +110,8 @@ class FilterGradient final : public Factors {
     sizes = {.rows = grad_.channels,
              .columns = patches_.columns(),
              .depth = patches_.rows(),
-             .depth_step = even_depth_step(patches_.rows())};
+             .depth_step = even_depth_step(patches_.rows(), kFilterDepthStep),
+             .packs_left = true};
   }
 
   Strips left(int64_t /*batch*/, Range rows, Range depth, float* memory) const override {

@@ -1,6 +1,7 @@
 #include "cpu/routines/epilogue.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 namespace kiln::cpu {
@@ -36,6 +37,24 @@ Epilogue::Epilogue(const RoutineCall& call)
   strides_.append(outer.begin(), outer.end());
   strides_.append(access_count_, 0);
   strides_.append(inner.begin(), inner.end());
+  for (size_t access = access_count_; access-- > 0 && streams_.size() < 2;) {
+    if (access != geometry.product_access && outer[access] != 0 && inner[access] == sizeof(float))
+      streams_.push_back(access);
+  }
+}
+
+Neighbours Epilogue::neighbours(Corner corner, bool is_transposed) const {
+  const Geometry& geometry = call_.geometry;
+  if (is_transposed || geometry.has_rows_inside) return {};
+  Words addresses(call_.addresses.begin(), call_.addresses.begin() + std::ssize(strides_) / 3);
+  advance(addresses, geometry, 0, geometry.outer_dims, corner.row);
+  advance(addresses, geometry, geometry.outer_dims, geometry.sizes.size(), corner.column);
+  const auto stream = [&](size_t index) {
+    if (index >= streams_.size()) return Matrix{};
+    return Matrix{std::bit_cast<const float*>(addresses[streams_[index]]),
+                  strides_[streams_[index]] / int64_t{sizeof(float)}, 1};
+  };
+  return {stream(0), stream(1)};
 }
 
 void Epilogue::finish(const Block& block, Corner corner, bool is_transposed, float* spare) {
@@ -53,7 +72,10 @@ void Epilogue::run(const Block& block, int64_t first_outer, int64_t first_inner)
   c10::SmallVector<int64_t, 96> strides(strides_.begin(), strides_.end());
   strides[geometry.product_access] = block.row_stride * int64_t{sizeof(float)};
   const std::span<const int64_t> starts = call_.addresses.first(access_count_);
-  Tile tile;
+  Tile tile{.inner = block.columns};
+  c10::SmallVector<std::byte, 8192> scratch;
+  scratch.resize_for_overwrite(call_.epilogue->lay_out_scratch(tile));
+  tile.scratch = scratch.data();
   for (int64_t outer = 0; outer < block.rows; outer += tile.outer) {
     Words line(starts.begin(), starts.end());
     tile.outer = std::min(block.rows - outer,

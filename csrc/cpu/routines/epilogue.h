@@ -23,6 +23,7 @@ class Epilogue {
   }
   // With `is_transposed`, the block's rows are the product's columns.
   void finish(const Block& block, Corner corner, bool is_transposed, float* spare);
+  Neighbours neighbours(Corner corner, bool is_transposed) const;
   bool passed_checks() const { return !has_failed_; }
 
  private:
@@ -34,6 +35,7 @@ class Epilogue {
   const RoutineCall& call_;
   size_t access_count_;
   c10::SmallVector<int64_t, 24> strides_;  // of the kernel's three loops
+  c10::SmallVector<size_t, 2> streams_;    // the last accesses that walk floats as the product does
   std::atomic<bool> has_failed_{false};
 };
 

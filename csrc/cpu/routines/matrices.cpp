@@ -46,6 +46,7 @@ class Matrices final : public Factors {
       return run_unpacked(kMaxStreamedColumns, &Matrices::sum_streams);
     if (!has_dense_columns && sizes.rows <= kMaxTransposedRows && sizes.rows < sizes.columns)
       transpose();
+    sizes.packs_left = needs_packing(left_.first);
     return multiply_in_blocks(call_, *this);
   }
 
@@ -102,13 +103,13 @@ class Matrices final : public Factors {
         const int64_t depth = std::min(kStreamingStep, sizes.depth - at);
         const Strips strips = strips_of(starting_at(left, 0, at));
         loops.multiply(strips, {starting_at(right, at, 0).data, right.row_stride, loops.panel},
-                       depth, {sums, block.row_stride, block.rows, whole}, at > first);
+                       depth, {sums, block.row_stride, block.rows, whole}, at > first, {});
         if (whole == block.columns) continue;
         const Panels rest = loops.pack_panels(starting_at(right, at, whole), depth,
                                               block.columns - whole, spare + floats);
         loops.multiply(strips, rest, depth,
                        {sums + whole, block.row_stride, block.rows, block.columns - whole},
-                       at > first);
+                       at > first, {});
       }
       if (first > 0) std::transform(sums, sums + floats, block.data, block.data, std::plus<>());
     }

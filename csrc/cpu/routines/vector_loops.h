@@ -13,6 +13,11 @@ inline constexpr int64_t kStripRows = 6;
 // The floats that a packed strip takes for each step of depth.
 inline constexpr int64_t kPackedStripWidth = 8;
 
+// The extra line keeps strips from competing for the same lines of the cache.
+static constexpr int64_t packed_strip_floats(int64_t depth) {
+  return depth * kPackedStripWidth + 16;
+}
+
 // Strides count floats.
 struct Matrix {
   const float* data;
@@ -44,6 +49,13 @@ struct Block {
   int64_t columns;
 };
 
+// Memory that is used right after a block is summed, element for element. Fetching it meanwhile
+// hides the wait. Either may be null, and nothing depends on their being right.
+struct Neighbours {
+  Matrix stored;
+  Matrix loaded;
+};
+
 // Floats that lie together both in an image and in a row of its patches.
 struct Run {
   int64_t from;
@@ -56,12 +68,15 @@ struct VectorLoops {
   int64_t panel;
 
   void (*multiply)(const Strips& left, const Panels& right, int64_t depth, const Block& out,
-                   bool accumulates);
+                   bool accumulates, const Neighbours& neighbours);
   // out[i][j] is the dot product of row i of `left` and row j of `right`, both dense.
   void (*dots)(const Matrix& left, const Matrix& right, int64_t depth, const Block& out);
 
   // These two write nothing past the last column.
   void (*copy)(const Matrix& from, const Block& to);
+  // From rows that are ordered by channel and then by tap, with dense columns, to the reverse
+  // order.
+  void (*copy_taps)(const Matrix& from, int64_t taps, const Block& to);
   // The runs of each of to.rows pixels, which are `pixel_stride` apart.
   void (*copy_runs)(const float* first_pixel, int64_t pixel_stride, const Run* runs,
                     int64_t run_count, const Block& to);

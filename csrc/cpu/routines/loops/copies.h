@@ -10,16 +10,19 @@ namespace kiln::cpu {
 constexpr int64_t kRowsAhead = 8;
 
 static inline void copy_row(const float* from, float* to, int64_t count) {
-  // Partial moves also keep the compiler from calling memcpy, which is slow for a few vectors.
-  for (int64_t at = 0; at < count; at += kLanes) {
-    const int64_t lanes = lesser(kLanes, count - at);
-    store(to + at, load(from + at, lanes), lanes);
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) {
+    store(to + at, load(from + at));
+    // Keeps the compiler from calling memcpy, which is slow for a few vectors.
+    asm("" : "+r"(at));
   }
+  if (at < count) store(to + at, load(from + at, count - at), count - at);
 }
 
-// Up to kLanes columns, which are dense in `from`.
-static inline void copy_transposed(const float* from, int64_t from_stride, float* to,
-                                   int64_t to_stride, int64_t rows, int64_t columns) {
+// Up to kLanes columns, which are dense in `from`. next_row() tells where each row goes.
+template <typename NextRow>
+static inline void copy_transposed(const float* from, int64_t from_stride, NextRow next_row,
+                                   int64_t rows, int64_t columns) {
   Vec square[kLanes];
   int64_t row = 0;
   for (; columns == kLanes && row + kLanes <= rows; row += kLanes) {
@@ -30,8 +33,7 @@ static inline void copy_transposed(const float* from, int64_t from_stride, float
     }
     transpose(square);
 #pragma GCC unroll 16
-    for (int64_t line = 0; line < kLanes; ++line)
-      store(to + (row + line) * to_stride, square[line]);
+    for (int64_t line = 0; line < kLanes; ++line) store(next_row(), square[line]);
   }
   for (; row < rows; row += kLanes) {
     const int64_t count = lesser(kLanes, rows - row);
@@ -42,7 +44,7 @@ static inline void copy_transposed(const float* from, int64_t from_stride, float
     transpose(square);
 #pragma GCC unroll 16
     for (int64_t line = 0; line < kLanes; ++line) {
-      if (line < count) store(to + (row + line) * to_stride, square[line], columns);
+      if (line < count) store(next_row(), square[line], columns);
     }
   }
 }
@@ -54,8 +56,10 @@ static void copy(const Matrix& from, const Block& to) {
     }
   } else if (from.row_stride == 1) {
     for (int64_t column = 0; column < to.columns; column += kLanes) {
-      copy_transposed(from.data + column * from.column_stride, from.column_stride, to.data + column,
-                      to.row_stride, to.rows, lesser(kLanes, to.columns - column));
+      const auto next_row = [row = to.data + column - to.row_stride,
+                             stride = to.row_stride]() mutable { return row += stride; };
+      copy_transposed(from.data + column * from.column_stride, from.column_stride, next_row,
+                      to.rows, lesser(kLanes, to.columns - column));
     }
   } else {
     for (int64_t row = 0; row < to.rows; ++row) {
@@ -64,6 +68,23 @@ static void copy(const Matrix& from, const Block& to) {
             from.data[row * from.row_stride + column * from.column_stride];
       }
     }
+  }
+}
+
+static void copy_taps(const Matrix& from, int64_t taps, const Block& to) {
+  const int64_t row_stride = to.row_stride;
+  const int64_t tap_stride = to.rows / taps * row_stride;
+  for (int64_t column = 0; column < to.columns; column += kLanes) {
+    const auto next_row = [=, channel = to.data + column, tap = int64_t{0}]() mutable {
+      float* row = channel + tap * tap_stride;
+      if (++tap == taps) {
+        tap = 0;
+        channel += row_stride;
+      }
+      return row;
+    };
+    copy_transposed(from.data + column * from.column_stride, from.column_stride, next_row, to.rows,
+                    lesser(kLanes, to.columns - column));
   }
 }
 
@@ -87,7 +108,8 @@ static Panels pack_panels(const Matrix& from, int64_t depth, int64_t columns, fl
       const float* line = from.data + row * from.row_stride;
       for (int64_t panel = 0; panel < panels; ++panel, line += kPanel) {
         for (int64_t at = 0; at < kPanel; at += kLanes) {
-          if (at % kLineFloats == 0) __builtin_prefetch(line + kRowsAhead * from.row_stride + at);
+          if (at % kLineFloats == 0)
+            __builtin_prefetch(line + kRowsAhead * from.row_stride + at, 0, 2);
           store(to + panel * panel_stride + row * kPanel + at, load(line + at));
         }
       }
@@ -106,13 +128,13 @@ static Panels pack_panels(const Matrix& from, int64_t depth, int64_t columns, fl
 
 static Strips pack_strips(const Matrix& from, int64_t rows, int64_t depth, float* to) {
   constexpr int64_t kWidth = kPackedStripWidth;
-  const int64_t strip_stride = depth * kWidth;
+  const int64_t strip_stride = packed_strip_floats(depth);
   // A whole piece may be read of every strip but the last.
   const int64_t inner_strips = rows < kWidth ? 0 : (rows - kWidth) / kStripRows + 1;
   for (int64_t step = 0; step < depth; ++step) {
     const float* line = from.data + step * from.column_stride;
     for (int64_t at = 0; at < rows + kLineFloats - 1; at += kLineFloats) {
-      __builtin_prefetch(line + 2 * kRowsAhead * from.column_stride + lesser(at, rows - 1));
+      __builtin_prefetch(line + 2 * kRowsAhead * from.column_stride + lesser(at, rows - 1), 0, 2);
     }
     float* piece = to + step * kWidth;
     for (int64_t strip = 0; strip < inner_strips; ++strip, piece += strip_stride) {

@@ -10,9 +10,6 @@ struct TileStart {
   const float* left;
   const float* right;
   float* out;
-  // Memory that is about to be needed. The tile fetches a line of it for each few steps.
-  const float* ahead;
-  int64_t ahead_stride;
 };
 
 template <int kRows, int kVectors>
@@ -25,12 +22,7 @@ template <int kRows, int kVectors>
   const int64_t row_stride = left.row_stride;
   const int64_t left_step = left.depth_stride;
   const int64_t right_step = right.depth_stride;
-  const float* ahead = start.ahead;
-  const int64_t ahead_stride = start.ahead_stride;
-#pragma GCC unroll 2
-  for (int64_t step = 0; step < depth;
-       ++step, column += left_step, line += right_step, ahead += ahead_stride) {
-    __builtin_prefetch(ahead, 0, 2);
+  const auto add_step = [&] {
     Vec factors[kVectors];
     for (int vector = 0; vector < kVectors; ++vector)
       factors[vector] = load(line + vector * kLanes);
@@ -39,7 +31,17 @@ template <int kRows, int kVectors>
       for (int vector = 0; vector < kVectors; ++vector)
         sums[row][vector] += factor * factors[vector];
     }
+    column += left_step;
+    line += right_step;
+  };
+  for (; depth >= kLineFloats; depth -= kLineFloats) {
+    for (int row = 0; row < kRows; ++row)
+      __builtin_prefetch(column + left.strip_stride + row * row_stride, 0, 2);
+#pragma GCC unroll 4
+    for (int step = 0; step < kLineFloats; ++step) add_step();
   }
+#pragma GCC unroll 1
+  for (; depth > 0; --depth) add_step();
   float* const first = start.out;
   const int64_t out_stride = out.row_stride;
 #pragma GCC unroll 8
@@ -63,25 +65,35 @@ struct Tiles<std::integer_sequence<int, kIndex...>> {
       multiply_tile<kIndex / kPanelVectors + 1, kIndex % kPanelVectors + 1>...};
 };
 
-static void multiply(const Strips& left, const Panels& right, int64_t depth, const Block& out,
-                     bool accumulates) {
-  static constexpr Tiles<std::make_integer_sequence<int, kStripRows * kPanelVectors>> kTiles;
-  const float* strip = left.data;
-  const int64_t panels = (out.columns + kPanel - 1) / kPanel;
-  for (int64_t row = 0; row < out.rows; row += kStripRows, strip += left.strip_stride) {
-    const int64_t rows = lesser(kStripRows, out.rows - row);
-    TileStart start{strip, right.data, out.data + row * out.row_stride, strip, 0};
-    for (int64_t panel = 0; panel < panels; ++panel) {
-      const int64_t vectors =
-          lesser(kPanelVectors, (out.columns - panel * kPanel + kLanes - 1) / kLanes);
-      // Each panel fetches one row of the next strip.
-      start.ahead = strip + left.strip_stride + panel % kStripRows * left.row_stride;
-      start.ahead_stride = left.depth_stride;
-      kTiles.functions[(rows - 1) * kPanelVectors + vectors - 1](left, right, depth, out,
-                                                                 accumulates, start);
-      start.right += right.panel_stride;
-      start.out += kPanel;
+[[gnu::always_inline]] static inline void fetch_tile(const Matrix& matrix, int64_t first_row,
+                                                     int64_t rows, int64_t column,
+                                                     int64_t vectors) {
+  for (int64_t row = first_row; matrix.data != nullptr && row < first_row + rows; ++row) {
+    for (int64_t at = 0; at < vectors * kLanes; at += kLineFloats) {
+      __builtin_prefetch(matrix.data + row * matrix.row_stride + column + at, 0, 2);
     }
+  }
+}
+
+static void multiply(const Strips& left, const Panels& right, int64_t depth, const Block& out,
+                     bool accumulates, const Neighbours& neighbours) {
+  static constexpr Tiles<std::make_integer_sequence<int, kStripRows * kPanelVectors>> kTiles;
+  const auto run_tile = [&](int64_t strip, int64_t panel) {
+    const int64_t row = strip * kStripRows;
+    const int64_t column = panel * kPanel;
+    const int64_t rows = lesser(kStripRows, out.rows - row);
+    const int64_t vectors = lesser(kPanelVectors, (out.columns - column + kLanes - 1) / kLanes);
+    fetch_tile(neighbours.stored, row, rows, column, vectors);
+    fetch_tile(neighbours.loaded, row, rows, column, vectors);
+    kTiles.functions[(rows - 1) * kPanelVectors + vectors - 1](
+        left, right, depth, out, accumulates,
+        {left.data + strip * left.strip_stride, right.data + panel * right.panel_stride,
+         out.data + row * out.row_stride + column});
+  };
+  const int64_t strips = (out.rows + kStripRows - 1) / kStripRows;
+  const int64_t panels = (out.columns + kPanel - 1) / kPanel;
+  for (int64_t strip = 0; strip < strips; ++strip) {
+    for (int64_t panel = 0; panel < panels; ++panel) run_tile(strip, panel);
   }
 }
 
@@ -89,13 +101,12 @@ constexpr int64_t kDotColumns = 4;
 
 template <int kRows, int kColumns>
 static void dot_tile(const float* left, int64_t left_stride, const float* right,
-                     int64_t right_stride, int64_t depth, float* out, int64_t out_stride) {
+                     int64_t right_stride, int64_t depth, float* out, int64_t out_stride,
+                     int64_t gap) {
   Vec sums[kRows][kColumns] = {};
   const auto add = [&](int64_t at, const auto& read) {
     for (int column = 0; column < kColumns; ++column) {
-      const float* line = right + column * right_stride + at;
-      __builtin_prefetch(line + kColumns * right_stride);
-      const Vec factor = read(line);
+      const Vec factor = read(right + column * gap * right_stride + at);
       for (int row = 0; row < kRows; ++row)
         sums[row][column] += factor * read(left + row * left_stride + at);
     }
@@ -107,33 +118,35 @@ static void dot_tile(const float* left, int64_t left_stride, const float* right,
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
     for (int column = 0; column < kColumns; ++column)
-      out[row * out_stride + column] = sum_of(sums[row][column]);
+      out[row * out_stride + column * gap] = sum_of(sums[row][column]);
   }
 }
 
 template <int kColumns>
 static void dot_columns(const Matrix& left, const float* right, int64_t right_stride, int64_t depth,
-                        float* out, const Block& block) {
+                        float* out, const Block& block, int64_t gap) {
   int64_t row = 0;
   for (; row + 2 <= block.rows; row += 2) {
     dot_tile<2, kColumns>(left.data + row * left.row_stride, left.row_stride, right, right_stride,
-                          depth, out + row * block.row_stride, block.row_stride);
+                          depth, out + row * block.row_stride, block.row_stride, gap);
   }
   if (row < block.rows) {
     dot_tile<1, kColumns>(left.data + row * left.row_stride, 0, right, right_stride, depth,
-                          out + row * block.row_stride, 0);
+                          out + row * block.row_stride, 0, gap);
   }
 }
 
 static void dots(const Matrix& left, const Matrix& right, int64_t depth, const Block& out) {
-  int64_t column = 0;
-  for (; column + kDotColumns <= out.columns; column += kDotColumns) {
+  // Columns that are summed together lie `gap` apart: memory serves several streams faster than
+  // one.
+  const int64_t gap = out.columns / kDotColumns;
+  for (int64_t column = 0; column < gap; ++column) {
     dot_columns<kDotColumns>(left, right.data + column * right.row_stride, right.row_stride, depth,
-                             out.data + column, out);
+                             out.data + column, out, gap);
   }
-  for (; column < out.columns; ++column) {
+  for (int64_t column = gap * kDotColumns; column < out.columns; ++column) {
     dot_columns<1>(left, right.data + column * right.row_stride, right.row_stride, depth,
-                   out.data + column, out);
+                   out.data + column, out, gap);
   }
 }
 
