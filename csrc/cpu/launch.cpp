@@ -10,8 +10,12 @@
 namespace kiln::cpu {
 namespace {
 
-// Below this many elements times instructions, waking a thread costs more than it saves.
-constexpr int64_t kParallelWork = 200'000;
+// Below this many elements times instructions, a second thread costs more than it saves: it has to
+// wake, and its inputs are in the first one's cache.
+constexpr int64_t kParallelWork = 2'000'000;
+// In instructions.
+constexpr int64_t kAccessCost = 8;
+constexpr int64_t kCostlyInstr = 20;
 // A column reduction's accumulators stay in the first-level cache.
 constexpr int64_t kMaxColumnTile = 512;
 constexpr int64_t kCacheLine = 64;
@@ -123,7 +127,9 @@ class CpuKernel::Launch {
     });
   }
 
-  bool is_worth_threads() const { return elements_ * kernel_.instr_count_ >= kParallelWork; }
+  bool is_worth_threads() const {
+    return elements_ * (kernel_.work_ + kAccessCost * std::ssize(addresses_)) >= kParallelWork;
+  }
 
   // A row is one turn of all the loops, outside the inner one, that are not reduced.
   void run_tiles() {
@@ -222,7 +228,8 @@ CpuKernel::CpuKernel(const KernelSpec& spec, std::string_view object)
     : code_(object, kKernelSymbol),
       entry_(reinterpret_cast<KernelEntry>(code_.entry())),
       kind_(spec.kind),
-      instr_count_(std::ssize(spec.body)),
+      work_(std::ssize(spec.body) +
+            kCostlyInstr * std::ranges::count_if(spec.body, is_costly, &Instr::prim)),
       reduction_count_(std::ranges::count_if(spec.body, is_reduction, &Instr::prim)) {
   const Schedule schedule = make_schedule(spec);
   slot_count_ = schedule.slot_count;

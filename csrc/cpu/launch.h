@@ -27,7 +27,7 @@ class CpuKernel final : public Kernel {
   LoadedCode code_;
   KernelEntry entry_;
   LoopKind kind_;
-  int64_t instr_count_;
+  int64_t work_;  // for each element
   int64_t reduction_count_;
   int64_t slot_count_ = 0;
   int64_t pass_count_ = 0;

@@ -73,8 +73,8 @@ class Attention {
     // Rows that are a multiple of a page apart would compete for the same few lines of the cache.
     line_ = round_up(keys_, kMaxLanes) | kMaxLanes;
     padded_width_ = round_up(width_, loops_.panel);
-    in_parallel_ =
-        batches_ * heads_ * std::max<int64_t>(length_, 4) * keys_ * width_ >= kParallelProducts;
+    in_parallel_ = batches_ * heads_ * std::max(length_, kReadCost / group_) * keys_ * 2 * width_ >=
+                   kParallelProducts;
     if (is_forward && length_ == 1 && !call.routine.is_causal) join_groups();
   }
 

@@ -81,9 +81,8 @@ class BlockedProduct {
         sizes_(factors.sizes),
         epilogue_(call),
         steps_(divide_up(sizes_.depth, sizes_.depth_step)) {
-    // A few rows take as long as the memory that they stream through.
     const int64_t work =
-        sizes_.batches * std::max<int64_t>(sizes_.rows, 8) * sizes_.columns * sizes_.depth;
+        sizes_.batches * std::max(sizes_.rows, kReadCost) * sizes_.columns * sizes_.depth;
     threads_ = work >= kParallelProducts ? thread_count() : 1;
 
     // A left factor that needs no packing is cheap to read again, so narrow blocks of the right one

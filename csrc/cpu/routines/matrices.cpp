@@ -117,7 +117,8 @@ class Matrices final : public Factors {
 
   bool run_unpacked(int64_t max_columns, decltype(&Matrices::sum_dots) sum) const {
     Epilogue epilogue(call_);
-    const bool in_parallel = sizes.batches * sizes.columns * sizes.depth * 8 >= kParallelProducts;
+    const bool in_parallel =
+        sizes.batches * sizes.columns * sizes.depth * kReadCost >= kParallelProducts;
     const int64_t parts = in_parallel ? divide_up(thread_count(), sizes.batches) : 1;
     const int64_t count = round_up(divide_up(sizes.columns, max_columns), parts);
     const int64_t width = round_up(divide_up(sizes.columns, count), kMaxLanes);

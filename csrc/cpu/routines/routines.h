@@ -9,7 +9,9 @@
 namespace kiln::cpu {
 
 // Below this many multiplications, waking a thread costs more than it saves.
-inline constexpr int64_t kParallelProducts = 400'000;
+inline constexpr int64_t kParallelProducts = 2'500'000;
+// Reading a float from memory takes as long as this many.
+inline constexpr int64_t kReadCost = 32;
 
 struct RoutineCall {
   const Routine& routine;
