@@ -1,17 +1,24 @@
 import json
+import math
+import re
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks import measure
 from benchmarks.__main__ import main
 from benchmarks.agreement import DisagreementError, check_agreement
+from benchmarks.census import Census, take_census
+from benchmarks.chart import draw_chart
+from benchmarks.limits import sample_limits
 from benchmarks.measure import Samples
 from benchmarks.report import Machine, format_duration, format_report, summarize
 from benchmarks.runners import Overheads
 from benchmarks.worker import Turn, fresh_worker
 
+MACHINE = Machine("Some CPU", 2, "2.14.1", flops=100e9, bandwidth=10e9)
 EXPECTED = np.array([0.0, -100.0])
 
 
@@ -35,24 +42,56 @@ def test_results_that_cannot_be_compared_disagree(actual, expected, message):
         check_agreement("kiln", actual, expected, 1e-3)
 
 
+def cells(report, first_word):
+    rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in report.splitlines())
+    return [row for row in rows if row[:1] == [first_word]]
+
+
 def test_report_gives_medians_and_pairs_the_rounds():
+    limits = [(100e9, 10e9)] * 3
     samples = {
-        "eager": Samples([1, 2, 9], [[4, 4, 50], [8, 8, 8], [6, 6, 6]], 100 * 2**20),
-        "kiln": Samples([3, 30, 4], [[2, 2, 2], [2, 2, 90], [4, 4, 4]], 80 * 2**20),
+        "eager": Samples([1, 2, 9], [[4, 4, 50], [8, 8, 8], [6, 6, 6]], 100 * 2**20, None, limits),
+        "kiln": Samples([3, 30, 4], [[2, 2, 2], [2, 2, 90], [4, 4, 4]], 80 * 2**20, None, limits),
     }
-    lines = format_report(Machine("Some CPU", 2, "2.14.1"), summarize("gpt2", samples)).splitlines()
-    assert lines[0] == "Some CPU, 2 threads, PyTorch 2.14.1"
-    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[4:6]] == [
-        ["gpt2", "eager", "2.00 s", "6.00 s", "", "100 MiB"],
-        ["gpt2", "kiln", "4.00 s", "2.00 s", "2.00x (1.50 to 4.00)", "80 MiB"],
+    census = Census(flops=150 * 10**9, least_bytes=10**9, peak_bytes=0)
+    report = format_report(MACHINE, summarize("gpt2", samples, census))
+    assert report.startswith("Some CPU, 2 threads, PyTorch 2.14.1: an FMA peak of 100 GFLOP/s")
+    assert cells(report, "gpt2") == [
+        ["gpt2", "eager", "2.00 s", "6.00 s", "", "25%", "100 MiB"],
+        ["gpt2", "kiln", "4.00 s", "2.00 s", "2.00x (1.50 to 4.00)", "75%", "80 MiB"],
     ]
 
 
-def test_recording_is_what_the_cuts_leave_of_the_cold_start():
-    overheads = Overheads(plans=64, plan_seconds=0.32, cut_seconds=9.36, shape_probes=0)
-    samples = {"eager": Samples([9], [[1]]), "kiln": Samples([10], [[1]], overheads=overheads)}
-    report = format_report(Machine("Some CPU", 2, "2.14.1"), summarize("bert-shapes", samples))
-    assert "5.00 ms of planning and 10.00 ms of recording, a ratio of 0.50; 64 plans" in report
+def test_kiln_is_compared_with_the_faster_peer_and_its_losses_show(tmp_path):
+    def rows(name, **seconds):
+        return summarize(name, {each: Samples([1], [[s]]) for each, s in seconds.items()}, None)
+
+    both = rows("bert", eager=9, inductor=8, kiln=1) + rows("mlp", eager=1, inductor=3, kiln=2)
+    report = format_report(MACHINE, both)
+    assert cells(report, "mlp")[-1] == ["mlp", "0.50x (0.50 to 0.50)"]
+    assert cells(report, "geometric mean") == [["geometric mean", "2.00x"]]
+    draw_chart(MACHINE, both, tmp_path / "chart.svg")
+    assert re.findall(r">(\d\.\d\d)<", (tmp_path / "chart.svg").read_text())[-2:] == [
+        "9.00",
+        "0.50",
+    ]
+
+
+def test_recording_is_what_the_cuts_leave_of_the_steps():
+    overheads = Overheads(plans=2, plan_seconds=0.01, cut_seconds=2.98, shape_probes=0)
+    samples = {"eager": Samples([9], [[1, 1]]), "kiln": Samples([1], [[1, 2]], overheads=overheads)}
+    report = format_report(MACHINE, summarize("bert-shapes", samples, None))
+    assert "5.00 ms of planning and 10.00 ms of recording; 2 plans" in report
+
+
+def test_census_counts_arithmetic_old_tensors_and_new_ones():
+    left, right = torch.ones(2, 3), torch.ones(3, 5)
+    census = take_census(lambda: right.add_((left @ right).exp()[0]))
+    assert census == Census(flops=60, least_bytes=4 * (6 + 15 + 15), peak_bytes=2 * 4 * 10)
+
+
+def test_the_hardwares_limits_can_be_measured():
+    assert all(0 < limit < math.inf for limit in sample_limits())
 
 
 @pytest.mark.parametrize(
@@ -68,7 +107,7 @@ def fake_workers(monkeypatch, result=lambda workload, runner, steps_taken: 1.0):
     log = []
 
     @contextmanager
-    def fake_worker(workload, runner):
+    def fake_worker(workload, runner, inductor_cache):
         steps_taken = 0
 
         def take_turn(steps):
@@ -80,6 +119,7 @@ def fake_workers(monkeypatch, result=lambda workload, runner, steps_taken: 1.0):
         yield take_turn
 
     monkeypatch.setattr(measure, "fresh_worker", fake_worker)
+    monkeypatch.setattr(measure, "sample_limits", lambda: (1.0, 1.0))
     return log
 
 

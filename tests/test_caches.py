@@ -74,7 +74,7 @@ def test_results_that_nobody_can_reach_are_not_computed(device):
     (x @ x).exp()
     x.outer(x).mm(x.outer(x))
     torch_kiln.sync()
-    assert count("KernelLaunch") == count("unfused::dot") == 0
+    assert count("KernelLaunch") == count("unfused::mm") == 0
 
 
 def test_memory_is_flat_over_twenty_thousand_shapes():

@@ -136,7 +136,7 @@ SCHEDULERS = {
 def test_schedules(optimizer, scheduler, device):
     expected = train_with(optimizer, SCHEDULERS[scheduler], 60, "cpu")
     assert_same(train_with(optimizer, SCHEDULERS[scheduler], 60, device), expected)
-    assert_settled(also_plans=True)
+    assert_settled(also_plans=True, aten={"addmm", "mm"})  # in float64
 
 
 def test_ten_thousand_adamw_steps(device):

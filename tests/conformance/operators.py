@@ -44,6 +44,10 @@ ATEN_NAMES = {
     "batch_norm": "native_batch_norm",
     "__getitem__": "index",
 }
+# Other dtypes of these are ATen's.
+ROUTINES = {"addmm", "baddbmm", "bmm", "mm"}
+# Lowered for ordinary windows only, which tests/test_routines.py covers.
+PARTLY_LOWERED = {"max_pool2d_with_indices_backward"}
 
 
 def aten_name(op):
@@ -53,6 +57,11 @@ def aten_name(op):
 
 def is_lowered(op):
     return aten_name(op) in core.lowered_operators() and "decimals" not in op.variant_test_name
+
+
+def is_fused(op, dtype):
+    is_covered = op.name not in ROUTINES or dtype == torch.float32
+    return is_lowered(op) and is_covered and op.name not in PARTLY_LOWERED
 
 
 def samples(op, dtype, limit, **options):
@@ -198,5 +207,5 @@ def cases():
             else LOWERED_DTYPES[:1]
         )
         for dtype in dtypes:
-            if dtype in op.supported_dtypes("cpu") and (check is not fused or is_lowered(op)):
+            if dtype in op.supported_dtypes("cpu") and (check is not fused or is_fused(op, dtype)):
                 yield Case("OpInfo", op.full_name, op, check, dtype)

@@ -57,7 +57,9 @@ View expanded_mask(const View& mask, const View& query, const View& key) {
   return expanded;
 }
 
-bool has_dense_rows(const View& view) { return view.strides.back() == 1 || view.sizes.back() == 1; }
+bool is_dense_along(const View& view, size_t dim) {
+  return view.strides[dim] == 1 || view.sizes[dim] == 1;
+}
 
 bool begin_attention(Lowerer& lowerer, Routine::Kind kind, AttentionArgs args,
                      std::span<const View> read, int results) {
@@ -74,7 +76,8 @@ bool begin_attention(Lowerer& lowerer, Routine::Kind kind, AttentionArgs args,
   for (const View& view : read) routine.arrays.push_back(lowerer.array(view));
   for (int index = 0; index < results; ++index) {
     const View result = lowerer.result(index);
-    if (result.rank() == 4 && !has_dense_rows(result)) return false;
+    if (result.rank() == 4 && !is_dense_along(result, 2) && !is_dense_along(result, 3))
+      return false;
     routine.arrays.push_back(lowerer.array(result, /*is_written=*/true));
   }
   lowerer.begin_routine(std::move(routine));

@@ -75,7 +75,8 @@ class Attention {
     padded_width_ = round_up(width_, loops_.panel);
     in_parallel_ = batches_ * heads_ * std::max(length_, kReadCost / group_) * keys_ * 2 * width_ >=
                    kParallelProducts;
-    if (is_forward && length_ == 1 && !call.routine.is_causal) join_groups();
+    if (is_forward && length_ == 1 && views_[Output].strides[3] == 1 && !call.routine.is_causal)
+      join_groups();
   }
 
   void forward() const {
@@ -150,8 +151,12 @@ class Attention {
 
   void write(const Block& block, ArrayIndex index, int64_t batch, int64_t head, int64_t row) const {
     const Heads& to = views_[index];
-    loops_.copy(matrix_of(block),
-                {to.at(batch, head, row), to.strides[2], block.rows, block.columns});
+    float* first = to.at(batch, head, row);
+    if (to.strides[3] == 1 || block.columns == 1) {
+      loops_.copy(matrix_of(block), {first, to.strides[2], block.rows, block.columns});
+    } else {
+      loops_.copy(transposed(matrix_of(block)), {first, to.strides[3], block.columns, block.rows});
+    }
   }
 
   void attend(const Queries& task) const {

@@ -38,13 +38,16 @@ bool give_heads_inside(ShapeCall& call, Dims sizes, DType dtype) {
   return call.give_strided(sizes, strides, dtype);
 }
 
+// Kiln's own operators for dropout end in a seed. They stand for eager's plain matrix products, and
+// lay their results out as those do.
+bool has_seed(const ShapeCall& call) { return call.args.back().isTensor(); }
+
 // The query, key and value start at `first`.
 bool is_plain_attention(const ShapeCall& call, size_t first, size_t dropout_arg) {
-  const bool has_seed = call.args.size() > dropout_arg + 4;
   const at::Tensor& query = call.tensor(first);
   const at::Tensor& key = call.tensor(first + 1);
   if (!is_real(query) || query.dim() != 4 || key.dim() != 4 || query.numel() == 0 ||
-      key.numel() == 0 || (!has_seed && call.args[dropout_arg].toDouble() != 0)) {
+      key.numel() == 0 || (!has_seed(call) && call.args[dropout_arg].toDouble() != 0)) {
     return false;
   }
   const at::Tensor& mask = call.tensor(dropout_arg + 2);
@@ -65,7 +68,9 @@ bool attention(ShapeCall& call) {
   const Dims strides = query.is_non_overlapping_and_dense()
                            ? Dims(query.strides())
                            : Dims(at::infer_dense_strides(query.sizes(), query.strides()));
-  return call.vouch(dtype) && call.give_strided(query.sizes(), strides, dtype) &&
+  return call.vouch(dtype) &&
+         (has_seed(call) ? call.give_like(query)
+                         : call.give_strided(query.sizes(), strides, dtype)) &&
          give_heads_inside(call, Dims(query.sizes().slice(0, 3)),
                            dtype == DType::Double ? dtype : DType::Float);
 }
@@ -77,7 +82,17 @@ bool attention_backward(ShapeCall& call) {
   if (matches(call.tensor(4), query) && matches(call.tensor(5), query.sizes().slice(0, 3), query))
     call.vouch(query.scalar_type());
   for (size_t arg = 1; arg <= 3; ++arg) {
-    give_heads_inside(call, Dims(call.tensor(arg).sizes()), call.tensor(arg).scalar_type());
+    const at::Tensor& input = call.tensor(arg);
+    if (!has_seed(call)) {
+      give_heads_inside(call, Dims(input.sizes()), input.scalar_type());
+    } else if (arg != 2) {
+      call.give_like(input);
+    } else {
+      // Eager's is that of the transposed keys.
+      const IntArrayRef sizes = input.sizes();
+      call.give_strided(sizes, {sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], 1, sizes[2]},
+                        input.scalar_type());
+    }
   }
   return true;
 }
