@@ -9,6 +9,7 @@ from torch_kiln import metrics, runtime
 from torch_kiln._device import device, device_count, manual_seed, sync, wait_device_ops
 from torch_kiln._explain import Explanation, explain
 from torch_kiln._regions import compile, step
+from torch_kiln._scan import scan
 
 __version__ = _installed_version("torch_kiln")
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "manual_seed",
     "metrics",
     "runtime",
+    "scan",
     "step",
     "sync",
     "wait_device_ops",
