@@ -5,11 +5,15 @@ Importing the package changes nothing in PyTorch. `device()` registers the devic
 
 from importlib.metadata import version as _installed_version
 
-from torch_kiln import metrics, runtime
+from torch_kiln import metrics, runtime, xla
 from torch_kiln._device import device, device_count, manual_seed, sync, wait_device_ops
 from torch_kiln._explain import Explanation, explain
+from torch_kiln._explain.lines import declare_foreign_folders as _declare_foreign_folders
 from torch_kiln._regions import compile, step
 from torch_kiln._scan import scan
+from torch_kiln._scan.layers import scan_layers
+
+_declare_foreign_folders()
 
 __version__ = _installed_version("torch_kiln")
 __all__ = [
@@ -22,7 +26,9 @@ __all__ = [
     "metrics",
     "runtime",
     "scan",
+    "scan_layers",
     "step",
     "sync",
     "wait_device_ops",
+    "xla",
 ]

@@ -38,6 +38,8 @@ def report_file(text: str) -> Path:
 
 def run_script(arguments: argparse.Namespace) -> None:
     torch_kiln.device()
+    if arguments.xla:
+        torch_kiln.xla.install(force=True)
     sys.argv = [arguments.script, *arguments.arguments]
     sys.path[0] = str(Path(arguments.script).resolve().parent)
     with contextlib.ExitStack() as stack:
@@ -84,6 +86,7 @@ def make_parser() -> argparse.ArgumentParser:
     demo.set_defaults(run=lambda arguments: _demo.run(arguments.steps))
 
     run = add_command("run", "register the device, and run a Python script")
+    run.add_argument("--xla", action="store_true", help="stand in for torch_xla")
     run.add_argument("--report", type=report_file, metavar="FILE", help="write an HTML report")
     run.add_argument("script", type=script_file, metavar="SCRIPT")
     run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS").required = False

@@ -7,8 +7,7 @@ import threading
 import torch
 from torch.utils import backend_registration
 
-from torch_kiln import _device_module, _optimizers, _storage
-from torch_kiln._explain.lines import declare_foreign_folders
+from torch_kiln import _default_backend, _device_module, _optimizers, _storage
 from torch_kiln._extension import core
 
 _registration = threading.Lock()
@@ -30,9 +29,9 @@ def _register() -> None:
     torch._register_device_module("kiln", _device_module)
     # A script usually seeds before it asks for a device.
     manual_seed(torch.initial_seed())
-    declare_foreign_folders()
     _optimizers.register_hooks()
     _storage.guard_byteswap()
+    _default_backend.route_kiln_graphs()
     atexit.register(core.wait, True)
 
 

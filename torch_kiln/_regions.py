@@ -3,8 +3,8 @@
 import functools
 import sys
 from collections.abc import Callable
-from types import TracebackType
-from typing import ParamSpec, TypeVar, overload
+from types import FrameType, TracebackType
+from typing import ParamSpec, Self, TypeVar, overload
 
 from torch_kiln._extension import core
 
@@ -15,13 +15,20 @@ _Result = TypeVar("_Result")
 _shared_region = functools.lru_cache(maxsize=1024)(core.Region)
 
 
-class _Scope:
+class Scope:
     """A context manager, and a decorator."""
 
     def __init__(self, name: str | None, site: str, full_graph: bool, limit: int | None) -> None:
         self._name = name
         self._promises = (full_graph, limit)
         self._region = _shared_region(name or site, *self._promises)
+
+    @classmethod
+    def at(cls, caller: FrameType, name: str | None, full_graph: bool, limit: int | None) -> Self:
+        if limit is not None and (not isinstance(limit, int) or limit < 1):
+            raise ValueError(f"max_different_graphs must be None or at least 1, got {limit!r}")
+        site = f"the block at {caller.f_code.co_filename!a}, line {caller.f_lineno},"
+        return cls(name, site, bool(full_graph), limit)
 
     def __enter__(self) -> None:
         core.enter(self._region)
@@ -38,7 +45,7 @@ class _Scope:
         if not callable(function):
             raise TypeError(f"expected a function or a module, got {type(function).__name__}")
         name = getattr(function, "__qualname__", type(function).__name__)
-        scope = _Scope(self._name, name, *self._promises)
+        scope = type(self)(self._name, name, *self._promises)
         if self._name is None:
             scope._region = core.Region(name, *self._promises)
 
@@ -50,9 +57,9 @@ class _Scope:
         return wrapper
 
 
-def step() -> _Scope:
+def step() -> Scope:
     """Cut the trace on entry and exit, and not after an optimizer's step in between."""
-    return _Scope("step()", "", False, None)
+    return Scope("step()", "", False, None)
 
 
 @overload
@@ -61,7 +68,7 @@ def compile(
     full_graph: bool = False,
     name: str | None = None,
     max_different_graphs: int | None = None,
-) -> _Scope: ...
+) -> Scope: ...
 
 
 @overload
@@ -78,16 +85,11 @@ def compile(
     full_graph: bool = False,
     name: str | None = None,
     max_different_graphs: int | None = None,
-) -> Callable[_Arguments, _Result] | _Scope:
+) -> Callable[_Arguments, _Result] | Scope:
     """Like `step()`, with promises that raise a RuntimeError when they are broken.
 
     With `full_graph`, nothing may cut the trace inside. `max_different_graphs` bounds the graphs
     over all runs of `f`, of a `with` statement, or of everything that has the same `name`.
     """
-    limit = max_different_graphs
-    if limit is not None and (not isinstance(limit, int) or limit < 1):
-        raise ValueError(f"max_different_graphs must be None or at least 1, got {limit!r}")
-    caller = sys._getframe(1)
-    site = f"the block at {caller.f_code.co_filename!a}, line {caller.f_lineno},"
-    scope = _Scope(name, site, bool(full_graph), limit)
+    scope = Scope.at(sys._getframe(1), name, full_graph, max_different_graphs)
     return scope if f is None else scope(f)

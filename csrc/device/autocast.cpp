@@ -1,8 +1,10 @@
+// torch.autocast, with the CPU's choice of precision for each operator.
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
 
+#include "device/device.h"
 #include "device/kernels.h"
 #include "record/signature.h"
 
@@ -76,12 +78,12 @@ class CastingKernel final : public c10::OperatorKernel {
 
 }  // namespace
 
-void register_autocast(std::span<const c10::OperatorHandle> operators) {
+void register_autocast() {
   at::autocast::set_autocast_dtype(kKiln, DType::BFloat16);
   new_library("_", DispatchKey::AutocastPrivateUse1)
       .fallback(torch::CppFunction::makeFallthrough());
   torch::Library& aten = new_library("aten", DispatchKey::AutocastPrivateUse1);
-  for (const c10::OperatorHandle& handle : operators) {
+  for (const c10::OperatorHandle& handle : aten_operators()) {
     const std::string_view name = without_namespace(handle.schema().name());
     // The CPU has a recurrent kernel of its own in place of these cells.
     const bool is_cell = name.starts_with("_thnn_fused") && name.ends_with("cell") &&

@@ -127,10 +127,11 @@ class Allocator final : public c10::DeviceAllocator {
 }  // namespace
 
 // PyTorch keeps these pointers until the process ends.
+void register_allocator() { c10::SetAllocator(kKiln, new Allocator); }
+
 void register_backend() {
   c10::impl::registerDeviceGuard(kKiln, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
-  c10::SetAllocator(kKiln, new Allocator);
   at::setHostAllocator(kKiln, &pinned_allocator());
 }
 

@@ -1,6 +1,7 @@
 #include "device/kernels.h"
 #include "record/recorder.h"
 #include "record/transfer.h"
+#include "runtime/context.h"
 #include "runtime/metrics.h"
 #include "runtime/native.h"
 
@@ -37,8 +38,9 @@ Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
     download(self, source);
   } else if (is_kiln(source)) {
     record_copy(self, source);
-  } else if (!upload_into_unused(self, source)) {
+  } else if (Context::Diversion::is_active() || !upload_into_unused(self, source)) {
     // The write keeps its place among the pending uses, but the source may change before the cut.
+    // A capture has to repeat it on each replay.
     record_copy(self, source.is_cpu() && source.dim() == 0 ? source : upload(source));
   }
   return self;

@@ -7,15 +7,24 @@
 
 namespace kiln {
 
-void register_device() {
+void register_recording() {
   [[maybe_unused]] static const bool registered = [] {
     TORCH_CHECK(!c10::is_privateuse1_backend_registered(),
                 "kiln: PyTorch has room for one device from outside, and '",
                 c10::get_privateuse1_backend(), "' has taken it");
     Context::instance();
+    register_allocator();
+    register_operators();
+    return true;
+  }();
+}
+
+void register_device() {
+  [[maybe_unused]] static const bool registered = [] {
+    register_recording();
     c10::register_privateuse1_backend("kiln");
     register_backend();
-    register_operators();
+    register_autocast();
     prepare_autograd();
     return true;
   }();

@@ -6,9 +6,18 @@ namespace kiln {
 // Idempotent. If it throws for a bad setting or another backend, nothing has been registered.
 void register_device();
 
-// Its parts.
-void register_backend();
+// The part that captures of CPU tensors need, which shows nowhere in PyTorch: the allocator and the
+// kernels of tensors that have no device yet. Idempotent.
+void register_recording();
+
+// Makes the device "xla" mean this one, which must be registered. Idempotent.
+void register_xla_alias();
+
+// Their parts.
+void register_allocator();
 void register_operators();
+void register_backend();
+void register_autocast();
 void prepare_autograd();
 
 }  // namespace kiln

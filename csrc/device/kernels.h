@@ -2,13 +2,15 @@
 #pragma once
 
 #include <torch/library.h>
-#include <span>
 #include <string_view>
+#include <vector>
 
 namespace kiln {
 
 // Never destroyed, which would remove its kernels.
 torch::Library& new_library(const char* name_space, c10::DispatchKey key);
+
+std::vector<c10::OperatorHandle> aten_operators();
 
 inline std::string_view without_namespace(std::string_view name) {
   return name.substr(name.find("::") + 2);
@@ -20,8 +22,5 @@ void register_storage_kernels(torch::Library& library);
 void register_copy_kernels(torch::Library& library);
 // Operators that are better expressed through others.
 void register_decompositions(torch::Library& library);
-
-// torch.autocast, with the CPU's choice of precision for each operator.
-void register_autocast(std::span<const c10::OperatorHandle> operators);
 
 }  // namespace kiln

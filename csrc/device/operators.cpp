@@ -8,6 +8,7 @@
 #include "device/kernels.h"
 #include "record/immediate.h"
 #include "record/recorder.h"
+#include "record/tracer.h"
 
 namespace kiln {
 namespace {
@@ -123,6 +124,8 @@ void register_layout(const Layout& layout, std::span<const c10::OperatorHandle> 
       .fallback(torch::CppFunction::makeFromBoxedFunction<run_other_operator>());
 }
 
+}  // namespace
+
 std::vector<c10::OperatorHandle> aten_operators() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   std::vector<c10::OperatorHandle> operators;
@@ -132,8 +135,6 @@ std::vector<c10::OperatorHandle> aten_operators() {
   }
   return operators;
 }
-
-}  // namespace
 
 torch::Library& new_library(const char* name_space, DispatchKey key) {
   static auto* const libraries = new std::list<torch::Library>;
@@ -157,7 +158,7 @@ void register_operators() {
   new_library("_", DispatchKey::QuantizedPrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<refuse_quantized>());
   for (const Layout& layout : kLayouts) register_layout(layout, operators);
-  register_autocast(operators);
+  new_library("_", Tracer::kKey).fallback(torch::CppFunction::makeFromBoxedFunction<trace_call>());
 }
 
 }  // namespace kiln

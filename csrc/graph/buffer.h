@@ -55,6 +55,10 @@ class Buffer final : public c10::intrusive_ptr_target {
   std::exception_ptr error;
   // Several threads' traces may read it. One that writes it has it alone.
   c10::SmallVector<PendingUse, 1> pending;
+  // A capture's buffer outlives its runs, but has memory only until a run releases it.
+  bool is_scratch = false;
+  // Its memory is part of something else, so the bytes around it are not Kiln's.
+  bool is_lent = false;
 
  private:
   int64_t bytes_;

@@ -52,6 +52,7 @@ struct Arg {
   ArgKind kind = ArgKind::Value;
   DType dtype = DType::Undefined;  // of a host scalar or wrapped number
   bool is_structural = false;      // a value that is part of the graph's identity
+  bool is_size = false;            // a value that is part of a plan's identity
   uint32_t index = 0;              // of the first operand, or of the value in the bindings
   uint32_t count = 0;              // of operands
 };

@@ -34,6 +34,7 @@ void Trace::begin_node(Node node, SourceLine line) {
   }
   if (node.can_fail) last_fallible = static_cast<int32_t>(graph.nodes.size());
   node.first_arg = graph.args.size();
+  node.arg_count = 0;
   node.first_operand = node.first_result = node.end_operand = graph.operands.size();
   graph.nodes.push_back(node);
   graph.structure.push_back(reinterpret_cast<intptr_t>(node.op));
@@ -116,6 +117,7 @@ int32_t Trace::slot_of(Buffer& buffer) {
 void Trace::release_buffer(int32_t slot) {
   const BufferRef buffer = std::move(bindings.buffers[slot]);
   if (!buffer) return;
+  if (buffer->is_scratch) buffer->memory.clear();
   auto& pending = buffer->pending;
   pending.erase(std::ranges::remove(pending, this, &Buffer::PendingUse::trace).begin(),
                 pending.end());

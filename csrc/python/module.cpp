@@ -7,6 +7,7 @@
 
 #include "compiler/lowering/lowering.h"
 #include "device/device.h"
+#include "python/capture.h"
 #include "python/user_line.h"
 #include "record/compound.h"
 #include "record/generator.h"
@@ -52,6 +53,7 @@ bool holds_error(const at::Tensor& tensor) {
 void bind_device(py::module_& module) {
   // The wrappers give PyTorch's errors and warnings their Python types.
   module.def("register_device", torch::wrap_pybind_function(register_device));
+  module.def("register_xla_alias", torch::wrap_pybind_function(register_xla_alias));
   module.def("sync", torch::wrap_pybind_function_no_gil(kiln::sync));
   module.def("wait", torch::wrap_pybind_function_no_gil(
                          [](bool is_exit) { Context::instance().wait(is_exit); }));
@@ -151,6 +153,9 @@ void bind_reports(py::module_& module) {
   module.def("watch", [](const std::shared_ptr<Journal>& journal, bool is_on) {
     locked([&](Context& context, const auto& lock) { context.watch(lock, journal, is_on); });
   });
+  module.def("raise_debug_level", [](int level) {
+    locked([&](Context& context, const auto& lock) { context.raise_debug_level(lock, level); });
+  });
   module.def("set_foreign_folders", set_foreign_folders);
   module.def("counters", counter_values);
   module.def("timings", timings);
@@ -180,6 +185,7 @@ PYBIND11_MODULE(_C, module) {
   Context::hooks().user_line = user_line;
   bind_device(module);
   bind_caches(module);
+  bind_capture(module);
   bind_reports(module);
   bind_test_support(module);
 }

@@ -1,11 +1,13 @@
 #include "record/generator.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <c10/util/hash.h>
 
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <utility>
 
 #include "record/tensor.h"
 
@@ -65,6 +67,8 @@ class KilnGenerator final : public c10::GeneratorImpl {
   std::atomic<uint64_t> offset_{0};
 };
 
+thread_local c10::DeviceType drawing_for = kKiln;
+
 }  // namespace
 
 at::Generator new_generator() { return at::make_generator<KilnGenerator>(); }
@@ -75,11 +79,25 @@ const at::Generator& default_generator() {
 }
 
 int64_t next_stream(const std::optional<at::Generator>& given) {
-  const at::Generator& generator = given && given->defined() ? *given : default_generator();
+  if (!given || !given->defined()) return draw_stream(drawing_for);
+  const at::Generator& generator = *given;
   TORCH_CHECK(generator.device().type() == kKiln,
               "Expected a 'kiln' device type for generator but found '", generator.device().type(),
               "'");
   return static_cast<int64_t>(generator.get<KilnGenerator>()->next_stream());
 }
+
+const at::Generator& generator_of(c10::DeviceType device) {
+  return device == kKiln ? default_generator() : at::detail::getDefaultCPUGenerator();
+}
+
+int64_t draw_stream(c10::DeviceType device) {
+  if (device == kKiln) return next_stream(default_generator());
+  auto& generator = *generator_of(device).get<at::CPUGeneratorImpl>();
+  const std::scoped_lock lock(generator.mutex_);
+  return static_cast<int64_t>(generator.random64());
+}
+
+c10::DeviceType draw_for(c10::DeviceType device) { return std::exchange(drawing_for, device); }
 
 }  // namespace kiln

@@ -13,4 +13,11 @@ const at::Generator& default_generator();
 // The key of one random operator's numbers. It is taken at recording, so cuts do not matter.
 int64_t next_stream(const std::optional<at::Generator>& given);
 
+// Where a capture's streams come from: for CPU tensors that is the CPU's generator, so that
+// seeding, `fork_rng` and checkpointing cover them without the device.
+const at::Generator& generator_of(c10::DeviceType device);
+int64_t draw_stream(c10::DeviceType device);
+// Makes next_stream() on this thread draw for `device`. Returns the one that it drew for before.
+c10::DeviceType draw_for(c10::DeviceType device);
+
 }  // namespace kiln

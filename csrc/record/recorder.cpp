@@ -234,21 +234,7 @@ class NodeRecorder {
         append_operand(trace, value);
       }
     } else {
-      append_value(trace, arg);
-    }
-  }
-
-  void append_value(Trace& trace, size_t arg) {
-    const c10::IValue& value = args_[arg];
-    const KeyedBy keyed_by = signature_.parameters[arg].keyed_by;
-    if (keyed_by != KeyedBy::Nothing) {
-      append_to_key(keyed_by == KeyedBy::Plan ? trace.graph.shapes : trace.graph.structure, value);
-    }
-    trace.add_value_arg(ArgKind::Value, value);
-    trace.graph.args.back().is_structural = keyed_by == KeyedBy::Graph;
-    const Lowering* lowering = signature_.op.lowering;
-    if (lowering != nullptr && std::cmp_equal(lowering->baked_arg, arg)) {
-      trace.graph.structure.push_back(lowering->baked_case(value));
+      append_value(trace, value, signature_.parameters[arg].keyed_by);
     }
   }
 
@@ -262,6 +248,21 @@ class NodeRecorder {
 };
 
 }  // namespace
+
+void append_value(Trace& trace, const c10::IValue& value, KeyedBy keyed_by) {
+  if (keyed_by != KeyedBy::Nothing) {
+    append_to_key(keyed_by == KeyedBy::Plan ? trace.graph.shapes : trace.graph.structure, value);
+  }
+  const Node& node = trace.graph.nodes.back();
+  const uint32_t position = node.arg_count;
+  trace.add_value_arg(ArgKind::Value, value);
+  trace.graph.args.back().is_structural = keyed_by == KeyedBy::Graph;
+  trace.graph.args.back().is_size = keyed_by == KeyedBy::Plan;
+  const Lowering* lowering = node.op->lowering;
+  if (lowering != nullptr && std::cmp_equal(lowering->baked_arg, position)) {
+    trace.graph.structure.push_back(lowering->baked_case(value));
+  }
+}
 
 void record(const Signature& signature, torch::jit::Stack& stack) {
   static Counter& recorded = counter("RecordedOp");

@@ -1,6 +1,7 @@
 #include "record/tensor.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
 
 #include <algorithm>
 #include <tuple>
@@ -29,6 +30,14 @@ Shape Shape::of(const at::Tensor& tensor) {
           tensor.is_neg()};
 }
 
+Shape Shape::dense_like(const at::Tensor& tensor) {
+  Shape shape{Dims(tensor.sizes()), Dims(tensor.strides()), tensor.scalar_type()};
+  if (!tensor.is_non_overlapping_and_dense()) {
+    shape.strides = Dims(at::infer_dense_strides(tensor.sizes(), tensor.strides()));
+  }
+  return shape;
+}
+
 c10::DataPtr allocate_buffer(size_t bytes) {
   Buffer* buffer = c10::make_intrusive<Buffer>(static_cast<int64_t>(bytes)).release();
   return {buffer->address(), buffer, release_buffer, kiln_device()};
@@ -39,11 +48,7 @@ at::Tensor new_tensor(const Shape& shape) {
   const size_t bytes =
       at::detail::computeStorageNbytes(shape.sizes, shape.strides, item_bytes(shape.dtype));
   return native_tensor(native_storage(allocate_buffer(bytes), static_cast<int64_t>(bytes)),
-                       {.dtype = shape.dtype,
-                        .sizes = shape.sizes,
-                        .strides = shape.strides,
-                        .is_conj = shape.is_conj,
-                        .is_neg = shape.is_neg});
+                       shape.view());
 }
 
 at::Tensor bytes_at(const void* address, size_t count) {

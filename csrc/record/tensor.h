@@ -11,6 +11,12 @@ inline constexpr c10::DeviceType kKiln = c10::DeviceType::PrivateUse1;
 inline c10::Device kiln_device() { return {kKiln, 0}; }
 inline bool is_kiln(const at::Tensor& tensor) { return tensor.device().type() == kKiln; }
 
+// A tracer's tensor, which has no memory.
+inline bool is_placeholder(const at::Tensor& tensor) {
+  return tensor.has_storage() &&
+         tensor.storage().unsafeGetStorageImpl()->throw_on_immutable_data_ptr();
+}
+
 // A tensor's metadata. The default stands for an undefined tensor.
 struct Shape {
   Dims sizes;
@@ -20,6 +26,10 @@ struct Shape {
   bool is_neg = false;
 
   static Shape of(const at::Tensor& tensor);
+  // What empty_like() gives.
+  static Shape dense_like(const at::Tensor& tensor);
+  // Borrows from the shape, and has no buffer.
+  TensorView view() const { return {nullptr, dtype, sizes, strides, 0, is_conj, is_neg}; }
   bool operator==(const Shape&) const = default;
 };
 

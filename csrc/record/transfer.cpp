@@ -1,7 +1,5 @@
 #include "record/transfer.h"
 
-#include <ATen/ExpandUtils.h>
-
 #include <utility>
 
 #include "runtime/context.h"
@@ -19,14 +17,6 @@ at::Tensor over_memory(const TensorView& view) {
   return native_tensor(native_storage(std::move(shared), view.buffer->bytes()), view);
 }
 
-at::Tensor new_tensor_like(const at::Tensor& source) {
-  Shape shape{Dims(source.sizes()), Dims(source.strides()), source.scalar_type()};
-  if (!source.is_non_overlapping_and_dense()) {
-    shape.strides = Dims(at::infer_dense_strides(source.sizes(), source.strides()));
-  }
-  return new_tensor(shape);
-}
-
 }  // namespace
 
 at::Tensor borrow(const at::Tensor& tensor, Use use, const Cause& cause) {
@@ -39,7 +29,7 @@ at::Tensor borrow(const at::Tensor& tensor, Use use, const Cause& cause) {
 
 at::Tensor adopt(const at::Tensor& native) {
   const bool keeps_strides = has_distinct_elements(native.sizes(), native.strides());
-  at::Tensor tensor = keeps_strides ? new_tensor(Shape::of(native)) : new_tensor_like(native);
+  at::Tensor tensor = new_tensor(keeps_strides ? Shape::of(native) : Shape::dense_like(native));
   const TensorView view = view_of(tensor);
   const int64_t bytes = view.buffer->bytes();
   if (c10::DataPtr memory = take_memory(native, view, bytes)) {
@@ -67,7 +57,7 @@ bool upload_into_unused(const at::Tensor& destination, const at::Tensor& source)
 }
 
 at::Tensor upload(const at::Tensor& source) {
-  at::Tensor tensor = new_tensor_like(source);
+  at::Tensor tensor = new_tensor(Shape::dense_like(source));
   upload_into_unused(tensor, source);
   return tensor;
 }

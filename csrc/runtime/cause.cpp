@@ -23,6 +23,8 @@ constexpr auto kWordings = std::to_array<Wording>({
      "Call torch_kiln.sync() once in each turn of the loop."},
     {"another thread needed the results",
      "Call torch_kiln.sync() before handing tensors to another thread."},
+    {"a compiled function or a scan needed its inputs"},
+    {"a compiled function or a scan ran"},
     {"new weights had to exist before their first update"},
 });
 static_assert(kWordings.size() == static_cast<size_t>(Cause::Kind::NewWeights) + 1);

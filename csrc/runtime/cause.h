@@ -20,6 +20,8 @@ struct Cause {
     Operator,
     Size,
     OtherThread,
+    BeforeReplay,
+    Replay,
     NewWeights,
   };
 

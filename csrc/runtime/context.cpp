@@ -23,6 +23,9 @@ constexpr int64_t kSoftPinnedLimit = int64_t{256} << 20;
 constexpr int kHardLimitFactor = 4;
 
 thread_local SourceLine current_line;
+thread_local Trace* diverted_to = nullptr;
+
+void refuse_if_diverted(const Cause& cause) { TORCH_CHECK(diverted_to == nullptr, cause.text()); }
 
 std::unique_ptr<Target> make_target(const Settings& settings) {
   std::unique_ptr<Target> target = cpu::make_target(settings.isa, settings.dump_llvm);
@@ -49,6 +52,10 @@ Context::Hooks& Context::hooks() {
   static Hooks hooks;
   return hooks;
 }
+
+Context::Diversion::Diversion(Trace& trace) : outer_(std::exchange(diverted_to, &trace)) {}
+Context::Diversion::~Diversion() { diverted_to = outer_; }
+bool Context::Diversion::is_active() { return diverted_to != nullptr; }
 
 Context& Context::instance() {
   static auto* const context = new Context;
@@ -99,17 +106,16 @@ Context::Recording& Context::own() {
 }
 
 Trace& Context::trace(const Lock& /*lock*/) {
+  if (diverted_to != nullptr) return *diverted_to;
   Recording& recording = own();
   if (recording.error) std::rethrow_exception(std::exchange(recording.error, nullptr));
   return recording.trace;
 }
 
 void Context::run(Recording& recording, const Cause& cause) {
-  static Counter& computations = counter("ExecuteComputation");
   Trace& trace = recording.trace;
   if (trace.empty()) return;
   if (cause.count != nullptr) cause.count->add();
-  computations.add();
 
   Run run{.trace = trace, .cause = cause, .line = current_line, .start_ns = now_ns()};
   bool has_succeeded = false;
@@ -122,6 +128,14 @@ void Context::run(Recording& recording, const Cause& cause) {
   } catch (...) {
     abandon(trace, std::current_exception());
   }
+  perform(run, recording,
+          [&] { execute(*run.choice.plan, trace, *target_, {settings_.guards, run.step_ns}); });
+  has_succeeded = true;
+}
+
+void Context::perform(Run& run, const Recording& recording, c10::function_ref<void()> work) {
+  static Counter& computations = counter("ExecuteComputation");
+  computations.add();
   for (const auto& region : recording.regions) region->note(run.choice.graph);
 
   if (!journals_.empty()) run.step_ns.resize(run.choice.plan->steps.size());
@@ -129,8 +143,39 @@ void Context::run(Recording& recording, const Cause& cause) {
   const auto tell = c10::make_scope_exit([&] {
     for (const auto& journal : journals_) journal->add(run);
   });
-  execute(*run.choice.plan, trace, *target_, {settings_.guards, run.step_ns});
-  has_succeeded = true;
+  work();
+}
+
+bool Context::may_cut(const Lock& /*lock*/) { return find_full_graph(own().regions) == nullptr; }
+
+void Context::replay(const Lock& /*lock*/, Trace& trace, HeldPlan& held, int64_t turns,
+                     c10::function_ref<void(int64_t)> bind) {
+  static Counter& hits = counter("CachedCompile");
+  const Cause cause{Cause::Kind::Replay};
+  Run run{.trace = trace,
+          .cause = cause,
+          .line = current_line,
+          .start_ns = journals_.empty() ? 0 : now_ns(),
+          .choice = {.plan = held.plan.lock(), .graph = held.graph}};
+  bind(0);
+  if (run.choice.plan && held.is_fused == settings_.fuse) {
+    hits.add();
+  } else {
+    Key& shapes = trace.graph.shapes;
+    const auto restore = c10::make_scope_exit([&, size = shapes.size()] { shapes.resize(size); });
+    run.choice = plans_.plan_for(trace, is_watched_, &held.kept);
+    held.plan = run.choice.plan;
+    held.graph = run.choice.graph;
+    held.is_fused = settings_.fuse;
+  }
+  perform(run, own(), [&] {
+    std::vector<int64_t> turn_ns(run.step_ns.size());
+    for (int64_t turn = 0; turn < turns; ++turn) {
+      if (turn > 0) bind(turn);
+      execute(*run.choice.plan, trace, *target_, {settings_.guards, turn_ns});
+      std::ranges::transform(turn_ns, run.step_ns, run.step_ns.begin(), std::plus());
+    }
+  });
 }
 
 void Context::run_for_other(Recording& recording, Cause::Kind kind) {
@@ -152,6 +197,7 @@ void Context::run_others(Cause::Kind kind, bool only_ended) {
 }
 
 void Context::cut(const Lock& lock, const Cause& cause) {
+  refuse_if_diverted(cause);
   run_others(Cause::Kind::OtherThread, /*only_ended=*/true);
   if (trace(lock).empty()) return;
   Recording& recording = own();
@@ -173,6 +219,7 @@ void Context::wait(bool is_exit) {
 }
 
 void Context::cut_if_too_large(const Lock& lock, bool is_boundary) {
+  if (diverted_to != nullptr) return;
   const size_t nodes = own().trace.graph.nodes.size();
   const int64_t pinned = Buffer::pinned_bytes().load(std::memory_order_relaxed);
   const auto is_past = [&](int factor) {
@@ -189,6 +236,8 @@ void Context::cut_if_too_large(const Lock& lock, bool is_boundary) {
 }
 
 void Context::claim(const Lock& /*lock*/, Buffer& buffer, Use use) {
+  // No other thread can write what a diverted one uses, and all empty tensors share one buffer.
+  if (diverted_to != nullptr || buffer.bytes() == 0) return;
   const Trace* mine = &own().trace;
   const auto is_in_the_way = [&](const Buffer::PendingUse& pending) {
     return pending.trace != mine &&
@@ -203,6 +252,7 @@ void Context::claim(const Lock& /*lock*/, Buffer& buffer, Use use) {
 }
 
 void Context::materialize(const Lock& lock, Buffer& buffer, Use use, const Cause& cause) {
+  refuse_if_diverted(cause);
   claim(lock, buffer, use);
   const BufferInfo* info = trace(lock).find(buffer);
   if (info != nullptr && (use != Use::Read || info->awaits_run())) cut(lock, cause);
@@ -230,6 +280,11 @@ void Context::leave(bool has_failed) {
     run(recording, {Cause::Kind::Region});
   }
   region->raise_if_too_many();
+}
+
+void Context::raise_debug_level(const Lock& /*lock*/, int level) {
+  settings_.debug = std::max(settings_.debug, level);
+  if (level > 0) is_watched_ = true;
 }
 
 void Context::watch(const Lock& /*lock*/, const std::shared_ptr<Journal>& journal, bool is_on) {

@@ -1,6 +1,8 @@
 // One device's shared state: each thread's pending trace, the caches, and the lock over them.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <list>
 #include <memory>
 #include <mutex>
@@ -13,6 +15,7 @@ namespace kiln {
 
 class Journal;
 class StepRegion;
+struct Run;
 
 // Never run Python or drop a user's tensor while holding the lock: both can wait for the GIL.
 class Context {
@@ -27,8 +30,31 @@ class Context {
     // In a backward pass: arranges for a cut at its end, and returns true.
     bool (*cut_after_backward)() = [] { return false; };
     SourceLine (*user_line)() = [] { return SourceLine(); };
+    void (*without_gil)(c10::function_ref<void()>) = [](c10::function_ref<void()> work) { work(); };
   };
   static Hooks& hooks();
+
+  // While it lives, the calling thread records into `trace`, and whatever would cut raises.
+  class Diversion {
+   public:
+    explicit Diversion(Trace& trace);
+    ~Diversion();
+    Diversion(const Diversion&) = delete;
+    Diversion& operator=(const Diversion&) = delete;
+
+    static bool is_active();
+
+   private:
+    Trace* outer_;
+  };
+
+  // A capture's plan, for as long as the cache has it.
+  struct HeldPlan {
+    std::vector<bool> kept;
+    std::weak_ptr<const Plan> plan;
+    std::shared_ptr<const Outline> graph;
+    bool is_fused = false;
+  };
 
   // Made on first use and never destroyed.
   static Context& instance();
@@ -52,6 +78,12 @@ class Context {
   // comes at the same place in each turn of a loop, unless the trace is far past its limits.
   void cut_if_too_large(const Lock& lock, bool is_boundary);
 
+  // False inside a region that promises to be one graph.
+  bool may_cut(const Lock& lock);
+  // Runs a capture's trace `turns` times, with bind(turn) before each.
+  void replay(const Lock& lock, Trace& trace, HeldPlan& held, int64_t turns,
+              c10::function_ref<void(int64_t)> bind);
+
   // Runs the traces of other threads that have to precede this use.
   void claim(const Lock& lock, Buffer& buffer, Use use);
   // Gives the buffer its memory and its final contents, or raises the error that it holds.
@@ -62,6 +94,7 @@ class Context {
   void leave(bool has_failed);
 
   void watch(const Lock& lock, const std::shared_ptr<Journal>& journal, bool is_on);
+  void raise_debug_level(const Lock& lock, int level);
   // The number of runs that have failed.
   int64_t failures() const { return failures_; }
 
@@ -78,6 +111,7 @@ class Context {
   Lock acquire();
   Recording& own();
   void run(Recording& recording, const Cause& cause);
+  void perform(Run& run, const Recording& recording, c10::function_ref<void()> work);
   void run_for_other(Recording& recording, Cause::Kind kind);
   void run_others(Cause::Kind kind, bool only_ended);
 

@@ -19,7 +19,9 @@ struct Frame {
     trace.bindings.buffers[slot]->memory = std::move(memory);
   }
 
+  // A replay may have given a result its place already.
   void allocate(int32_t slot) {
+    if (addresses[slot] != nullptr) return;
     give_memory(slot, target.allocate(trace.graph.buffers[slot].bytes));
   }
 };

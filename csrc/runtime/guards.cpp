@@ -56,7 +56,7 @@ class GuardedTarget final : public Target {
 template <typename Visit>
 void for_each_guard(const Step& step, const Frame& frame, const Visit& visit) {
   for (const Address& address : step.addresses) {
-    if (address.buffer < 0) continue;
+    if (address.buffer < 0 || frame.trace.bindings.buffers[address.buffer]->is_lent) continue;
     std::byte* start = frame.addresses[address.buffer];
     visit(start - kGuardBytes);
     visit(start + frame.trace.graph.buffers[address.buffer].bytes);

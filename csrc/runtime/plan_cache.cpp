@@ -32,25 +32,25 @@ PlanCache::PlanCache(KernelCache& kernels, const Settings& settings)
       graphs_(kMaxEntries, kMaxKeyWords),
       plans_(kMaxEntries, kMaxKeyWords) {}
 
-PlanChoice PlanCache::plan_for(Trace& trace, bool finds_nearest) {
+PlanChoice PlanCache::plan_for(Trace& trace, bool finds_nearest, const std::vector<bool>* wanted) {
   PlanChoice choice;
   KnownGraph& known = find_graph(trace, finds_nearest, choice);
   choice.graph = known.outline;
-  const std::vector<bool> kept = choose_kept(trace, known, choice);
+  const std::vector<bool> kept = wanted != nullptr ? *wanted : choose_kept(trace, known, choice);
 
   Key& key = trace.graph.shapes;
   append_bits(key, kept);
   key.push_back(known.outline->id * 2 + int{settings_.fuse});
-  std::vector<Plan>* plans = plans_.find(key);
+  auto* plans = plans_.find(key);
   if (plans == nullptr) plans = &plans_.insert(key, {});
   const auto found = std::ranges::find_if(
-      *plans, [&](const Plan& plan) { return plan.accepts(trace.bindings.byte_offsets); });
+      *plans, [&](const auto& plan) { return plan->accepts(trace.bindings.byte_offsets); });
   if (found != plans->end()) {
-    choice.plan = &*found;
+    choice.plan = *found;
     return choice;
   }
   if (plans->size() == kMaxPlansOfOneKey) plans->erase(plans->begin());
-  choice.plan = &plans->emplace_back(build(trace, kept, choice));
+  choice.plan = plans->emplace_back(std::make_shared<const Plan>(build(trace, kept, choice)));
   return choice;
 }
 

@@ -15,7 +15,7 @@ struct NewKernel {
 
 // A plan, and what it took to get it.
 struct PlanChoice {
-  const Plan* plan = nullptr;  // valid until the next choice
+  std::shared_ptr<const Plan> plan;
   std::shared_ptr<const Outline> graph;
   std::shared_ptr<const Outline> nearest;  // to a new graph, if it was asked for
   bool is_new_graph = false;
@@ -28,8 +28,9 @@ class PlanCache {
  public:
   PlanCache(KernelCache& kernels, const Settings& settings);
 
-  // Extends the trace's `shapes` to the plan's whole key.
-  PlanChoice plan_for(Trace& trace, bool finds_nearest);
+  // Extends the trace's `shapes` to the plan's whole key. Unless `wanted` lists the buffers to
+  // keep, they are those that the program can reach.
+  PlanChoice plan_for(Trace& trace, bool finds_nearest, const std::vector<bool>* wanted = nullptr);
   size_t graph_count() const { return graphs_.size(); }
   void clear();
 
@@ -54,7 +55,8 @@ class PlanCache {
   KernelCache& kernels_;
   const Settings& settings_;
   LruCache<KnownGraph> graphs_;
-  LruCache<std::vector<Plan>> plans_;  // those of one key differ in their guards
+  // Those of one key differ in their guards.
+  LruCache<std::vector<std::shared_ptr<const Plan>>> plans_;
   int64_t next_graph_id_ = 1;
 };
 

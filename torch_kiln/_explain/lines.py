@@ -18,4 +18,4 @@ def declare_foreign_folders() -> None:
     libraries = prefixes(
         *site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")
     )
-    core.set_foreign_folders([*hidden, b"<frozen "], libraries)
+    core.set_foreign_folders([*hidden, b"<frozen ", b"<eval_with_key>"], libraries)

@@ -31,15 +31,19 @@ class Tree:
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in self.leaves if leaf is not None]
 
-    def rebuild(self, tensors: Iterable[Tensor]) -> Any:  # noqa: ANN401
-        """The same pytree around other tensors."""
+    def value(self) -> Any:  # noqa: ANN401
+        return self.spec.unflatten(self.leaves)
+
+    def around(self, tensors: Iterable[Tensor]) -> "Tree":
+        """The same structure with other tensors."""
         given = iter(tensors)
-        return self.spec.unflatten([None if leaf is None else next(given) for leaf in self.leaves])
+        leaves = [None if leaf is None else next(given) for leaf in self.leaves]
+        return Tree(self.name, leaves, self.spec)
 
     def names(self) -> list[str]:
         """Such as `carry['state'][0]`, for each leaf."""
         try:
-            found, _ = pytree.tree_flatten_with_path(self.spec.unflatten(self.leaves))
+            found, _ = pytree.tree_flatten_with_path(self.value())
         except ValueError:  # A class was registered without names for its children.
             return [f"leaf {at} of {self.name}" for at in range(len(self.leaves))]
         return [self.name + pytree.keystr(path) for path, _ in found]
@@ -64,7 +68,7 @@ class Tree:
         changes += [f"{name} is new" for name in new if name not in old]
         if not changes:
             try:
-                leaves = self.spec.flatten_up_to(later.spec.unflatten(later.leaves))
+                leaves = self.spec.flatten_up_to(later.value())
                 return Tree(self.name, leaves, self.spec)
             except ValueError as error:
                 changes = [f"a container around {', '.join(old) or 'no leaf'} differs: {error}"]

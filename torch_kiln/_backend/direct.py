@@ -1,0 +1,70 @@
+"""Captures Dynamo's graph as it is, where nothing needs AOTAutograd.
+
+Writes then stay in place instead of becoming copies, and a call passes through no wrapper.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torch_kiln._backend.recording import Recorded, capture
+from torch_kiln._extension import core
+from torch_kiln._tracing import storage_of
+
+
+def compile_directly(
+    module: fx.GraphModule, example_inputs: Sequence[Any]
+) -> Callable[..., Sequence[Any]] | None:
+    """None for a graph that has a gradient, returns views, or cannot be captured whole."""
+    args = [each.node.hint if isinstance(each, torch.SymInt) else each for each in example_inputs]
+    tensors: list[Any] = [arg for arg in args if not isinstance(arg, int)]
+    is_simple = (
+        all(type(each) in (Tensor, torch.nn.Parameter) and core.is_plain(each) for each in tensors)
+        and len({tensor.device for tensor in tensors}) == 1
+        and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        and all(map(_only_computes, module.graph.nodes))
+    )
+    if not is_simple:
+        return None
+    graph = _Graph(module, tensors[0].device)
+    if graph.record(args) is None:
+        return None
+    return lambda *args: graph(list(args))
+
+
+def _only_computes(node: fx.Node) -> bool:
+    """A node without a value changes some state, such as the grad mode, which no replay would."""
+    if not node.op.startswith("call"):
+        return True
+    has_value = node.meta.get("example_value") is not None
+    is_known = has_value or node.target is operator.setitem or "_foreach_" in str(node.target)
+    return is_known and not isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+class _Graph(core.Replayer):
+    def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
+        super().__init__()
+        self._module, self._device = module, device
+
+    def record(self, args: list[Any]) -> Recorded | None:
+        try:
+            return capture(self._run_checked, args, self._device)
+        except Exception:
+            return None
+
+    def _run_checked(self, *args: object) -> Sequence[Any]:
+        """A replay's outputs share memory as these do, but are not views to autograd."""
+        results: Sequence[Any] = self._module.forward(*args)
+        tensors = {id(each): each for each in (*args, *results) if isinstance(each, Tensor)}
+        if len(set(map(storage_of, tensors.values()))) < len(tensors):
+            raise RuntimeError("outputs are views of inputs, or of each other")
+        if any(tensor.requires_grad for tensor in tensors.values()):
+            raise RuntimeError("a gradient starts inside the graph")
+        return results
+
+    def run_uncaptured(self, args: list[Any]) -> Sequence[Any]:
+        results: Sequence[Any] = self._module.forward(*args)
+        return results

@@ -1,0 +1,39 @@
+"""Runs single-device scripts that were written for PyTorch/XLA."""
+
+import importlib.util
+import os
+import sys
+
+import torch_kiln
+from torch_kiln._extension import core
+from torch_kiln.xla import _device_name, _modules
+
+__all__ = ["install"]
+
+
+def install(*, force: bool = False) -> None:
+    """Make `import torch_xla` give Kiln's counterparts, and the device "xla" mean Kiln's.
+
+    This registers the device. If a real torch_xla is installed, it raises unless `force` is set.
+    """
+    if _modules.FINDER in sys.meta_path:
+        return
+    if not force and ("torch_xla" in sys.modules or importlib.util.find_spec("torch_xla")):
+        raise RuntimeError(
+            "torch_xla is installed, and Kiln does not hide it unasked: "
+            "call torch_kiln.xla.install(force=True), or use `kiln run --xla`"
+        )
+    torch_kiln.device()
+    _device_name.register()
+    for name in [name for name in sys.modules if name.partition(".")[0] == "torch_xla"]:
+        del sys.modules[name]
+    sys.meta_path.insert(0, _modules.FINDER)
+
+    if _is_set("PT_XLA_DEBUG"):
+        core.raise_debug_level(2)
+    if folder := os.environ.get("XLA_PERSISTENT_CACHE_PATH"):
+        torch_kiln.runtime.initialize_cache(folder, _is_set("XLA_PERSISTENT_CACHE_READ_ONLY"))
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false")
