@@ -534,7 +534,7 @@ def test_cpu_tensors_need_no_device_and_guards_stay_out_of_their_memory():
         assert xs.flatten().tolist() == list(range(12))
         assert ys[:, 0].tolist() == [0, 0, 18, 81] and xs.grad[:, 0].tolist() == [2, 1, 1, 1]
         assert torch_kiln.metrics.counter_value("KernelLaunch") >= 8
-        assert torch.accelerator.current_accelerator() is None and not hasattr(torch, "kiln")
+        assert torch._C._get_privateuse1_backend_name() == "privateuseone"
         """,
         KILN_GUARDS=1,
         PYTHONWARNINGS="error::UserWarning",

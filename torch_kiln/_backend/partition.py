@@ -25,6 +25,13 @@ _RUN_AT_ONCE = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
     rewrite(module)
+    compiled = _compile(module)
+    # Dynamo's wrapper of a backward graph copies only the instance's own attributes.
+    vars(compiled)["_boxed_call"] = True
+    return compiled
+
+
+def _compile(module: fx.GraphModule) -> Boxed:
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
     devices = {node: _devices_of(node) for node in calls}
     kiln = next((each for found in devices.values() for each in found if each.type == "kiln"), None)
@@ -51,8 +58,9 @@ def _devices_of(node: fx.Node) -> set[torch.device]:
 def _can_capture(node: fx.Node) -> bool:
     """What is known beforehand. A segment finds the rest when it is recorded."""
     if not _is_aten(node):
+        is_arithmetic = "val" in node.meta and not _tensors_of(node)
         is_python = not isinstance(node.target, torch._ops.OperatorBase)
-        return is_python and (node.target is operator.getitem or not _tensors_of(node))
+        return node.target is operator.getitem or (is_python and is_arithmetic)
     assert isinstance(node.target, torch._ops.OpOverload)
     # Indexing by integers has the tag too, but only a mask makes it wait.
     is_tagged = any(tag in node.target.tags for tag in _RUN_AT_ONCE)
@@ -62,8 +70,6 @@ def _can_capture(node: fx.Node) -> bool:
 class _Lazy:
     """A graph that mixes CPU and kiln tensors, as an optimizer's count of steps makes it. The
     device records it on each call."""
-
-    _boxed_call = True
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._run = _boxed(module)
@@ -77,8 +83,6 @@ class _Lazy:
 
 
 class _Segment(core.Replayer):
-    _boxed_call = True
-
     def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
         super().__init__()
         self._module, self._device = module, device
@@ -169,8 +173,6 @@ def _call(segment: Boxed, args: list[Any]) -> Sequence[Any]:
 
 
 class _Schedule:
-    _boxed_call = True
-
     def __init__(self, module: fx.GraphModule) -> None:
         self._module = module
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._prims import rng_prims
-from torch.utils import _pytree as pytree
 
 from torch_kiln._extension import core
 
@@ -43,13 +42,15 @@ def rewrite(module: fx.GraphModule) -> None:
             node.target = torch.ops.aten._to_copy.default
             node.args, node.kwargs = node.args[:1], {"dtype": node.args[1]}
             is_changed = True
-        elif node.target in _ON_THE_DEVICE and _gives_kiln_tensor(node):
+        elif node.target in _ON_THE_DEVICE and _is_on_kiln(node):
             node.target = _ON_THE_DEVICE[node.target]
             is_changed = True
     if is_changed:
         module.recompile()
 
 
-def _gives_kiln_tensor(node: fx.Node) -> bool:
-    values = pytree.tree_leaves(node.meta.get("val"))
-    return any(isinstance(value, Tensor) and value.device.type == "kiln" for value in values)
+def _is_on_kiln(node: fx.Node) -> bool:
+    values = [each.meta.get("val") for each in node.all_input_nodes]
+    devices = [value.device for value in values if isinstance(value, Tensor)]
+    devices += [value for value in node.kwargs.values() if isinstance(value, torch.device)]
+    return any(device.type == "kiln" for device in devices)

@@ -179,7 +179,9 @@ def _layout(tensor: Tensor) -> object:
 @contextlib.contextmanager
 def _keeping_attributes(modules: list[torch.nn.Module]) -> Iterator[None]:
     """Undoes and refuses a new tensor in an attribute, which the other layers would not get."""
-    tables: list[dict[str, Any]] = [table for each in modules for table in (vars(each), each._buffers, each._parameters)]
+    tables: list[dict[str, Any]] = [
+        table for each in modules for table in (vars(each), each._buffers, each._parameters)
+    ]
     copies = [dict(table) for table in tables]
     try:
         yield
