@@ -182,6 +182,11 @@ def nested(scan, a, b, xs):
     return scan(outer, a, xs)
 
 
+def compiled_body(scan, a, b, xs):
+    step = lambda carry, x: (carry * b + x, None)  # noqa: E731
+    return scan(torch.compile(step, backend="eager"), a, xs)
+
+
 def checkpoint_inside(scan, a, b, xs):
     def step(carry, x):
         return checkpoint(lambda c: (c * b + x).sin().exp(), carry, use_reentrant=False), carry
@@ -228,6 +233,7 @@ def without_gradients(scan, a, b, xs):
         temporaries_written_in_place,
         custom_gradient,
         nested,
+        compiled_body,
         checkpoint_inside,
         checkpoint_around,
         saved_elsewhere,
@@ -383,7 +389,7 @@ def test_an_impure_body_runs_on_every_turn(place):
     ("step", "reason"),
     [
         (lambda c, x: (c + x if x.sum() > 0 else c, None), "_local_scalar_dense"),
-        (lambda c, x: (c + x.tolist()[0], None), "no values|host read"),
+        (lambda c, x: (c + x.tolist()[0], None), "tolist"),
         (lambda c, x: (c + x[x > 0].sum(), None), "aten::index"),
         (lambda c, x: (c.add_(x), None), "writes to an argument"),
     ],

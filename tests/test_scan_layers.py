@@ -171,6 +171,20 @@ def test_a_layer_that_cannot_be_captured_runs_by_itself(place):
         compare([Rebinding(), Block(), Rebinding(), Block()], batch(), place)
 
 
+class Listing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("factors", torch.randn(2))
+
+    def forward(self, x):
+        return x * self.factors.tolist()[0]
+
+
+def test_values_that_the_host_reads_are_each_layers_own(place):
+    with pytest.warns(UserWarning, match="tolist"):
+        compare([Listing(), Listing()], batch(), place)
+
+
 def test_every_layers_own_hook_runs(place):
     layers, seen = [Block().to(place) for _ in range(3)], []
     for layer in layers:

@@ -5,6 +5,7 @@ for each set of outputs that has a gradient: zeros in place of a missing one cou
 """
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import _engine_run_backward
+from torch.overrides import TorchFunctionMode
 
 from torch_kiln._extension import core
 from torch_kiln._tracing import record
@@ -66,14 +68,29 @@ def resolved(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _without_autocast_cache() -> Iterator[None]:
-    """A weight's cached cast would be a placeholder after the capture, and a constant within it."""
-    was_enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
+def _without_caches() -> Iterator[None]:
+    """Autocast would keep a placeholder as a weight's cast, and Dynamo would compile for one."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
-    finally:
-        torch.set_autocast_cache_enabled(was_enabled)
+
+
+class _RefusingLists(TorchFunctionMode):
+    """A CPU tensor's `tolist` calls no operator, so the tracer would not see the read."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if func is Tensor.tolist:
+            raise RuntimeError("the host reads a tensor with tolist()")
+        return func(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True)
@@ -106,7 +123,7 @@ class Body:
         self._first_node = torch._C._autograd._get_sequence_nr()
         self._gradients: dict[tuple[bool, ...], Gradient] = {}
         self.inputs = inputs
-        with _without_autocast_cache():
+        with _without_caches(), _RefusingLists():
             self.outputs, self._part = record(tracer, function)
         if any(map(tracer.is_mutated, inputs + tracer.tracked())):
             raise RuntimeError("it writes to an argument, or to a tensor that has a gradient")
@@ -164,7 +181,7 @@ class Body:
                 if gradient is not None:
                     self._deliver(backward, at, gradient)
 
-        with torch.no_grad(), torch._C._DisableAutocast(), _without_autocast_cache():
+        with torch.no_grad(), torch._C._DisableAutocast(), _without_caches():
             _, backward.part = record(tracer, differentiate)
         return backward
 
