@@ -9,6 +9,7 @@
 #include "device/kernels.h"
 #include "record/immediate.h"
 #include "record/recorder.h"
+#include "record/tracer.h"
 
 namespace kiln {
 namespace {
@@ -145,6 +146,8 @@ std::vector<c10::OperatorHandle> operators_in(std::string_view name_space) {
 
 }  // namespace
 
+std::vector<c10::OperatorHandle> aten_operators() { return operators_in("aten"); }
+
 torch::Library& new_library(const char* name_space, DispatchKey key) {
   static auto* const libraries = new std::list<torch::Library>;
   return libraries->emplace_back(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
@@ -157,7 +160,7 @@ void register_operators() {
   register_decompositions(aten);
   register_attention(aten);
 
-  const std::vector<c10::OperatorHandle> operators = operators_in("aten");
+  const std::vector<c10::OperatorHandle> operators = aten_operators();
   register_recording(aten, operators);
   register_recording(new_library("_kiln", DispatchKey::PrivateUse1), operators_in("_kiln"));
   new_library("_", DispatchKey::PrivateUse1)
@@ -165,7 +168,7 @@ void register_operators() {
   new_library("_", DispatchKey::QuantizedPrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<refuse_quantized>());
   for (const Layout& layout : kLayouts) register_layout(layout, operators);
-  register_autocast(operators);
+  new_library("_", Tracer::kKey).fallback(torch::CppFunction::makeFromBoxedFunction<trace_call>());
 }
 
 }  // namespace kiln
