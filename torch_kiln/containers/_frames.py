@@ -1,0 +1,23 @@
+"""Keeps Dynamo from compiling the containers' own functions as frames.
+
+Dynamo inlines them into the caller's graph. Where it cannot, because the caller's frame was given
+up or a user's function breaks the graph, it would compile each as a frame of its own. One cache
+would then serve every lambda, key set and shape in the program, and reach the recompile limit.
+"""
+
+import sys
+from types import CodeType
+
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+# Callees too: a function that is applied to every leaf would be compiled again for each.
+_RUN_EAGERLY = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+
+
+def inline_only() -> None:
+    """Applies to all the code of the calling module, and does not affect inlining."""
+    pending = [sys._getframe(1).f_code]
+    while pending:
+        code = pending.pop()
+        set_code_exec_strategy(code, _RUN_EAGERLY)
+        pending += (constant for constant in code.co_consts if isinstance(constant, CodeType))
