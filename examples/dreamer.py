@@ -112,16 +112,16 @@ class Agent(nn.Module):
     def imagine(self, state: State) -> State:
         return self.world.advance(state, self.policy(state).rsample())
 
-    def losses(self, seen: State, episodes: TensorDict, dreamt: State) -> tuple[Tensor, Tensor]:
+    def actor_loss(self, dreamt: State) -> Tensor:
         reward = self.world.decoder(dreamt.features())[..., -1]
-        actor_loss = -(reward + 0.01 * self.policy(dreamt).entropy()).mean()
-        return self.world.loss(seen, episodes), actor_loss
+        return -(reward + 0.01 * self.policy(dreamt).entropy()).mean()
 
     def compile_steps(self, compiler: Callable[[Callable], Callable]) -> None:
         """Dynamo unrolls a loop, so compile its body and leave the horizon to Python."""
         self.observe = compiler(self.observe)
         self.imagine = compiler(self.imagine)
-        self.losses = compiler(self.losses)
+        self.actor_loss = compiler(self.actor_loss)
+        self.world.loss = compiler(self.world.loss)
 
     def forward(self, episodes: TensorDict, horizon: int) -> tuple[Tensor, Tensor]:
         """The world model's loss and the actor's, for episodes of shape (batch, time)."""
@@ -133,12 +133,12 @@ class Agent(nn.Module):
         states = [seen.detach().reshape(-1)]
         for _ in range(horizon):
             states.append(self.imagine(states[-1]))
-        return self.losses(seen, episodes, torch.stack(states[1:]))
+        return self.world.loss(seen, episodes), self.actor_loss(torch.stack(states[1:]))
 
     def accumulate_gradients(self, episodes: TensorDict, horizon: int) -> tuple[Tensor, Tensor]:
         world_loss, actor_loss = self(episodes, horizon)
         # The actor's gradient passes through the world model, and must not change it.
-        actor_loss.backward(inputs=list(self.actor.parameters()), retain_graph=True)
+        actor_loss.backward(inputs=list(self.actor.parameters()))
         world_loss.backward(inputs=list(self.world.parameters()))
         return world_loss.detach(), actor_loss.detach()
 

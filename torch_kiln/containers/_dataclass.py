@@ -1,6 +1,7 @@
 """The container whose keys are the annotated fields of a class."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, dataclass_transform
 
@@ -39,7 +40,7 @@ class TensorDataClass(TensorContainer):
     _tensor_fields: ClassVar[frozenset[str]] = frozenset()
 
     def __init_subclass__(cls, **options: Any) -> None:
-        for name in vars(cls).get("__annotations__", {}):
+        for name in inspect.get_annotations(cls):
             if hasattr(TensorDataClass, name):
                 wanted = f"a field of {cls.__name__} with a name of its own"
                 raise TypeError(expected((name,), wanted, "that of an attribute of containers"))
@@ -55,11 +56,14 @@ class TensorDataClass(TensorContainer):
             if isinstance(field.default, property):
                 # A field that is annotated again keeps its default, as in any dataclass.
                 field.default = inherited[field.name].default
+                field.default_factory = inherited[field.name].default_factory
             cls._fields[field.name] = field
             setattr(cls, field.name, _accessor(field.name))
         cls._tensor_fields = frozenset(
             name for name, field in cls._fields.items() if _names_tensors(field.type)
         )
+        # A redundant @dataclass leaves a constructor alone only if it is the class's own.
+        cls.__init__ = cls.__init__  # type: ignore[method-assign]
         super().__init_subclass__(**options)
 
     def __init__(

@@ -1,5 +1,6 @@
 """The wording that errors share."""
 
+import operator
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -25,7 +26,7 @@ def expected(path: Path, wanted: str, found: str) -> str:
 
 def sizes(shape: Sequence[int]) -> str:
     # Dynamo can format a symbolic size only once it has been made a constant.
-    return str(tuple([size.__index__() for size in shape]))
+    return str(tuple([operator.index(size) for size in shape]))
 
 
 def kind(value: object) -> str:

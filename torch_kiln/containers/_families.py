@@ -5,7 +5,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, Distribution, Normal, OneHotCategorical, constraints, register_kl
+from torch.distributions import (
+    Categorical,
+    Distribution,
+    Normal,
+    OneHotCategorical,
+    constraints,
+    register_kl,
+)
 from torch.distributions.utils import broadcast_all
 from torch.nn.functional import softplus
 
@@ -120,7 +127,9 @@ class StraightThroughOneHot(OneHotCategorical):
         shape = self._categorical.param_shape
         Distribution.__init__(self, shape[:-1], shape[-1:], validate_args=validate_args)
 
-    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "StraightThroughOneHot":
+    def expand(
+        self, batch_shape: Sequence[int], _instance: object = None
+    ) -> "StraightThroughOneHot":
         expanded: StraightThroughOneHot = super().expand(batch_shape, object.__new__(type(self)))
         return expanded
 

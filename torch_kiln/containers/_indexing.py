@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._C._autograd import CreationMeta, _get_creation_meta
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from torch_kiln.containers._errors import Path, expected, kind, raise_at, sizes
 from torch_kiln.containers._frames import inline_only
@@ -111,6 +112,10 @@ def _resolve(index: Any, shape: Shape) -> Items:
             dim += len(shape) - taken
             continue
         end = dim + _dims_taken(item)
+        # A size that came from a mask is unknown to Dynamo, which then checks when the graph runs.
+        if type(item) is int and guard_or_false(item >= shape[dim] if item >= 0 else item < -shape[dim]):
+            wanted = f"an index within dimension {dim} of the batch shape {sizes(shape)}"
+            raise IndexError(expected((), wanted, str(operator.index(item))))
         if _is_mask(item) and tuple(item.shape) != shape[dim:end]:
             wanted = f"a mask of shape {sizes(shape[dim:end])}"
             raise IndexError(expected((), wanted, sizes(item.shape)))
