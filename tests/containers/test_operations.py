@@ -36,7 +36,7 @@ def dims(rank):
 
 
 def as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
+    return results if isinstance(results, (tuple, list)) else (results,)
 
 
 def by_event(function, tensors, ranks):

@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map, tree_structure, tree_unflatten
 from torch.utils.data import DataLoader
 
+import torch_kiln
 from tests.containers import samples
 from tests.containers.samples import Base, State, assert_equal, leaves, outline
 from tests.support import run_script
@@ -187,6 +188,26 @@ def test_a_pytrees_batch_shape_follows_its_leaves(make):
     assert_equal(tree_map(lambda *parts: torch.stack(parts), x, x), torch.stack([x, x]))
     assert_equal(torch.vmap(lambda each: each[1:] * 2)(x), x[:, 1:] * 2)
     assert tree_map(torch.sum, x).shape == ()
+
+
+@pytest.mark.parametrize("place", ["cpu", "kiln"])
+def test_as_scans_carry_inputs_and_outputs(place):
+    def turn(state, step):
+        state = torch.where(step["scalar"] > 1, state, (state * step["scalar"]).sqrt())
+        return state, step.update(seen=state)
+
+    start, steps = samples.state((3,)), samples.nested((5, 3))
+    sources = [start.vector.requires_grad_(), steps["scalar"].requires_grad_()]
+    last, outputs = torch_kiln.scan(turn, start.to(place), steps.to(place))
+
+    state, rows = start, []
+    for step in steps.unbind():
+        state, row = turn(state, step)
+        rows.append(row)
+    assert_equal(last, state, exact=False)
+    assert_equal(outputs, torch.stack(rows), exact=False)
+    gradients = [torch.autograd.grad(each.vector.sum(), sources) for each in (last, state)]
+    torch.testing.assert_close(*gradients)
 
 
 def test_func_grad():

@@ -59,8 +59,8 @@ OPERATIONS = [
     lambda x: x[:, :1].expand(-1, 4) + x,
     lambda x: x.permute(1, 0).transpose(0, -1),
     lambda x: x.unsqueeze(1).squeeze(1),
-    lambda x: torch.cat([*x.split(3, 1)[::-1]], 1),
-    lambda x: torch.stack([*x.unbind(1)[::-1]], dim=1),
+    lambda x: torch.cat(x.split(3, 1)[::-1], 1),
+    lambda x: torch.stack(x.unbind(1)[::-1], dim=1),
     lambda x: x.gather(1, torch.arange(3, -1, -1, device=x.device).expand(x.shape)),
     lambda x: torch.where(x["scalar"] > 2, x, x * 2),
     lambda x: x.to(x.device).float().to(torch.float64).double(),
@@ -81,7 +81,9 @@ OPERATIONS = [
 def chain_input(batch):
     state = State(vector=samples.leaf(batch, 4, 3), scalar=samples.leaf(batch, 4), shape=(batch, 4))
     inner = {"vector": samples.leaf(batch, 4, 2)}
-    return TensorDict({"scalar": samples.leaf(batch, 4), "inner": inner, "state": state}, (batch, 4))
+    return TensorDict(
+        {"scalar": samples.leaf(batch, 4), "inner": inner, "state": state}, (batch, 4)
+    )
 
 
 def chain(x):

@@ -118,23 +118,22 @@ class TensorContainer(Tree):
         shape = (*self._shape[:dim], 1, *self._shape[dim:])
         return self._map(lambda leaf: leaf.unsqueeze(dim), shape)
 
-    def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
+    def split(self, split_size: int | Sequence[int], dim: int = 0) -> list[Self]:
         dim = batch_dim(dim, self.ndim)
         lengths = _shapes.split_sizes(self._shape[dim], split_size)
         shapes = [(*self._shape[:dim], length, *self._shape[dim + 1 :]) for length in lengths]
         return self._pieces(lambda leaf: leaf.split_with_sizes(lengths, dim), shapes)
 
-    def unbind(self, dim: int = 0) -> tuple[Self, ...]:
+    def unbind(self, dim: int = 0) -> list[Self]:
         dim = batch_dim(dim, self.ndim)
         shape = self._shape[:dim] + self._shape[dim + 1 :]
         return self._pieces(lambda leaf: leaf.unbind(dim), [shape for _ in range(self._shape[dim])])
 
-    def _pieces(
-        self, cut: Callable[[Tensor], Sequence[Tensor]], shapes: list[Shape]
-    ) -> tuple[Self, ...]:
+    def _pieces(self, cut: Callable[[Tensor], Sequence[Tensor]], shapes: list[Shape]) -> list[Self]:
         # One call for each leaf, whose gradient is then one concatenation.
         pieces = self._map(cut, self._shape)
-        return tuple([pieces._map(operator.itemgetter(i), shape) for i, shape in enumerate(shapes)])
+        # Not a tuple, in which Dynamo would not find the containers for `torch.stack`.
+        return [pieces._map(operator.itemgetter(i), shape) for i, shape in enumerate(shapes)]
 
     def gather(self, dim: int, index: Tensor) -> Self:
         """`index` has batch dimensions only, and picks whole events."""

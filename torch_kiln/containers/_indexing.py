@@ -113,7 +113,9 @@ def _resolve(index: Any, shape: Shape) -> Items:
             continue
         end = dim + _dims_taken(item)
         # A size that came from a mask is unknown to Dynamo, which then checks when the graph runs.
-        if type(item) is int and guard_or_false(item >= shape[dim] if item >= 0 else item < -shape[dim]):
+        if type(item) is int and guard_or_false(
+            item >= shape[dim] if item >= 0 else item < -shape[dim]
+        ):
             wanted = f"an index within dimension {dim} of the batch shape {sizes(shape)}"
             raise IndexError(expected((), wanted, str(operator.index(item))))
         if _is_mask(item) and tuple(item.shape) != shape[dim:end]:
