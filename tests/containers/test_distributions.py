@@ -134,7 +134,7 @@ def test_nothing_cuts_the_trace(family, device):
 
 
 def test_invalid_values_are_found_at_once_on_the_cpu_and_at_the_cut_on_the_device(device):
-    message = "key 'scale': expected values that satisfy GreaterThan"
+    message = "key 'scale': expected values that satisfy 'positive'"
     with pytest.raises(RuntimeError, match=message):
         TensorDistribution(D.Normal, loc=0, scale=-torch.ones(2))
     TensorDistribution(D.Normal, loc=0, scale=-torch.ones(2), device=device)
@@ -180,12 +180,33 @@ def test_a_mixture_holds_other_distributions():
     torch.testing.assert_close(mixture[1:].log_prob(value), expected.log_prob(value))
 
 
+def test_a_transform_that_indexing_passed_by_is_noticed():
+    base = TensorDistribution(D.Normal, loc=leaf(3), scale=1)
+    shift = D.AffineTransform(leaf(3), 1)
+    p = TensorDistribution(D.TransformedDistribution, base_distribution=base, transforms=shift)
+    assert p.sample().shape == (3,)
+    with pytest.raises(ValueError, match=r"give the batch shape \(\), found \(3,\)"):
+        p[0].sample()
+
+
+def test_a_covariance_is_checked_inside_the_graph(fresh_dynamo):
+    def entropy(matrix):
+        return TensorDistribution(
+            D.MultivariateNormal, loc=matrix[0], covariance_matrix=matrix
+        ).entropy()
+
+    compiled, matrix = torch.compile(entropy, backend="eager", fullgraph=True), covariance()[0]
+    torch.testing.assert_close(compiled(matrix), D.MultivariateNormal(matrix[0], matrix).entropy())
+    with pytest.raises(RuntimeError, match="key 'covariance_matrix': expected"):
+        compiled(matrix.tril())
+
+
 def test_assignment_writes_parameters():
     p = TensorDistribution(D.Normal, loc=torch.zeros(3), scale=1).clone()
     p[1] = TensorDistribution(D.Normal, loc=5, scale=2)
     p["loc"] = p["loc"] + 1
     assert (p.mean.tolist(), p.stddev.tolist()) == ([1, 6, 1], [1, 2, 1])
-    with pytest.raises(ValueError, match="key 'family': expected .*Normal.*, found .*Laplace"):
+    with pytest.raises(ValueError, match=r"key 'family': expected .*Normal.*, found .*Laplace"):
         p[0] = TensorDistribution(D.Laplace, loc=5, scale=2)
 
 

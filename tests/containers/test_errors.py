@@ -213,7 +213,8 @@ CASES = {
     "unknown field": (
         lambda x: setattr(state(x), "vectr", x["a"]),
         TypeError,
-        "key 'vectr': expected one of State's fields ['vector', 'label', 'scalar', 'extras'], found 'vectr'",
+        "key 'vectr': expected one of State's fields "
+        "['vector', 'label', 'scalar', 'extras'], found 'vectr'",
     ),
     "missing field": (
         lambda x: State(vector=x["a"], shape=()),
@@ -295,6 +296,20 @@ def test_an_index_whose_values_are_wrong_stops_all_writes(place, make_index):
     with pytest.raises((IndexError, RuntimeError), match=r"out of bounds|shape mismatch"):
         assign_and_wait()
     assert_equal(x, before)
+
+
+def test_an_index_on_another_device_than_a_late_leaf_stops_all_writes(device):
+    x = TensorDict({"a": torch.zeros(2, device=device), "b": torch.zeros(2)}, (2,))
+    with pytest.raises(RuntimeError, match="key 'b': expected an index on cpu, found kiln"):
+        x[torch.tensor([0], device=device)] = 1
+    assert x["a"].tolist() == [0, 0]
+
+
+def test_an_array_is_no_operand():
+    with pytest.raises(
+        TypeError, match="expected a container, a Tensor or a number, found ndarray"
+    ):
+        sample("cpu") * np.ones(3)
 
 
 def test_an_error_of_pytorchs_gets_the_path():

@@ -130,6 +130,7 @@ def test_fields_defaults_and_inheritance():
     assert x[0].extras["c"].shape == ()
     x.update(extras=None, label="new")
     assert (x[0].extras, x[0].label) == (None, "new")
+    assert copy.copy(picked).update(x[0]).label == "new"
     assert x.select("scalar").to_dict() == {"scalar": C}
     assert list(x.exclude("scalar")) == ["double_scalar", "vector"]
     assert [each.shape for each in x] == [(), ()]

@@ -137,7 +137,7 @@ def test_inductor_gives_eagers_values_gradients_and_checks():
     with torch.no_grad():
         x[77] = torch.tensor(2.0)
         x["b"][77] = -1
-    with pytest.raises(RuntimeError, match="key 'scale': expected values that satisfy GreaterThan"):
+    with pytest.raises(RuntimeError, match="key 'scale': expected values that satisfy 'positive'"):
         compiled(x)
 
 

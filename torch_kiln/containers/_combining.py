@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import collate
@@ -39,7 +40,12 @@ def stack(tensors: Sequence[AnyTree], dim: int = 0) -> AnyTree:
     check_same_batch(first, others)
     dim = _shapes.batch_dim(dim, first.ndim + 1)
     shape = (*first._shape[:dim], len(tensors), *first._shape[dim:])
-    return first._map(lambda *leaves: torch.stack(leaves, dim), shape, others)
+
+    def stack_leaves(*leaves: Tensor) -> Tensor:
+        check_tensors(leaves)
+        return torch.stack(leaves, dim)
+
+    return first._map(stack_leaves, shape, others)
 
 
 def cat(tensors: Sequence[AnyTree], dim: int = 0) -> AnyTree:
@@ -74,6 +80,9 @@ def elementwise(function: Callable[..., Tensor], *operands: Any) -> Any:
     for operand in operands:
         if isinstance(operand, (Tree, Tensor)):
             shape = _shapes.broadcast(shape, tuple(operand.shape))
+        elif isinstance(operand, np.ndarray) and operand.ndim > 0:
+            # PyTorch would line it up with the event dimensions.
+            raise TypeError(expected((), "a container, a Tensor or a number", kind(operand)))
     trees = [_expanded(operand, shape) for operand in operands if isinstance(operand, Tree)]
 
     def on_leaves(*leaves: Tensor) -> Tensor:

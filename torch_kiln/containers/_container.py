@@ -1,7 +1,7 @@
 """The operations that all containers have."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from torch_kiln.containers._combining import elementwise
 from torch_kiln.containers._errors import expected, kind, sizes
 from torch_kiln.containers._frames import inline_only
 from torch_kiln.containers._shapes import Shape, batch_dim
-from torch_kiln.containers._tree import Key, Tree, as_path, check_tensors, is_key
+from torch_kiln.containers._tree import Tree, as_path, check_tensors, is_key
 
 inline_only()
 
@@ -62,13 +62,18 @@ class TensorContainer(Tree):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.unbind())
 
-    def update(self, entries: Mapping[Key, Any] | None = None, /, **named: Any) -> Self:
+    def update(self, entries: Any = (), /, **named: Any) -> Self:
         """Sets entries, and merges mappings into nested containers. Sets all or none."""
-        if entries is not None and not isinstance(entries, Mapping):
-            entries = entries._data if isinstance(entries, Tree) else dict(entries)
+        if isinstance(entries, Tree):
+            changed = [
+                key
+                for key, value in entries._static.items()
+                if key not in self._static or self._static[key] != value
+            ]
+            entries = entries._data | {key: entries._static[key] for key in changed}
         before = [(tree, tree._data, tree._static) for tree in self._trees()]
         try:
-            self._merge({} if entries is None else entries, ())
+            self._merge(dict(entries), ())
             self._merge(named, ())
         except BaseException:
             for tree, data, static in before:
@@ -180,7 +185,7 @@ class TensorContainer(Tree):
             return leaf.to(*arguments, **options)
 
         target = options.get("device", arguments[0] if arguments else None)
-        if target is None or isinstance(target, torch.dtype):
+        if not isinstance(target, (str, int, torch.device, Tensor)):
             return self._map(move, self._shape)
         device = target.device if isinstance(target, Tensor) else torch.device(target)
         return self._moved(device, move, ())

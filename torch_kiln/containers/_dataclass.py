@@ -44,7 +44,7 @@ class TensorDataClass(TensorContainer):
             if hasattr(TensorDataClass, name):
                 wanted = f"a field of {cls.__name__} with a name of its own"
                 raise TypeError(expected((name,), wanted, "that of an attribute of containers"))
-        dataclasses.dataclass(cls, init=False, repr=False, eq=False, kw_only=True)  # type: ignore[call-overload]
+        dataclasses.dataclass(cls, init=False, repr=False, eq=False, kw_only=True)
 
         inherited: dict[str, dataclasses.Field[Any]] = {}
         for base in reversed(cls.__mro__[1:]):

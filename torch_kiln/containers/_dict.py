@@ -24,7 +24,7 @@ inline_only()
 _MISSING: Any = object()
 
 
-class TensorDict(TensorContainer, MutableMapping[Any, Any]):
+class TensorDict(TensorContainer, MutableMapping[Any, Any]):  # type: ignore[misc]  # update returns self
     """A mapping from strings to tensors and containers whose shapes start with `shape`.
 
     A nested mapping becomes a `TensorDict`, and a tuple of strings is a path of keys. With a
@@ -177,7 +177,7 @@ def as_dict(tree: Tree, data: dict[str, Any]) -> TensorDict:
 
 
 def _filtered(tree: Tree, paths: list[Path], keep: bool) -> TensorDict:
-    data = {}
+    data: dict[str, Any] = {}
     for key, child in tree._data.items():
         below = [path[1:] for path in paths if path[0] == key]
         if below and () not in below:

@@ -22,6 +22,8 @@ inline_only()
 _SETTINGS = ("event_dims", "family", "validate_args")
 # These must be tensors, yet do not vary over the batch.
 _SHARED_NUMBERS = ("temperature",)
+# Constraints whose class does not say what their bound is.
+_BOUNDS = ("positive", "nonnegative", "unit_interval")
 
 
 class TensorDistribution(TensorContainer):
@@ -99,10 +101,19 @@ class TensorDistribution(TensorContainer):
         built: Distribution = self._static["family"](**arguments, validate_args=False)
         return built
 
+    def _rebuild(self) -> Distribution:
+        built = self._build()
+        found = tuple(built.batch_shape)[: len(built.batch_shape) - self._static["event_dims"]]
+        if found != self._shape:
+            # Such as a transform that holds a tensor, which indexing has passed by.
+            wanted = f"arguments that give the batch shape {sizes(self._shape)}"
+            raise ValueError(expected((), wanted, sizes(found)))
+        return built
+
     def distribution(self) -> Distribution:
         """A `torch.distributions` object over the parameters as they are now."""
         with _trusting():
-            built, event_dims = self._build(), self._static["event_dims"]
+            built, event_dims = self._rebuild(), self._static["event_dims"]
             return Independent(built, event_dims, validate_args=False) if event_dims else built
 
     def _store(self, key: str, value: Any, path: Path) -> None:
@@ -144,7 +155,7 @@ class TensorDistribution(TensorContainer):
         if found != event_dims:
             raise ValueError(expected(("event_dims",), str(event_dims), str(found)))
         with _trusting():
-            p, q = self._build(), other._build()
+            p, q = self._rebuild(), other._rebuild()
             formula = _kl_formula(type(p), type(q))
             if formula is None:
                 raise NotImplementedError(
@@ -209,7 +220,15 @@ def _assert(rule: constraints.Constraint, value: Tensor, subject: str) -> None:
     while isinstance(rule, constraints.independent):
         rule = rule.base_constraint
     name = kind(rule).lstrip("_")
-    torch._assert_async(rule.check(value).all(), f"{subject} that satisfy {name}, found others")
+    for known in _BOUNDS:
+        if rule is getattr(constraints, known):
+            name = known
+    if isinstance(rule, constraints._Symmetric):
+        # PyTorch's check reads its result back. The factorization tests for definiteness.
+        valid = torch.isclose(value, value.mT, atol=1e-6)
+    else:
+        valid = rule.check(value)
+    torch._assert_async(valid.all(), f"{subject} that satisfy '{name}', found others")
 
 
 def _check_sample(built: Distribution, value: Tensor) -> None:

@@ -130,7 +130,9 @@ class StraightThroughOneHot(OneHotCategorical):
     def expand(
         self, batch_shape: Sequence[int], _instance: object = None
     ) -> "StraightThroughOneHot":
-        expanded: StraightThroughOneHot = super().expand(batch_shape, object.__new__(type(self)))
+        expanded: StraightThroughOneHot = OneHotCategorical.expand(
+            self, batch_shape, object.__new__(type(self))
+        )
         return expanded
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:

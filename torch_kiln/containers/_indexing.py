@@ -66,6 +66,13 @@ def write(tree: Tree, index: Any, value: Any) -> None:
     )
 
     def prepare(leaf: Tensor, *peers: Tensor) -> tuple[Tensor, Tensor]:
+        for item in items:
+            if (
+                isinstance(item, Tensor)
+                and item.device.type != "cpu"
+                and item.device != leaf.device
+            ):
+                raise RuntimeError(expected((), f"an index on {leaf.device}", str(item.device)))
         event = leaf.shape[tree.ndim :]
         if isinstance(value, Tree):
             check_tensors(peers)
@@ -113,8 +120,8 @@ def _resolve(index: Any, shape: Shape) -> Items:
             continue
         end = dim + _dims_taken(item)
         # A size that came from a mask is unknown to Dynamo, which then checks when the graph runs.
-        if type(item) is int and guard_or_false(
-            item >= shape[dim] if item >= 0 else item < -shape[dim]
+        if type(item) is int and (
+            guard_or_false(item >= shape[dim]) or guard_or_false(item < -shape[dim])
         ):
             wanted = f"an index within dimension {dim} of the batch shape {sizes(shape)}"
             raise IndexError(expected((), wanted, str(operator.index(item))))
@@ -187,9 +194,7 @@ def _obstacle_to_writing(leaf: Tensor, source: Tensor) -> str | None:
     if not (torch.is_grad_enabled() and (leaf.requires_grad or source.requires_grad)):
         return None
     if leaf._base is not None and _get_creation_meta(leaf) != CreationMeta.DEFAULT:
-        return (
-            "a view from split, unbind or no_grad, which autograd cannot follow: clone() it first"
-        )
+        return "a view from split, unbind or no_grad, which autograd refuses: clone() it first"
     if leaf.requires_grad and (leaf if leaf._base is None else leaf._base).is_leaf:
         return "a leaf of autograd that requires grad, or a view of one"
     return None

@@ -121,8 +121,6 @@ class Tree:
             try:
                 data[key] = function(*children)
             except Exception as error:
-                # Checked only now, which spares every leaf the time.
-                check_tensors(children[1:], (*path, key))
                 raise_at((*path, key), error)
         return self._like(data, shape)
 
