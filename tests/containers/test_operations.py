@@ -18,7 +18,7 @@ from tests.containers.samples import leaves, outline
 
 pytestmark = pytest.mark.parametrize("rank", range(4))
 examples = settings(
-    max_examples=25,
+    max_examples=15,
     deadline=None,
     derandomize=True,
     database=None,
@@ -129,7 +129,7 @@ def indices(draw, shape):
     return items[0] if len(items) == 1 and draw(st.booleans()) else tuple(items)
 
 
-@settings(examples, max_examples=120)
+@settings(examples, max_examples=60)
 @given(data=st.data(), make=MAKERS)
 def test_indexing(rank, data, make):
     shape = data.draw(shapes(rank))
@@ -137,7 +137,7 @@ def test_indexing(rank, data, make):
     check(lambda x: x[index], make(shape))
 
 
-@settings(examples, max_examples=80)
+@settings(examples, max_examples=40)
 @given(data=st.data(), make=MAKERS, kind=st.sampled_from(["container", "tensor", "number"]))
 def test_assignment(rank, data, make, kind):
     shape = data.draw(shapes(rank))

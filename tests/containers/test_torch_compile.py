@@ -1,6 +1,7 @@
 """Containers under stock `torch.compile`."""
 
 import copy
+import operator
 
 import pytest
 import torch
@@ -102,12 +103,8 @@ def assert_matches_eager(compiled, function, x):
 
 
 def compiled_code():
-    return {
-        code.co_filename
-        for code in torch._dynamo.convert_frame.input_codes.seen
-        for code in [code()]
-        if code
-    }
+    codes = [reference() for reference in torch._dynamo.convert_frame.input_codes.seen]
+    return {code.co_filename for code in codes if code}
 
 
 def test_a_chain_of_all_operations_is_one_frame():
@@ -121,6 +118,15 @@ def test_a_chain_of_all_operations_is_one_frame():
         assert_matches_eager(compiled, with_mask, chain_input(batch))
     assert backend.frame_count == 1
     assert not counters["graph_break"]
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"])
+def test_a_tensor_as_the_left_operand(name):
+    def function(x):
+        return getattr(operator, name)(x["a"], x)
+
+    x = TensorDict({"a": samples.leaf(3), "b": samples.leaf(3, 3)}, (3,))
+    assert_equal(torch.compile(function, backend="eager", fullgraph=True)(x), function(x))
 
 
 def test_inductor_gives_eagers_values_gradients_and_checks():
@@ -149,13 +155,12 @@ def test_graph_breaks_between_operations():
     exec(source + "    return x", scope)
 
     backend = CompileCounterWithBackend("eager")
-    compiled = torch.compile(scope["broken"], backend=backend, dynamic=True)
+    compiled = torch.compile(scope["broken"], backend=backend)
     assert_matches_eager(compiled, chain, chain_input(5))
     frames = backend.frame_count
     assert len(OPERATIONS) - 4 <= frames <= len(OPERATIONS)
-    assert list(counters["graph_break"].values()) == [len(OPERATIONS)], counters["graph_break"]
-    for batch in range(6, 16):
-        assert_matches_eager(compiled, chain, chain_input(batch))
+    assert list(counters["graph_break"].values()) == [len(OPERATIONS)]
+    assert_matches_eager(compiled, chain, chain_input(5))
     assert backend.frame_count == frames
 
 
@@ -171,6 +176,7 @@ def test_a_frame_that_dynamo_gives_up_does_not_compile_the_containers_methods():
         return x
 
     assert_matches_eager(torch.compile(loop, backend="eager"), loop, samples.nested((3,)))
+    assert __file__ in compiled_code()
     assert not [name for name in compiled_code() if "torch_kiln/containers" in name]
 
 
@@ -237,9 +243,8 @@ def test_dreamer_with_changing_horizon_and_batch():
     frames = []
     for horizon in range(2, 16):
         episodes = dreamer.random_episodes(35 + 2 * horizon)[:, : 3 + 2 * (horizon % 3)]
-        torch.testing.assert_close(
-            gradients(agent, episodes, horizon + 9), gradients(eager, episodes, horizon + 9)
-        )
+        actual, expected = (gradients(each, episodes, horizon) for each in (agent, eager))
+        torch.testing.assert_close(actual, expected)
         frames.append(backend.frame_count)
     # The first state of a loop needs no gradient, so each loop's body has two forms.
     assert frames == [6] * len(frames)

@@ -229,9 +229,11 @@ class TensorContainer(Tree):
         arguments: Sequence[Any] = (),
         options: dict[str, Any] | None = None,
     ) -> Any:
-        if function not in _TORCH_FUNCTIONS:
-            return NotImplemented
-        return _TORCH_FUNCTIONS[function](*arguments, **(options or {}))
+        if function in _TORCH_FUNCTIONS:
+            return _TORCH_FUNCTIONS[function](*arguments, **(options or {}))
+        if function.__name__ in _ARITHMETIC and len(arguments) == 2 and not options:
+            return elementwise(_ARITHMETIC[function.__name__], *arguments)
+        return NotImplemented
 
     # Last, since these names hide the builtin types from the annotations of what follows.
     __abs__ = abs = _leafwise("abs")
@@ -256,6 +258,17 @@ class TensorContainer(Tree):
 def _method(name: str) -> Callable[..., Any]:
     return lambda input, *arguments, **options: getattr(input, name)(*arguments, **options)
 
+
+# Dynamo sends `tensor * container` to __torch_function__, and does not go on to try `__rmul__`.
+_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "__floordiv__": operator.floordiv,
+    "remainder": operator.mod,
+    "pow": operator.pow,
+}
 
 _TORCH_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.stack: _combining.stack,
