@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
-from torch.distributions import Distribution, Normal, kl_divergence
+from torch.distributions import Distribution, Normal
 from torch.utils._pytree import tree_map
 
 from examples import dreamer
@@ -43,7 +43,7 @@ def with_distributions(x):
     p = TensorDistribution(Normal, loc=vector, scale=2.0, event_dims=1)
     q = TensorDistribution(TanhNormal, loc=vector, scale=vector.exp(), event_dims=1)
     r = TensorDistribution(StraightThroughOneHot, logits=vector)
-    score = p.log_prob(vector + 1) + q.entropy() + kl_divergence(p, p * 2) + r.kl_divergence(r * 2)
+    score = p.log_prob(vector + 1) + q.entropy() + p.kl_divergence(p * 2) + r.kl_divergence(r * 2)
     # A one-hot sample sums to 1, and tanh stays below it, whatever is drawn.
     return x + score + r.rsample().sum(-1).detach() + (q.sample().abs() <= 1).all(-1)
 

@@ -185,6 +185,7 @@ register_kl(TensorDistribution, TensorDistribution)(TensorDistribution.kl_diverg
 
 
 def _kl_formula(p: type, q: type) -> Callable[[Distribution, Distribution], Tensor] | None:
+    """Not through `kl_divergence`, whose cache Dynamo would guard on and then see change."""
     formula = kl._KL_REGISTRY.get((p, q)) or kl._dispatch_kl(p, q)
     return None if formula is NotImplemented else formula
 
