@@ -40,6 +40,8 @@ add_library(kiln_core STATIC ${core_sources})
 target_include_directories(kiln_core PUBLIC csrc)
 target_compile_options(kiln_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off
                        $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+# Square roots become vector instructions only without errno. No vector crosses a real call.
+set_source_files_properties(csrc/embedding/kernels.cpp PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-Wno-psabi")
 target_link_libraries(kiln_core PUBLIC kiln::torch kiln::llvm)
 # The disk cache tells builds apart by this.
 target_link_options(kiln_core PUBLIC LINKER:--build-id=sha1)

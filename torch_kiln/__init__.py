@@ -5,7 +5,7 @@ Importing the package changes nothing in PyTorch. `device()` registers the devic
 
 from importlib.metadata import version as _installed_version
 
-from torch_kiln import metrics, runtime
+from torch_kiln import embeddings, metrics, runtime
 from torch_kiln._device import device, device_count, manual_seed, sync, wait_device_ops
 from torch_kiln._explain import Explanation, explain
 from torch_kiln._regions import compile, step
@@ -16,6 +16,7 @@ __all__ = [
     "compile",
     "device",
     "device_count",
+    "embeddings",
     "explain",
     "manual_seed",
     "metrics",

@@ -7,6 +7,7 @@
 
 #include "compiler/lowering/lowering.h"
 #include "device/device.h"
+#include "python/embedding.h"
 #include "python/user_line.h"
 #include "record/compound.h"
 #include "record/generator.h"
@@ -181,5 +182,6 @@ PYBIND11_MODULE(_C, module) {
   bind_device(module);
   bind_caches(module);
   bind_reports(module);
+  bind_embedding(module);
   bind_test_support(module);
 }

@@ -1,0 +1,55 @@
+// What is fixed when a set of tables is made.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace kiln::embedding {
+
+enum class Pooling : uint8_t { Sum, Mean, None };
+enum class Precision : uint8_t { Float32, Float16, BFloat16 };
+enum class Optimizer : uint8_t { Sgd, Adagrad, RowwiseAdagrad, Adam };
+
+// A row's *record* is its weights, padded to a multiple of four bytes, and then its optimizer state.
+struct TableShape {
+  int64_t rows;
+  int64_t dim;
+  int64_t weight_bytes;
+  int64_t state_bytes;
+
+  int64_t record_bytes() const { return weight_bytes + state_bytes; }
+};
+
+struct Rule {
+  Optimizer optimizer = Optimizer::Sgd;
+  double eps = 0;
+  double weight_decay = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+};
+
+struct Config {
+  std::vector<TableShape> tables;
+  std::vector<int64_t> feature_tables;
+  Pooling pooling;
+  Precision precision;
+  Rule rule;
+  bool is_deferred;
+  bool drops_bad_ids;
+};
+
+// What a run needs, besides the records, to go on with the same bits.
+struct Progress {
+  int64_t step = 0;
+  int64_t seed = 0;
+
+  bool operator==(const Progress&) const = default;
+};
+
+struct Row {
+  std::byte* weights;
+  float* state;
+};
+
+}  // namespace kiln::embedding

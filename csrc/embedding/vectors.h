@@ -1,0 +1,158 @@
+// Short vectors in the compiler's own notation, and the weights' formats over them. Each operation
+// is exact or rounded as IEEE 754 says, so its bits do not depend on the instruction set.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace kiln::embedding {
+
+constexpr int kLanes = 8;
+
+template <typename T, int N>
+struct VectorOf {
+  // NOLINTNEXTLINE(modernize-use-using): GCC ignores the attribute on an alias
+  typedef T Type __attribute__((vector_size(N * sizeof(T))));
+};
+template <int N>
+using Floats = VectorOf<float, N>::Type;
+template <int N>
+using Bits = VectorOf<uint32_t, N>::Type;
+template <int N>
+using Shorts = VectorOf<uint16_t, N>::Type;
+
+template <typename Vector>
+Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <typename Vector>
+void store(void* to, Vector vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+// Calls body.operator()<lanes>(column) so as to cover the columns.
+template <typename Body>
+void for_columns(int64_t dim, const Body& body) {
+  int64_t column = 0;
+#pragma GCC unroll 4
+  for (; column + kLanes <= dim; column += kLanes) body.template operator()<kLanes>(column);
+  if (column + 4 <= dim) {
+    body.template operator()<4>(column);
+    column += 4;
+  }
+  for (; column < dim; ++column) body.template operator()<1>(column);
+}
+
+template <int N>
+Floats<N> square_root(Floats<N> values) {
+  Floats<N> roots;
+  for (int lane = 0; lane < N; ++lane) roots[lane] = std::sqrt(values[lane]);
+  return roots;
+}
+
+// Sixteen random bits for each column of a row.
+template <int N>
+Bits<N> noise(uint64_t key, int64_t column) {
+  Bits<N> bits;
+  for (int lane = 0; lane < N; ++lane) bits[lane] = lane;
+  bits = (bits + static_cast<uint32_t>(column + key)) * 0x9e3779b1U;
+  bits = (bits ^ (bits >> 16) ^ static_cast<uint32_t>(key >> 32)) * 0x85ebca6bU;
+  return ((bits ^ (bits >> 13)) * 0xc2b2ae35U) >> 16;
+}
+
+// A format reads some columns of a row, and writes them. The narrow ones round stochastically: they
+// add noise below their last place and then truncate.
+struct Float32 {
+  static constexpr int64_t kBytes = 4;
+
+  template <int N>
+  static Floats<N> read(const std::byte* row, int64_t column) {
+    return load<Floats<N>>(row + column * kBytes);
+  }
+
+  template <int N>
+  static void write(std::byte* row, int64_t column, Floats<N> values, uint64_t /*key*/) {
+    store(row + column * kBytes, values);
+  }
+};
+
+struct BFloat16 {
+  static constexpr int64_t kBytes = 2;
+
+  template <int N>
+  static Floats<N> read(const std::byte* row, int64_t column) {
+    const auto bits = __builtin_convertvector(load<Shorts<N>>(row + column * kBytes), Bits<N>);
+    return reinterpret_cast<Floats<N>>(bits << 16);
+  }
+
+  template <int N>
+  static void write(std::byte* row, int64_t column, Floats<N> values, uint64_t key) {
+    const auto bits = reinterpret_cast<Bits<N>>(values);
+    const Bits<N> rounded = (bits + noise<N>(key, column)) >> 16;
+    const Bits<N> narrow = (bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : rounded;
+    store(row + column * kBytes, __builtin_convertvector(narrow, Shorts<N>));
+  }
+};
+
+// A subnormal number has the spacing, and so the fraction's bits, of its sum with the least normal
+// number.
+struct Float16 {
+  static constexpr int64_t kBytes = 2;
+  static constexpr float kLeastNormal = 0x1p-14F;
+  static constexpr uint32_t kExtraBias = 127 - 15;
+
+  template <int N>
+  static Floats<N> read(const std::byte* row, int64_t column) {
+    const auto bits = __builtin_convertvector(load<Shorts<N>>(row + column * kBytes), Bits<N>);
+    const Bits<N> size = bits & 0x7fff;
+    const Bits<N> normal = (size << 13) + (kExtraBias << 23);
+    const Floats<N> subnormal = reinterpret_cast<Floats<N>>(normal + (1 << 23)) - kLeastNormal;
+    const Bits<N> finite = size < 0x400 ? reinterpret_cast<Bits<N>>(subnormal) : normal;
+    const Bits<N> wide = size >= 0x7c00 ? normal | 0x7f800000 : finite;
+    return reinterpret_cast<Floats<N>>(wide | ((bits & 0x8000) << 16));
+  }
+
+  template <int N>
+  static void write(std::byte* row, int64_t column, Floats<N> values, uint64_t key) {
+    const auto bits = reinterpret_cast<Bits<N>>(values);
+    const Bits<N> size = bits & 0x7fffffff;
+    const auto magnitude = reinterpret_cast<Floats<N>>(size);
+    const Bits<N> lifted = reinterpret_cast<Bits<N>>(magnitude + kLeastNormal) - (1 << 23);
+    const Bits<N> exact = magnitude < kLeastNormal ? lifted : size;
+    const Bits<N> rounded = ((exact + (noise<N>(key, column) >> 3)) >> 13) - (kExtraBias << 10);
+    const Bits<N> capped = (rounded < 0x7c00 ? rounded : 0x7c00) | ((bits >> 16) & 0x8000);
+    const Bits<N> narrow = size > 0x7f800000 ? 0x7e00 : capped;
+    store(row + column * kBytes, __builtin_convertvector(narrow, Shorts<N>));
+  }
+};
+
+#ifdef __x86_64__
+// Float16, read with the instruction that machines with AVX2 have for it.
+struct HardwareFloat16 : Float16 {
+  [[gnu::target("avx2,f16c")]] static void widen(const std::byte* from, Floats<kLanes>& to) {
+    to = _mm256_cvtph_ps(load<__m128i>(from));
+  }
+
+  template <int N>
+  static Floats<N> read(const std::byte* row, int64_t column) {
+    if constexpr (N == kLanes) {
+      Floats<N> values;
+      widen(row + column * kBytes, values);
+      return values;
+    } else {
+      return Float16::read<N>(row, column);
+    }
+  }
+};
+#endif
+
+}  // namespace kiln::embedding

@@ -1,0 +1,8 @@
+"""Many embedding tables behind one lookup, with fused optimizers and a cache in front of files."""
+
+from torch_kiln.embeddings._module import TableBatchedEmbeddingBags
+
+__all__ = ["TableBatchedEmbeddingBags"]
+
+# Pickles name the class by this, so it has to be the name that stays.
+TableBatchedEmbeddingBags.__module__ = __name__

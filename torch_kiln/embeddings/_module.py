@@ -1,0 +1,309 @@
+"""The module. It has no state of its own that a lookup changes, so compilers see none."""
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from torch_kiln._device import wait_device_ops
+from torch_kiln._extension import core
+from torch_kiln.embeddings import _conversion, _operators, _records
+from torch_kiln.embeddings._folder import DESCRIPTION, Folder
+from torch_kiln.embeddings._options import Options, not_negative
+
+_PROGRESS_KEYS = ("step", "seed")
+# What `_open` makes, and a pickle leaves out.
+_OPENED = ("_options", "_layouts", "_folder", "_tables", "_handle", "_closer")
+
+
+def _close_folder(tables: core.Tables, folder: Folder) -> None:
+    if folder.is_inherited:
+        return
+    try:
+        tables.flush()
+    finally:
+        tables.close()
+        folder.release()
+
+
+class TableBatchedEmbeddingBags(nn.Module):
+    """Embedding tables that are looked up in one call, and updated during backward.
+
+    Args:
+        specs: `(rows, dim)` for each table.
+        feature_table_map: the table of each feature. By default, each table is one feature.
+        pooling: "sum", "mean" or "none".
+        optimizer: "sgd", "adagrad", "rowwise_adagrad" or "adam". `lr`, `eps`, `betas` and
+            `weight_decay` mean what they do in `torch.optim`.
+        deferred: sum the gradients of several backward passes, until `step()`.
+        dtype: of the weights: float32, float16 or bfloat16.
+        storage: a folder for the tables. If it already holds them, they are opened.
+        cache_rows: how many of a folder's rows stay in RAM between calls.
+        cache_policy: "lru" or "lfu".
+        bounds_check: "error" raises on an id outside its table, and "warn" drops it.
+    """
+
+    def __init__(
+        self,
+        specs: Iterable[tuple[int, int]],
+        *,
+        feature_table_map: Iterable[int] | None = None,
+        pooling: str = "sum",
+        optimizer: str = "sgd",
+        lr: float = 0.01,
+        eps: float = 1e-8,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        deferred: bool = False,
+        dtype: torch.dtype = torch.float32,
+        storage: str | os.PathLike[str] | None = None,
+        cache_rows: int | None = None,
+        cache_policy: str = "lru",
+        bounds_check: str = "error",
+    ) -> None:
+        super().__init__()
+        if storage is None and cache_rows is not None:
+            raise ValueError("cache_rows needs storage: without a folder, every row is in RAM")
+        specs = list(specs)
+        options = Options(
+            specs,
+            list(range(len(specs)) if feature_table_map is None else feature_table_map),
+            pooling,
+            optimizer,
+            eps,
+            betas,
+            weight_decay,
+            bool(deferred),
+            dtype,
+            0 if cache_rows is None else cache_rows,
+            cache_policy,
+            bounds_check,
+        )
+        self.lr = lr
+        # It makes results require a gradient, and is how `requires_grad_()` and `to()` on a whole
+        # model reach the tables.
+        self._anchor = nn.Parameter(torch.empty(0))
+        dims = options.feature_dims
+        self._features = len(dims)
+        self._is_pooled = pooling != "none"
+        self._max_dim = max(dims)
+        self._width = sum(dims) if self._is_pooled else dims[0]
+        # Drawn even for a folder that exists, so that the rest of a model starts the same.
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        self._open(options, storage, lambda: _records.initialize(self._tables, self._layouts, seed))
+
+    def _open(
+        self, options: Options, storage: str | os.PathLike[str] | None, fill: Callable[[], None]
+    ) -> None:
+        _operators.register()
+        self._options = options
+        self._layouts = [
+            _records.Layout(table, rows, dim, options.dtype, options.optimizer)
+            for table, (rows, dim) in enumerate(options.specs)
+        ]
+        shapes = [layout.for_core for layout in self._layouts]
+        self._folder = folder = None if storage is None else Folder(storage)
+        try:
+            is_new = folder is None or folder.prepare(options)
+            path = None if folder is None else bytes(folder.path)
+            self._tables = core.open_tables(options, shapes, path, is_new)
+            if is_new:
+                fill()
+            if is_new and folder is not None:
+                self._tables.flush()
+                folder.finish_making()
+        except BaseException:
+            if folder is not None:
+                folder.release()
+            raise
+        with torch.inference_mode(False):
+            self._handle = self._tables.handle()
+        self._closer = folder and weakref.finalize(self, _close_folder, self._tables, folder)
+
+    @property
+    def lr(self) -> float:
+        """The learning rate. A backward pass uses the one that its lookup saw."""
+        return float(self._lr)
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        # A tensor is a graph's input, where a float would be compiled in. It is a new one, since a
+        # lookup may have saved the last for its backward pass.
+        with torch.inference_mode(False):
+            self._lr = torch.tensor([not_negative("lr", lr)], dtype=torch.float64, device="cpu")
+
+    def set_learning_rate(self, lr: float) -> None:
+        """Set `lr`, by FBGEMM's name."""
+        self.lr = lr
+
+    def forward(
+        self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """Look up F features of B samples, given ids by feature and then sample, and F*B+1 offsets.
+
+        The result is float32: `[B, sum of the features' dims]`, or `[ids, dim]` without pooling.
+        """
+        # The weights' gradient needs the rows as they are now, and an update may come before it.
+        keeps_rows = (
+            per_sample_weights is not None
+            and per_sample_weights.requires_grad
+            and torch.is_grad_enabled()
+        )
+        result: Tensor = torch.ops.kiln_embedding.lookup(
+            self._handle,
+            self._anchor,
+            self._lr,
+            indices,
+            offsets,
+            per_sample_weights,
+            self._features,
+            self._width,
+            self._is_pooled,
+            self._max_dim if keeps_rows else 0,
+        )[0]
+        return result
+
+    def prefetch(self, indices: Tensor, offsets: Tensor) -> None:
+        """Start to load a coming batch's rows into the cache."""
+        torch.ops.kiln_embedding.prefetch(self._handle, indices, offsets)
+
+    def step(self) -> None:
+        """In deferred mode, apply the gradients that backward passes have summed, and drop them."""
+        torch.ops.kiln_embedding.step(self._handle, self._lr)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """In deferred mode, drop the summed gradients without applying them."""
+        super().zero_grad(set_to_none)
+        torch.ops.kiln_embedding.drop_gradients(self._handle)
+
+    def flush(self) -> None:
+        """Make all updates so far survive a kill."""
+        if not torch.compiler.is_compiling():
+            wait_device_ops()
+        torch.ops.kiln_embedding.flush(self._handle)
+
+    def close(self) -> None:
+        """Flush the folder and let another writer have it. If the flush fails, it stays open."""
+        if self._closer is not None and self._closer.alive:
+            self.flush()
+            self._closer()
+
+    def cache_stats(self) -> dict[str, int]:
+        """The numbers of `hits`, `misses`, `evictions` and `prefetched` rows, since opening."""
+        wait_device_ops()
+        names = ("hits", "misses", "evictions", "prefetched")
+        return dict(zip(names, self._tables.stats(), strict=True))
+
+    def dropped_ids(self) -> int:
+        """How many ids `bounds_check="warn"` has dropped from lookups."""
+        wait_device_ops()
+        return self._tables.dropped_ids()
+
+    @classmethod
+    def from_embedding_bags(cls, bags: Iterable[_conversion.Bag], **options: Any) -> Self:  # noqa: ANN401
+        """Copy the modules' weights into tables. `options` go to the constructor."""
+        bags = list(bags)
+        pooling, dtype, is_trained = _conversion.common_settings(bags)
+        storage = options.get("storage")
+        if storage is not None and Path(storage, DESCRIPTION).exists():
+            raise FileExistsError(f"{storage} already holds tables, which this would overwrite")
+        specs = [(bag.weight.shape[0], bag.weight.shape[1]) for bag in bags]
+        module = cls(specs, **{"pooling": pooling, "dtype": dtype} | options)
+        keys = [layout.weight.key for layout in module._layouts]
+        module._load({key: bag.weight for key, bag in zip(keys, bags, strict=True)})
+        module.flush()
+        return module.requires_grad_(is_trained)
+
+    def to_embedding_bags(self) -> list[_conversion.Bag]:
+        """A copy of each table as an `nn.EmbeddingBag`, or an `nn.Embedding` without pooling."""
+        weights = self._copy([layout.weight for layout in self._layouts]).values()
+        pooling, is_trained = self._options.pooling, self._anchor.requires_grad
+        return [_conversion.make_bag(weight, pooling, is_trained) for weight in weights]
+
+    def extra_repr(self) -> str:
+        options = self._options
+        stored = f", storage={str(self._folder.path)!r}" if self._folder else ""
+        return f"{options.specs}, pooling={options.pooling!r}, optimizer={options.optimizer!r}{stored}"
+
+    def _fields(self) -> list[_records.Field]:
+        return [field for layout in self._layouts for field in layout.fields]
+
+    def _copy(self, fields: list[_records.Field]) -> dict[str, Tensor]:
+        self.flush()
+        if self._folder is None:
+            return _records.copy_to_memory(self._tables, self._layouts, fields)
+        return _records.copy_to_file(self._tables, self._layouts, fields, self._folder.path)
+
+    def _state(self) -> dict[str, Tensor]:
+        state = self._copy(self._fields())
+        for key, number in zip(_PROGRESS_KEYS, self._tables.progress(), strict=True):
+            state[key] = torch.tensor(number, device="cpu")
+        return state
+
+    def _load(self, state: Mapping[str, Tensor]) -> None:
+        wait_device_ops()
+        now = zip(_PROGRESS_KEYS, self._tables.progress(), strict=True)
+        progress = [int(state.get(key, number)) for key, number in now]
+        _records.load(self._tables, self._layouts, state)
+        self._tables.set_progress(*progress)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[prefix + "_anchor"]
+        destination.update({prefix + key: tensor for key, tensor in self._state().items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        missing: list[str] = []
+        unexpected: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing, unexpected, error_msgs
+        )
+        shapes = {field.key: field.shape for field in self._fields()}
+        shapes |= dict.fromkeys(_PROGRESS_KEYS, ())
+        given = {key: state_dict[prefix + key] for key in shapes if prefix + key in state_dict}
+        missing_keys += [key for key in missing if key != prefix + "_anchor"]
+        missing_keys += [prefix + key for key in shapes if key not in given]
+        unexpected_keys += [key for key in unexpected if key.removeprefix(prefix) not in shapes]
+        errors = [
+            f"{prefix}{key} must be a tensor of shape {list(shapes[key])}, not "
+            + (f"of {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__)
+            for key, value in given.items()
+            if not isinstance(value, Tensor) or value.shape != shapes[key]
+        ]
+        if not errors and given.get("step", 0) < 0:
+            errors.append(f"{prefix}step must not be negative")
+        error_msgs += errors
+        if not errors:
+            self._load(given)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._folder is not None:
+            raise TypeError(
+                f"the tables in {self._folder.path} cannot be copied or pickled, since a folder "
+                "takes one writer. Use state_dict()"
+            )
+        return {
+            "module": {k: v for k, v in super().__getstate__().items() if k not in _OPENED},
+            "options": dataclasses.asdict(self._options),
+            "state": self._state(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state["module"])
+        # `map_location` may have moved it.
+        self.lr = self.lr
+        self._open(Options(**state["options"]), None, lambda: self._load(state["state"]))
