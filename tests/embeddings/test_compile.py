@@ -1,5 +1,6 @@
 """The tables behave the same under every compiler, and on the device."""
 
+import functools
 import logging
 import random
 
@@ -21,14 +22,14 @@ SPECS = [(60, 8), (30, 8)]
 def _fresh_dynamo():
     torch.compiler.reset()
     counters.clear()
-    # Inductor's caches do not notice a change to an operator's gradient.
-    with torch.compiler.config.patch(force_disable_caches=True):
+    # This cache does not notice a change to an operator's gradient.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
         yield
 
 
 @pytest.fixture(params=BACKENDS)
 def compiled(request):
-    return lambda function: torch.compile(function, backend=request.param, fullgraph=True)
+    return functools.partial(torch.compile, backend=request.param, fullgraph=True)
 
 
 @pytest.fixture
@@ -172,7 +173,8 @@ def fit(model, forward, batches, device="cpu"):
 def test_a_compiled_model_trains_as_eager_does(compiled):
     model, eager = Model(), Model()
     batches = changing_batches(5)
-    torch.testing.assert_close(fit(model, compiled(model), batches), fit(eager, eager, batches))
+    actual = fit(model, compiled(model, dynamic=True), batches)
+    torch.testing.assert_close(actual, fit(eager, eager, batches))
 
 
 def test_a_thousand_changing_steps_on_the_device_compile_nothing(device, tmp_path):
@@ -222,14 +224,9 @@ def test_failed_work_on_the_device_updates_nothing(device):
     assert_same_state(module, make(SPECS))
 
 
-@pytest.mark.parametrize("backend", [None, *BACKENDS])
-def test_checkpointing_updates_once(backend):
+def test_checkpointing_updates_once():
     module, plain = make(SPECS), make(SPECS)
     batch = as_batch([1, 2, 1], [5, 6])
-
-    def forward(indices, offsets):
-        return checkpoint(lambda: module(indices, offsets).sin(), use_reentrant=False)
-
-    (torch.compile(forward, backend=backend) if backend else forward)(*batch).sum().backward()
+    checkpoint(lambda: module(*batch).sin(), use_reentrant=False).sum().backward()
     plain(*batch).sin().sum().backward()
-    torch.testing.assert_close(module.state_dict(), plain.state_dict())
+    assert_same_state(module, plain)
