@@ -4,11 +4,13 @@ FBGEMM takes part if it is installed: pip install '.[bench]'.
 """
 
 import argparse
+import ctypes
 import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from tabulate import tabulate
@@ -52,6 +54,10 @@ def kiln(bags: list[nn.EmbeddingBag]) -> Step:
 
 
 def fbgemm(bags: list[nn.EmbeddingBag]) -> Step:
+    # FBGEMM's wheel misreads this PyTorch's record of the processor's features, and its backward
+    # then runs scalar code, ten times as slowly. This binds it to the vector kernels of the copy of
+    # FBGEMM that PyTorch carries.
+    ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"), ctypes.RTLD_GLOBAL)
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
 
     on_host = (training.EmbeddingLocation.HOST, training.ComputeDevice.CPU)

@@ -15,20 +15,23 @@ constexpr int64_t kLineBytes = 64;
 void prefetch(const void* start, int64_t bytes) {
   const char* first = static_cast<const char*>(start);
   bytes = std::min(bytes, 16 * kLineBytes);
-  for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(first + at);
-  __builtin_prefetch(first + bytes - 1);
+  // Into the second-level cache, which can wait for many more lines at once than the first.
+  for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(first + at, 0, 1);
+  __builtin_prefetch(first + bytes - 1, 0, 1);
+  // GCC removes the calls of a function that does nothing but prefetch.
+  asm volatile("");
 }
 
 // How many rows ahead to prefetch.
-int64_t lookahead(int64_t row_bytes) { return std::clamp<int64_t>(4096 / row_bytes, 4, 32); }
+int64_t lookahead(int64_t row_bytes) { return std::clamp<int64_t>(8192 / row_bytes, 4, 48); }
 
-// Sets `out` to the sum of the terms from `begin` to `end`. term(at) gives a row, which may be null,
+// Sets `out` to the sum of the terms from `begin` to `end`. term(at, column) gives a row, which may be null,
 // and its scale. Blocks of columns are summed in registers.
 template <typename Format, int kVectors, int N, typename Term>
 void sum_block(int64_t begin, int64_t end, const Term& term, int64_t column, float* out) {
   std::array<Floats<N>, kVectors> sums{};
   for (int64_t at = begin; at < end; ++at) {
-    const auto [row, scale] = term(at, column, kVectors * N);
+    const auto [row, scale] = term(at, column);
     if (row == nullptr) continue;
 #pragma GCC unroll 8
     for (int64_t part = 0; part < kVectors; ++part)
@@ -60,7 +63,7 @@ void pool(const PoolTask& given) {
   const int64_t row_bytes = task.dim * Format::kBytes;
   const int64_t ahead = lookahead(row_bytes);
   const int64_t last = task.offsets.back() - 1;
-  const auto term = [&](int64_t at, int64_t column, int64_t /*width*/) {
+  const auto term = [&](int64_t at, int64_t column) {
     const std::byte* coming = task.rows[std::min(at + ahead, last)];
     if (column == 0 && coming != nullptr) prefetch(coming, row_bytes);
     return std::pair(task.rows[at], task.scales == nullptr ? 1.0F : task.scales[at]);
@@ -213,7 +216,7 @@ void update(const UpdateTask& given) {
   const int64_t ahead = lookahead(task.dim * Format::kBytes);
   std::vector<float> sum(task.dim);
   const auto gradient_of = [&](int64_t at) { return task.gradients + uses[at].result * task.dim; };
-  const auto term = [&](int64_t at, int64_t /*column*/, int64_t /*width*/) {
+  const auto term = [&](int64_t at, int64_t /*column*/) {
     return std::pair(reinterpret_cast<const std::byte*>(gradient_of(at)),
                      task.scales == nullptr ? 1.0F : task.scales[uses[at].position]);
   };
