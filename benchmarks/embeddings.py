@@ -7,6 +7,7 @@ import argparse
 import ctypes
 import importlib.util
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -45,10 +46,10 @@ def fused_step(module: nn.Module) -> Step:
     return step
 
 
-def kiln(bags: list[nn.EmbeddingBag]) -> Step:
+def kiln(bags: list[nn.EmbeddingBag], **stored: str | int) -> Step:
     return fused_step(
         TableBatchedEmbeddingBags.from_embedding_bags(
-            bags, optimizer="rowwise_adagrad", lr=LR, eps=EPS
+            bags, optimizer="rowwise_adagrad", lr=LR, eps=EPS, **stored
         )
     )
 
@@ -126,6 +127,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     sizes = {"tables": 32, "rows": 100_000, "dim": 128, "batch": 512, "bag": 20, "rounds": 20}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument(
+        "--cache-rows", type=int, help="also time tables in a temporary folder, with this cache"
+    )
     options = parser.parse_args(argv)
     for name in sizes:
         if getattr(options, name) < 1:
@@ -133,8 +137,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    options = parse(argv)
+def compare(options: argparse.Namespace, folder: str) -> None:
     torch.manual_seed(0)
     bags = [
         nn.EmbeddingBag.from_pretrained(
@@ -143,6 +146,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         for _ in range(options.tables)
     ]
     steps = {"kiln": kiln(bags), "pytorch": pytorch(bags)}
+    if options.cache_rows is not None:
+        steps["folder"] = kiln(bags, storage=folder, cache_rows=options.cache_rows)
     if importlib.util.find_spec("fbgemm_gpu") is None:
         print("FBGEMM is left out, since fbgemm-gpu-cpu is not installed.")
     elif options.dim % 4:
@@ -164,6 +169,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"{torch.get_num_threads()} threads, medians of {options.rounds} steps")
     headers = ("ids", "peer", "ms a step", "times Kiln's", "least", "most")
     print(tabulate(table, headers, floatfmt=".2f"))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse(argv)
+    with tempfile.TemporaryDirectory() as folder:
+        compare(options, folder)
 
 
 if __name__ == "__main__":

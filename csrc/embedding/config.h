@@ -11,7 +11,8 @@ enum class Pooling : uint8_t { Sum, Mean, None };
 enum class Precision : uint8_t { Float32, Float16, BFloat16 };
 enum class Optimizer : uint8_t { Sgd, Adagrad, RowwiseAdagrad, Adam };
 
-// A row's *record* is its weights, padded to a multiple of four bytes, and then its optimizer state.
+// A row's *record* is its weights, padded to a multiple of four bytes, and then its optimizer
+// state.
 struct TableShape {
   int64_t rows;
   int64_t dim;

@@ -11,13 +11,17 @@ namespace {
 
 constexpr int64_t kLineBytes = 64;
 
-// Rows lie at random, so only this hides the memory's latency. The hardware takes over in long rows.
+// Locality hints. The second-level cache can wait for many more lines at once than the first.
+constexpr int kFirstLevel = 3;
+constexpr int kSecondLevel = 1;
+
+// Rows lie at random, so only this hides the memory's latency. Hardware takes over in long rows.
+template <int kLevel = kSecondLevel>
 void prefetch(const void* start, int64_t bytes) {
   const char* first = static_cast<const char*>(start);
   bytes = std::min(bytes, 16 * kLineBytes);
-  // Into the second-level cache, which can wait for many more lines at once than the first.
-  for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(first + at, 0, 1);
-  __builtin_prefetch(first + bytes - 1, 0, 1);
+  for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(first + at, 0, kLevel);
+  __builtin_prefetch(first + bytes - 1, 0, kLevel);
   // GCC removes the calls of a function that does nothing but prefetch.
   asm volatile("");
 }
@@ -25,8 +29,8 @@ void prefetch(const void* start, int64_t bytes) {
 // How many rows ahead to prefetch.
 int64_t lookahead(int64_t row_bytes) { return std::clamp<int64_t>(8192 / row_bytes, 4, 48); }
 
-// Sets `out` to the sum of the terms from `begin` to `end`. term(at, column) gives a row, which may be null,
-// and its scale. Blocks of columns are summed in registers.
+// Sets `out` to the sum of the terms from `begin` to `end`. term(at, column) gives a row, which may
+// be null, and its scale. Blocks of columns are summed in registers.
 template <typename Format, int kVectors, int N, typename Term>
 void sum_block(int64_t begin, int64_t end, const Term& term, int64_t column, float* out) {
   std::array<Floats<N>, kVectors> sums{};
@@ -213,7 +217,8 @@ void update(const UpdateTask& given) {
   const Stepper<Format> stepper(task);
   const Groups& groups = *task.groups;
   const Use* uses = groups.uses.data();
-  const int64_t ahead = lookahead(task.dim * Format::kBytes);
+  const int64_t row_bytes = task.dim * Format::kBytes;
+  const int64_t ahead = lookahead(row_bytes);
   std::vector<float> sum(task.dim);
   const auto gradient_of = [&](int64_t at) { return task.gradients + uses[at].result * task.dim; };
   const auto term = [&](int64_t at, int64_t /*column*/) {
@@ -222,6 +227,7 @@ void update(const UpdateTask& given) {
   };
   for (int64_t group = task.begin; group < task.end; ++group) {
     stepper.prefetch_row(groups.rows[std::min(group + ahead, task.end - 1)]);
+    prefetch<kFirstLevel>(groups.rows[std::min(group + 2, task.end - 1)].weights, row_bytes);
     const int64_t begin = groups.starts[group];
     const int64_t end = groups.starts[group + 1];
     const bool is_summed = end - begin > 1 || task.scales != nullptr;

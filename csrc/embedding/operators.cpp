@@ -32,7 +32,8 @@ std::shared_ptr<Tables> tables_of(const Tensor& handle) {
   const auto number = handle.item<int64_t>();
   const std::scoped_lock lock(registry().mutex);
   const auto found = registry().tables.find(number);
-  std::shared_ptr<Tables> tables = found == registry().tables.end() ? nullptr : found->second.lock();
+  std::shared_ptr<Tables> tables =
+      found == registry().tables.end() ? nullptr : found->second.lock();
   TORCH_CHECK(tables, "embeddings: the tables that this graph was made for no longer exist");
   return tables;
 }
@@ -73,8 +74,8 @@ struct Call {
                      "embeddings: per_sample_weights must be floating point, not ",
                      given_weights->scalar_type());
     TORCH_CHECK_VALUE(given_weights->sizes() == ids.sizes(),
-                      "embeddings: per_sample_weights must have the shape of indices, ", ids.sizes(),
-                      ", not ", given_weights->sizes());
+                      "embeddings: per_sample_weights must have the shape of indices, ",
+                      ids.sizes(), ", not ", given_weights->sizes());
     weights = plain(given_weights->to(at::kFloat));
   }
 
@@ -155,7 +156,8 @@ void register_operators() {
       new torch::Library(torch::Library::DEF, "kiln_embedding", std::nullopt, __FILE__, __LINE__);
   // With a kernel for the CPU alone, the kiln device cuts its trace and calls that one.
   const auto define = [](const char* schema, auto* kernel) {
-    library->def(schema, torch::dispatch(c10::DispatchKey::CPU, kernel), {at::Tag::pt2_compliant_tag});
+    library->def(schema, torch::dispatch(c10::DispatchKey::CPU, kernel),
+                 {at::Tag::pt2_compliant_tag});
   };
   define(
       "lookup(Tensor handle, Tensor anchor, Tensor lr, Tensor indices, Tensor offsets, "

@@ -122,7 +122,8 @@ void Tables::pack_gradient(int64_t table, Gradient gradient) {
     const std::span<const int64_t> bags = batch_.bags(feature);
     const int64_t first = is_pooled ? 0 : bags.front();
     const int64_t last = is_pooled ? batch_.samples : bags.back();
-    const float* start = gradient.data + (is_pooled ? columns_[feature] * gradient.column_stride : 0);
+    const float* start =
+        gradient.data + (is_pooled ? columns_[feature] * gradient.column_stride : 0);
     packed_[table].resize(std::max(packed_[table].size(), size + (last - first) * dim));
     for (int64_t row = first; row < last; ++row, size += dim) {
       const float* from = start + row * gradient.row_stride;
@@ -189,7 +190,8 @@ void Tables::update(const Input& input, Gradient gradient, double lr) {
   const auto packed = [&](int64_t table) { return packed_[table].data(); };
   if (config_.is_deferred) {
     // Descent at a rate of -1 adds the gradient.
-    run_updates(float_kernels_, {.scales = input.sample_weights, .lr = -1, .progress = {1}}, packed);
+    run_updates(float_kernels_, {.scales = input.sample_weights, .lr = -1, .progress = {1}},
+                packed);
   } else {
     apply(lr, input.sample_weights, packed);
   }

@@ -66,7 +66,8 @@ void bind_embedding(py::module_& module) {
   const auto define = [&](const char* name, auto method) {
     tables.def(name, torch::wrap_pybind_function_no_gil(std::move(method)));
   };
-  define("handle", [](const std::shared_ptr<Tables>& self) { return embedding::make_handle(self); });
+  define("handle",
+         [](const std::shared_ptr<Tables>& self) { return embedding::make_handle(self); });
   define("read", [](Tables& self, int64_t table, int64_t first, const at::Tensor& records) {
     self.read(table, first, bytes_of(records));
   });

@@ -105,6 +105,7 @@ def test_calls_keep_their_order_and_number(compiled, tmp_path):
     def forward(module, indices, offsets):
         before = module(indices, offsets)
         module.step()
+        module.zero_grad()
         module.flush()
         module(indices, offsets)
         return before, module(indices, offsets), module(indices, offsets)
@@ -177,6 +178,15 @@ def test_a_compiled_model_trains_as_eager_does(compiled):
     torch.testing.assert_close(actual, fit(eager, eager, batches))
 
 
+# Inductor has no code generator for the device.
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "inductor"])
+def test_a_compiled_model_on_the_device_trains_as_eager_does(backend, device):
+    model, eager = Model(), Model()
+    batches = changing_batches(5)
+    actual = fit(model, torch.compile(model, backend=backend, fullgraph=True), batches, device)
+    torch.testing.assert_close(actual, fit(eager, eager, batches))
+
+
 def test_a_thousand_changing_steps_on_the_device_compile_nothing(device, tmp_path):
     model, eager = Model(storage=tmp_path, cache_rows=20), Model()
     batches = changing_batches(1010)
@@ -190,7 +200,9 @@ def test_a_thousand_changing_steps_on_the_device_compile_nothing(device, tmp_pat
     torch.testing.assert_close(actual, fit(eager, eager, batches[10:]))
 
 
-@pytest.mark.parametrize(("tables_on", "batch_on"), [("kiln", "kiln"), ("cpu", "kiln"), ("kiln", "cpu")])
+@pytest.mark.parametrize(
+    ("tables_on", "batch_on"), [("kiln", "kiln"), ("cpu", "kiln"), ("kiln", "cpu")]
+)
 def test_on_the_device_a_lookup_before_an_update_sees_the_old_rows(tables_on, batch_on):
     outcomes = []
     for module, place in [(make(SPECS).to(tables_on), batch_on), (make(SPECS), "cpu")]:

@@ -112,19 +112,24 @@ def test_a_second_writer_is_refused(tmp_path):
 
 def test_a_forked_child_neither_writes_nor_keeps_the_lock_and_exit_flushes(tmp_path):
     run_script(f"""
-        import fcntl, os, sys, pytest
-        tables = torch_kiln.embeddings.TableBatchedEmbeddingBags([(3, 1)], storage={str(tmp_path)!r})
+        import glob, os, sys, pytest
+        folder = {str(tmp_path)!r}
+        tables = torch_kiln.embeddings.TableBatchedEmbeddingBags([(3, 1)], storage=folder)
         batch = torch.arange(2), torch.arange(3)
         tables(*batch).sum().backward()
+
+        def holds_lock():
+            files = filter(os.path.exists, glob.glob("/proc/self/fdinfo/*"))
+            return any("FLOCK" in open(file).read() for file in files)
+
         if os.fork() == 0:
             with pytest.raises(RuntimeError, match="forked process"):
                 tables(*batch)
-            assert not torch_kiln.embeddings._folder._locks
+            assert not holds_lock()
             del tables
             sys.exit(7)
         assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
-        with pytest.raises(BlockingIOError):
-            fcntl.flock(os.open({str(tmp_path)!r}, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert holds_lock()
     """)
     assert make([(3, 1)], storage=tmp_path).state_dict()["step"] == 1
 
@@ -260,7 +265,8 @@ def test_tables_four_times_a_memory_cap_train_and_checkpoint(tmp_path):
         from torch_kiln.embeddings import TableBatchedEmbeddingBags as Tables
 
         def status(name):
-            return 1024 * int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+            text = Path("/proc/self/status").read_text()
+            return 1024 * int(re.search(name + r":\\s*(\\d+)", text)[1])
 
         def run(folder, rows):
             options = dict(optimizer="rowwise_adagrad", lr=1, cache_rows=10_000)

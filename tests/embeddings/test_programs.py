@@ -1,5 +1,6 @@
 """The example, the manual's snippets and the benchmark."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -32,9 +33,9 @@ def test_the_manuals_snippets_run(tmp_path, monkeypatch):
 
 
 def test_the_benchmark_reports_each_peer(capsys):
-    benchmark.main(SMALL)
+    benchmark.main([*SMALL, "--cache-rows", "50"])
     rows = set(re.findall(r"^(uniform|zipf) +(\w+) +\d", capsys.readouterr().out, re.MULTILINE))
-    assert rows >= {(ids, peer) for ids in ("uniform", "zipf") for peer in ("kiln", "pytorch")}
+    assert rows >= set(itertools.product(["uniform", "zipf"], ["kiln", "pytorch", "folder"]))
 
 
 def test_the_benchmark_refuses_a_wrong_result(monkeypatch):

@@ -41,7 +41,9 @@ def each_row(rows):
 def setups(draw):
     pooling = draw(st.sampled_from(["sum", "mean", "none"]))
     dims = st.just(draw(DIMS)) if pooling == "none" else DIMS
-    specs = draw(st.lists(st.tuples(st.sampled_from([1, 5, 40, 600]), dims), min_size=1, max_size=3))
+    specs = draw(
+        st.lists(st.tuples(st.sampled_from([1, 5, 40, 600]), dims), min_size=1, max_size=3)
+    )
     features = draw(st.lists(st.integers(0, len(specs) - 1), min_size=1, max_size=4))
     return specs, features, pooling
 
@@ -225,7 +227,8 @@ def test_overflow_and_nan_reach_narrow_weights(dtype):
 def test_narrow_update_is_a_neighbour_of_float32s(dtype, optimizer):
     weight = torch.randn(9, 29).to(dtype)
     narrow, wide = (
-        with_weights(each, optimizer=optimizer, weight_decay=0.1) for each in (weight, weight.float())
+        with_weights(each, optimizer=optimizer, weight_decay=0.1)
+        for each in (weight, weight.float())
     )
     batch = random_batch(random.Random(0), [9], 8)
     assert_identical(train(narrow, *batch), train(wide, *batch))

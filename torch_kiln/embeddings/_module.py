@@ -17,7 +17,7 @@ from torch_kiln.embeddings._folder import DESCRIPTION, Folder
 from torch_kiln.embeddings._options import Options, not_negative
 
 _PROGRESS_KEYS = ("step", "seed")
-# What `_open` makes, and a pickle leaves out.
+# A pickle leaves these out, and `_open` makes them again.
 _OPENED = ("_options", "_layouts", "_folder", "_tables", "_handle", "_closer")
 
 
@@ -87,12 +87,7 @@ class TableBatchedEmbeddingBags(nn.Module):
         self.lr = lr
         # It makes results require a gradient, and is how `requires_grad_()` and `to()` on a whole
         # model reach the tables.
-        self._anchor = nn.Parameter(torch.empty(0))
-        dims = options.feature_dims
-        self._features = len(dims)
-        self._is_pooled = pooling != "none"
-        self._max_dim = max(dims)
-        self._width = sum(dims) if self._is_pooled else dims[0]
+        self._anchor = nn.Parameter(torch.empty(0, device="cpu"))
         # Drawn even for a folder that exists, so that the rest of a model starts the same.
         seed = int(torch.randint(2**62, (), device="cpu"))
         self._open(options, storage, lambda: _records.initialize(self._tables, self._layouts, seed))
@@ -102,6 +97,11 @@ class TableBatchedEmbeddingBags(nn.Module):
     ) -> None:
         _operators.register()
         self._options = options
+        dims = options.feature_dims
+        self._features = len(dims)
+        self._is_pooled = options.pooling != "none"
+        self._max_dim = max(dims)
+        self._width = sum(dims) if self._is_pooled else dims[0]
         self._layouts = [
             _records.Layout(table, rows, dim, options.dtype, options.optimizer)
             for table, (rows, dim) in enumerate(options.specs)
@@ -213,7 +213,8 @@ class TableBatchedEmbeddingBags(nn.Module):
         if storage is not None and Path(storage, DESCRIPTION).exists():
             raise FileExistsError(f"{storage} already holds tables, which this would overwrite")
         specs = [(bag.weight.shape[0], bag.weight.shape[1]) for bag in bags]
-        module = cls(specs, **{"pooling": pooling, "dtype": dtype} | options)
+        options = {"pooling": pooling, "dtype": dtype, **options}
+        module = cls(specs, **options)
         keys = [layout.weight.key for layout in module._layouts]
         module._load({key: bag.weight for key, bag in zip(keys, bags, strict=True)})
         module.flush()
@@ -228,7 +229,9 @@ class TableBatchedEmbeddingBags(nn.Module):
     def extra_repr(self) -> str:
         options = self._options
         stored = f", storage={str(self._folder.path)!r}" if self._folder else ""
-        return f"{options.specs}, pooling={options.pooling!r}, optimizer={options.optimizer!r}{stored}"
+        return (
+            f"{options.specs}, pooling={options.pooling!r}, optimizer={options.optimizer!r}{stored}"
+        )
 
     def _fields(self) -> list[_records.Field]:
         return [field for layout in self._layouts for field in layout.fields]
@@ -252,7 +255,9 @@ class TableBatchedEmbeddingBags(nn.Module):
         _records.load(self._tables, self._layouts, state)
         self._tables.set_progress(*progress)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[prefix + "_anchor"]
         destination.update({prefix + key: tensor for key, tensor in self._state().items()})
@@ -296,14 +301,15 @@ class TableBatchedEmbeddingBags(nn.Module):
                 f"the tables in {self._folder.path} cannot be copied or pickled, since a folder "
                 "takes one writer. Use state_dict()"
             )
+        attributes = super().__getstate__()  # type: ignore[no-untyped-call]
         return {
-            "module": {k: v for k, v in super().__getstate__().items() if k not in _OPENED},
+            "module": {name: value for name, value in attributes.items() if name not in _OPENED},
             "options": dataclasses.asdict(self._options),
             "state": self._state(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state["module"])
+        super().__setstate__(state["module"])  # type: ignore[no-untyped-call]
         # `map_location` may have moved it.
         self.lr = self.lr
         self._open(Options(**state["options"]), None, lambda: self._load(state["state"]))

@@ -160,15 +160,17 @@ class CachedStore final : public Store {
         }
         job = std::max(job, rows.back()->job);
         std::byte* record = rows.back()->record.data();
-        tables[table].rows.push_back({record, reinterpret_cast<float*>(record + shape.weight_bytes)});
+        tables[table].rows.push_back(
+            {record, reinterpret_cast<float*>(record + shape.weight_bytes)});
       }
     }
     jobs_.wait(reads.empty() ? job : jobs_.last());
     const int64_t count = std::ssize(reads);
-    run_tasks((count + kReadsPerTask - 1) / kReadsPerTask, threads_for(count * 1024), [&](int64_t task) {
-      const int64_t first = task * kReadsPerTask;
-      file_.read(std::span(reads).subspan(first, std::min(kReadsPerTask, count - first)));
-    });
+    run_tasks((count + kReadsPerTask - 1) / kReadsPerTask, threads_for(count * 1024),
+              [&](int64_t task) {
+                const int64_t first = task * kReadsPerTask;
+                file_.read(std::span(reads).subspan(first, std::min(kReadsPerTask, count - first)));
+              });
     return rows;
   }
 

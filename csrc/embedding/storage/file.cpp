@@ -48,7 +48,8 @@ bool File::read_or_request(int64_t offset, std::span<std::byte> bytes) const {
 
 void File::write(int64_t offset, std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
-    const ssize_t done = TEMP_FAILURE_RETRY(pwrite(descriptor_, bytes.data(), bytes.size(), offset));
+    const ssize_t done =
+        TEMP_FAILURE_RETRY(pwrite(descriptor_, bytes.data(), bytes.size(), offset));
     check(done > 0, "write");
     offset += done;
     bytes = bytes.subspan(done);
@@ -63,7 +64,7 @@ void File::reserve(int64_t bytes) const {
 }
 
 void File::expect_size(int64_t bytes) const {
-  struct stat status {};
+  struct stat status{};
   check(fstat(descriptor_, &status) == 0, "measure");
   TORCH_CHECK(status.st_size == bytes, "embeddings: ", path_, " is damaged: it has ",
               status.st_size, " bytes and should have ", bytes);

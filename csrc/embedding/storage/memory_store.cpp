@@ -37,7 +37,8 @@ int64_t whole_lines(int64_t bytes) { return (bytes + 63) / 64 * 64; }
 int64_t total_bytes(const Config& config) {
   int64_t bytes = 0;
   for (const TableShape& table : config.tables)
-    bytes += whole_lines(table.rows * table.weight_bytes) + whole_lines(table.rows * table.state_bytes);
+    bytes +=
+        whole_lines(table.rows * table.weight_bytes) + whole_lines(table.rows * table.state_bytes);
   return bytes;
 }
 
@@ -89,7 +90,8 @@ class MemoryStore final : public Store {
   void write(int64_t index, int64_t first, std::span<const std::byte> records) override {
     const Table& table = tables_[index];
     const TableShape& shape = table.shape;
-    for (auto next = records.begin(); next != records.end(); next += shape.record_bytes(), ++first) {
+    for (auto next = records.begin(); next != records.end();
+         next += shape.record_bytes(), ++first) {
       std::copy_n(next, shape.weight_bytes, table.weights_of(first));
       std::copy_n(next + shape.weight_bytes, shape.state_bytes, table.state_of(first));
     }

@@ -1,5 +1,6 @@
-// The records on disk, in the format that docs/embeddings.md gives. Each row has two places. A write
-// goes to the one that the last commit does not name, so a commit changes all rows at once or none.
+// The records on disk, in the format that docs/embeddings.md gives. Each row has two places. A
+// write goes to the one that the last commit does not name, so a commit changes all rows at once or
+// none.
 #pragma once
 
 #include "embedding/config.h"
