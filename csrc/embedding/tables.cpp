@@ -94,8 +94,9 @@ void Tables::look_up(const Input& input, float* out, float* rows) {
     if (rows != nullptr) gather_into(rows);
   };
   store_->look_up(batch_, addresses_, [&] { for_bags(work); });
-  if (batch_.dropped > 0 && dropped_ids_ == 0)
+  if (batch_.dropped > 0 && dropped_ids_ == 0) {
     TORCH_WARN(batch_.complaint, ". Such ids are dropped, and dropped_ids() counts them");
+  }
   dropped_ids_ += batch_.dropped;
 }
 

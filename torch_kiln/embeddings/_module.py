@@ -123,7 +123,9 @@ class TableBatchedEmbeddingBags(nn.Module):
             raise
         with torch.inference_mode(False):
             self._handle = self._tables.handle()
-        self._closer = folder and weakref.finalize(self, _close_folder, self._tables, folder)
+        self._closer = (
+            None if folder is None else weakref.finalize(self, _close_folder, self._tables, folder)
+        )
 
     @property
     def lr(self) -> float:
