@@ -5,7 +5,7 @@ Importing the package changes nothing in PyTorch. `device()` registers the devic
 
 from importlib.metadata import version as _installed_version
 
-from torch_kiln import metrics, runtime, xla
+from torch_kiln import embeddings, metrics, runtime, xla
 from torch_kiln._device import device, device_count, manual_seed, sync, wait_device_ops
 from torch_kiln._explain import Explanation, explain
 from torch_kiln._explain.lines import declare_foreign_folders as _declare_foreign_folders
@@ -21,6 +21,7 @@ __all__ = [
     "compile",
     "device",
     "device_count",
+    "embeddings",
     "explain",
     "manual_seed",
     "metrics",
