@@ -18,7 +18,7 @@ from benchmarks.worker import census_of
 from benchmarks.workloads import WORKLOADS
 
 # Each is a module with a main(argv).
-OTHER_SUITES = ("kernels", "growth")
+OTHER_SUITES = ("kernels", "growth", "capture", "embeddings", "containers")
 
 
 def positive(text: str) -> int:

@@ -208,6 +208,7 @@ def test_batch_norm_activation_and_residual_share_a_convolutions_launch():
         lambda y: y.flatten(2).roll(1, 2).view_as(y),
         lambda y: torch.cat([y[:, 4:], y[:, :4]], 1),
         lambda y: F.pad(y, (1, 0, 2, 1)),
+        lambda y: F.scaled_dot_product_attention(y / 64, y / 64, y / 64),
         lambda y: y.max(1, keepdim=True).values * y,
     ],
 )
@@ -317,6 +318,21 @@ def test_attention_with_dropout_equals_eager_with_the_same_mask():
     inputs, moved = (query, key, value), on(device, (query, key, value))
     assert_same(with_gradients(on_device)(*moved), with_gradients(on_cpu)(*inputs))
     assert_same(second_order(on_device, *moved), second_order(on_cpu, *inputs))
+
+
+@pytest.mark.filterwarnings("error")
+def test_attention_with_dropout_draws_anew_on_each_turn_of_a_pure_scan():
+    def turn(query, _):
+        return attention({"dropout_p": 0.5})(query, key, value), None
+
+    def run(is_pure):
+        torch.manual_seed(3)
+        steps = torch.empty(3, device=query.device)
+        last, _ = torch_kiln.scan(turn, query.contiguous(), steps, is_fn_pure=is_pure)
+        return on("cpu", (last, torch.autograd.grad(last.sum(), (query, key, value))))
+
+    query, key, value = on(torch_kiln.device(), attention_inputs(2, 2, 9, 9, 8))
+    assert_same(run(is_pure=True), run(is_pure=False))
 
 
 def test_attention_with_dropout_stores_no_scores():

@@ -6,6 +6,7 @@
 
 #include <utility>
 #include "graph/operator.h"
+#include "compiler/lowering/lowering.h"
 
 namespace kiln {
 namespace {
@@ -39,6 +40,13 @@ const Convolution* find_convolution(const Node& node) {
   return found == kConvolutions.end() ? nullptr : found;
 }
 
+// Its lowering does, and so must ATen, which may yet run the node. ATen's attention does not.
+bool takes_any_layout(const Node& node) {
+  const Lowering* lowering = node.op->lowering;
+  if (lowering == nullptr) return std::ranges::count(kFollowers, node.op->short_name) > 0;
+  return !lowering->is_heavy || find_convolution(node) != nullptr;
+}
+
 // Calls visit(operand) for each that may hold a batch of images.
 template <typename Visit>
 void for_each_image(const Graph& graph, const Node& node, const Visit& visit) {
@@ -64,15 +72,13 @@ std::vector<bool> find_movable(const Graph& graph, const std::vector<bool>& live
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     if (!live[index]) continue;
     const Node& node = graph.nodes[index];
-    const bool takes_any_layout =
-        node.op->lowering != nullptr || std::ranges::count(kFollowers, node.op->short_name) > 0;
+    const bool is_indifferent = takes_any_layout(node);
     for (const Operand& operand : graph.operands_of(node)) {
       if (!operand.defined() || !is_movable[operand.buffer]) continue;
       const IntArrayRef sizes = graph.sizes(operand);
       IntArrayRef& seen = seen_as[operand.buffer];
       if (seen.empty()) seen = sizes;
-      is_movable[operand.buffer] =
-          takes_any_layout && !node.is_order_dependent && operand.rank == 4 && operand.is_whole &&
+      is_movable[operand.buffer] = is_indifferent && !node.is_order_dependent && operand.rank == 4 && operand.is_whole &&
           sizes == seen && element_count(sizes) > 0 &&
           same_strides(sizes, graph.strides(operand), row_major_strides(sizes));
     }
