@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -93,14 +94,10 @@ def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
     return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def _first_steps(make_step: Callable[[], Step], steps: int) -> float:
+def _first_steps(make_step: Callable[[], Step], steps: int) -> list[float]:
     with tempfile.TemporaryDirectory(prefix="kiln-bench-") as cache:
         os.environ.update(dict.fromkeys(CACHE_VARIABLES, cache), TRANSFORMERS_VERBOSITY="error")
-        step = make_step()
-        start = time.perf_counter()
-        for _ in range(steps):
-            step()
-        return time.perf_counter() - start
+        return timeit.repeat(make_step(), "gc.enable()", repeat=steps, number=1)
 
 
 def in_fresh_process(function: Callable[..., float], *arguments: object) -> float:
@@ -109,12 +106,13 @@ def in_fresh_process(function: Callable[..., float], *arguments: object) -> floa
 
 
 def _extra_on_first_step(length: int) -> float:
-    step = recurrent_training(CELLS[1], length, "scan on the device")
-    return _first_steps(lambda: step, 1) - _first_steps(lambda: step, 3) / 3
+    first, *later = _first_steps(partial(recurrent_training, CELLS[1], length, SCAN_RUNNERS[2]), 6)
+    return first - median(later)
 
 
-def _compiled_workload(name: str, backend: str) -> Step:
-    return WORKLOADS[name].make_step(Runner(compile=partial(torch.compile, backend=backend)))
+def _cold_start(name: str, backend: str) -> float:
+    runner = Runner(compile=partial(torch.compile, backend=backend))
+    return sum(_first_steps(partial(WORKLOADS[name].make_step, runner), 3))
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -157,10 +155,7 @@ def backend_cold_start(arguments: argparse.Namespace) -> str:
     rows = []
     for name in arguments.workloads:
         samples = [
-            [
-                in_fresh_process(_first_steps, partial(_compiled_workload, name, backend), 3)
-                for backend in ("aot_eager", "kiln")
-            ]
+            [in_fresh_process(_cold_start, name, backend) for backend in ("aot_eager", "kiln")]
             for _ in range(arguments.cold_starts)
         ]
         added = median(kiln - aot_eager for aot_eager, kiln in samples)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import torch_kiln
+from benchmarks import capture
 from tests.support import assert_identical, assert_same, count, on, peak_bytes, run_script
 from torch_kiln import scan
 
@@ -545,6 +546,11 @@ def test_cpu_tensors_need_no_device_and_guards_stay_out_of_their_memory():
         KILN_GUARDS=1,
         PYTHONWARNINGS="error::UserWarning",
     )
+
+
+def test_the_benchmark_agrees_with_eager(capsys):
+    capture.main(["--parts", "scan", "--length", "3", "--rounds", "1"])
+    assert capsys.readouterr().out.count("Cell, batch") == len(capture.CELLS)
 
 
 @pytest.mark.parametrize("page", ["scan.md", "backend.md"])

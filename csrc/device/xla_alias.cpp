@@ -31,7 +31,7 @@ void make_on_kiln(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
 // Otherwise a kiln tensor would be copied to the device that it is on already.
 void move_to_kiln(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   rename_devices(handle, *stack);
-  handle.callBoxedForDispatchKey(DispatchKey::CPU, *stack);
+  handle.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
 }
 
 }  // namespace

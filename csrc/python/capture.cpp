@@ -62,9 +62,8 @@ class Replayer {
     key.reserve(args.size() * 6 + 1);
     tensors.reserve(args.size());
     key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
-    const bool is_capturable = std::all_of(args.begin(), args.end(), [&](py::handle arg) {
-      return append_to_signature(key, tensors, arg.ptr());
-    });
+    bool is_capturable = true;
+    for (const py::handle arg : args) is_capturable &= append_to_signature(key, tensors, arg.ptr());
     const std::shared_ptr<Recorded> recorded = is_capturable ? find(self, key, args) : nullptr;
     if (recorded) tensors.insert(tensors.end(), recorded->outside.begin(), recorded->outside.end());
     if (!recorded || !recorded->call->accepts(tensors)) {

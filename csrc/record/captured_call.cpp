@@ -280,6 +280,7 @@ void CapturedCall::repeat(int64_t turns, std::span<const Walk> inputs,
   materialize(tensors, inputs.size());
 
   std::vector<Cursor> cursors;
+  cursors.reserve(tensors.size());
   for (size_t at = 0; at < inputs.size(); ++at) {
     cursors.emplace_back(inputs[at], capture_.writes(capture_.inputs()[at]));
   }

@@ -408,6 +408,7 @@ std::vector<c10::Storage> Tracer::append(const Capture& capture, c10::Device dev
                                          std::span<const int64_t> streams) {
   TORCH_CHECK(device == device_, "a function on ", device_, " calls one on ", device);
   std::vector<at::Tensor> stand_ins;
+  stand_ins.reserve(inputs.size());
   for (size_t at = 0; at < inputs.size(); ++at) {
     stand_ins.push_back(stand_in(inputs[at], uses[at].is_mutated));
   }

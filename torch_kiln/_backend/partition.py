@@ -62,8 +62,10 @@ def _can_capture(node: fx.Node) -> bool:
         is_python = not isinstance(node.target, torch._ops.OperatorBase)
         return node.target is operator.getitem or (is_python and is_arithmetic)
     assert isinstance(node.target, torch._ops.OpOverload)
-    # Indexing by integers has the tag too, but only a mask makes it wait.
+    if any(tensor.layout != torch.strided for tensor in _tensors_of(node)):
+        return False
     is_tagged = any(tag in node.target.tags for tag in _RUN_AT_ONCE)
+    # Indexing by integers has the tag too, but only a mask makes it wait.
     return not is_tagged or node.target is torch.ops.aten.index.Tensor
 
 
