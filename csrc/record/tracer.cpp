@@ -323,7 +323,8 @@ bool Tracer::is_diverted(const c10::FunctionSchema& schema, std::span<c10::IValu
 // Refuses what the recorder would take, but a replay would get wrong.
 void Tracer::check(const c10::OperatorHandle& op, std::span<const c10::IValue> args) {
   const c10::FunctionSchema& schema = op.schema();
-  TORCH_CHECK(schema.name().starts_with("aten::"), "it is not one of ATen's operators");
+  TORCH_CHECK(schema.name().starts_with("aten::") || schema.name().starts_with("_kiln::"),
+              "it is not one of ATen's operators");
   TORCH_CHECK(schema.name() != "aten::mkldnn_rnn_layer", "its results depend on the grad mode");
   bool has_tracked = false;
   bool writes_outside = false;
