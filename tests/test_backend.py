@@ -18,6 +18,7 @@ from tests.support import (
     peak_bytes,
     run_python,
     run_script,
+    unfused,
 )
 from torch_kiln.runtime import get_num_cached_compilation_graph as graph_count
 
@@ -111,6 +112,17 @@ def test_buffers_are_updated_and_inference_sees_new_weights(place):
             assert_same(compiled(x.to(place)), model(x))
         for each in (model, moved):
             each[0].weight.data = each[0].weight.data + 0.1
+    assert_same(dict(moved.state_dict()), dict(model.state_dict()))
+
+
+def test_norms_stay_fused_and_have_eagers_gradients(place):
+    norms = nn.BatchNorm1d(3), nn.BatchNorm1d(3).eval(), nn.InstanceNorm1d(3, affine=True)
+    model, x = nn.Sequential(norms[0], nn.Tanh(), *norms[1:]), torch.randn(4, 3, 5)
+    moved = copy.deepcopy(model).to(place)
+    kiln(moved)(x.to(place)).sin().sum().backward()
+    assert unfused() == {}
+    model(x).sin().sum().backward()
+    assert_same(moved[0].weight.grad, model[0].weight.grad)
     assert_same(dict(moved.state_dict()), dict(model.state_dict()))
 
 

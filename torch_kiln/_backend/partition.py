@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
 from torch_kiln._backend.recording import Recorded, capture
-from torch_kiln._backend.rewrites import rewrite
+from torch_kiln._backend.rewrites import DECOMPOSITIONS, rewrite
 from torch_kiln._extension import core
 
 # It takes a list, and empties it so that each argument is freed after its last use.
@@ -43,7 +43,9 @@ def _compile(module: fx.GraphModule) -> Boxed:
 
 
 def _is_aten(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target.namespace == "aten"
+    return node.target in DECOMPOSITIONS.values()
 
 
 def _tensors_of(node: fx.Node) -> list[Tensor]:
@@ -61,10 +63,9 @@ def _can_capture(node: fx.Node) -> bool:
         is_arithmetic = "val" in node.meta and not _tensors_of(node)
         is_python = not isinstance(node.target, torch._ops.OperatorBase)
         return node.target is operator.getitem or (is_python and is_arithmetic)
-    assert isinstance(node.target, torch._ops.OpOverload)
     if any(tensor.layout != torch.strided for tensor in _tensors_of(node)):
         return False
-    is_tagged = any(tag in node.target.tags for tag in _RUN_AT_ONCE)
+    is_tagged = any(tag in getattr(node.target, "tags", ()) for tag in _RUN_AT_ONCE)
     # Indexing by integers has the tag too, but only a mask makes it wait.
     return not is_tagged or node.target is torch.ops.aten.index.Tensor
 
