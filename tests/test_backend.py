@@ -48,7 +48,7 @@ def compare(function, place, *inputs, **options):
 
 def test_it_needs_no_import_and_does_not_register_the_device():
     script = """if True:
-        import os, sys, torch
+        import sys, torch
         model = torch.nn.Sequential(
             torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout(), torch.nn.GELU()
         )
@@ -58,11 +58,6 @@ def test_it_needs_no_import_and_does_not_register_the_device():
         assert not hasattr(torch, "kiln")
         assert torch._C._get_privateuse1_backend_name() == "privateuseone"
         assert torch.autograd.is_multithreading_enabled()
-        torch.set_num_threads(1)
-        if os.fork() == 0:
-            model(torch.randn(5, 4)).sum().backward()
-            os._exit(0)
-        assert os.wait()[1] == 0
         """
     result = run_python("-c", script, KILN_GUARDS=1)
     assert result.returncode == 0, result.stderr

@@ -542,6 +542,11 @@ def test_cpu_tensors_need_no_device_and_guards_stay_out_of_their_memory():
         assert ys[:, 0].tolist() == [0, 0, 18, 81] and xs.grad[:, 0].tolist() == [2, 1, 1, 1]
         assert torch_kiln.metrics.counter_value("KernelLaunch") >= 8
         assert torch._C._get_privateuse1_backend_name() == "privateuseone"
+        import os
+        if os.fork() == 0:
+            xs.sum().backward()
+            os._exit(0)
+        assert os.wait()[1] == 0
         """,
         KILN_GUARDS=1,
         PYTHONWARNINGS="error::UserWarning",

@@ -35,7 +35,7 @@ class Configuration:
         if kind is float or kind is complex:
             return repr(value)
         if isinstance(value, _CONTAINERS) and not value:
-            return (kind,)
+            return "empty", id(kind)
         # The same object in two places, such as a tied weight, is not the same as two equal ones.
         if id(value) in self._positions:
             return self._positions[id(value)]
