@@ -74,4 +74,4 @@ else()
   install(FILES ${package_dir}/_build_info.py DESTINATION torch_kiln)
 endif()
 file(GENERATE OUTPUT ${package_dir}/_build_info.py
-     CONTENT "\"\"\"Written by the build.\"\"\"\n\nTORCH_SERIES = \"${TORCH_SERIES}\"\n")
+     CONTENT "\"\"\"Written by the build.\"\"\"\n\nTORCH_SERIES = \"${TORCH_SERIES}\"\nLLVM_VERSION = \"${LLVM_VERSION}\"\n")

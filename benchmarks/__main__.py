@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.agreement import DisagreementError
+from benchmarks.arguments import output_file, positive
 from benchmarks.chart import draw_chart
 from benchmarks.measure import measure
 from benchmarks.report import format_report, format_rows, summarize, this_machine
@@ -18,21 +19,7 @@ from benchmarks.worker import census_of
 from benchmarks.workloads import WORKLOADS
 
 # Each is a module with a main(argv).
-OTHER_SUITES = ("kernels", "growth", "capture", "embeddings", "containers")
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
-    return int(text)
-
-
-def output_file(text: str) -> Path:
-    """Checked before the run, so that a typing error does not cost minutes of results."""
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a file in an existing folder")
-    return path
+OTHER_SUITES = ("kernels", "growth", "capture", "embeddings", "containers", "survey")
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -3,6 +3,7 @@ cold start."""
 
 import argparse
 import multiprocessing
+import operator
 import os
 import tempfile
 import time
@@ -13,15 +14,15 @@ from functools import partial
 from statistics import median
 
 import torch
-from tabulate import tabulate
 from torch import Tensor, nn
 
 import torch_kiln
 from benchmarks.agreement import check_agreement
-from benchmarks.report import format_duration, this_machine
+from benchmarks.arguments import positive
+from benchmarks.report import Ratio, cpu_name, format_duration, format_table
 from benchmarks.runners import Runner
-from benchmarks.worker import CACHE_VARIABLES
-from benchmarks.workloads import WORKLOADS, Step
+from benchmarks.steps import Step
+from benchmarks.workloads import WORKLOADS
 
 # Each with its batch size and width.
 CELLS = ((nn.RNNCell, 8, 32), (nn.GRUCell, 8, 32), (nn.LSTMCell, 8, 32), (nn.GRUCell, 32, 128))
@@ -90,13 +91,12 @@ def interleave(steps: dict[str, Step], rounds: int) -> dict[str, list[float]]:
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
-    ratios = [over / under for over, under in zip(numerators, denominators, strict=True)]
-    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    return str(Ratio.of([*map(operator.truediv, numerators, denominators)]))
 
 
 def _first_steps(make_step: Callable[[], Step], steps: int) -> list[float]:
     with tempfile.TemporaryDirectory(prefix="kiln-bench-") as cache:
-        os.environ.update(dict.fromkeys(CACHE_VARIABLES, cache), TRANSFORMERS_VERBOSITY="error")
+        os.environ.update(KILN_CACHE_DIR=cache, TRANSFORMERS_VERBOSITY="error")
         return timeit.repeat(make_step(), "gc.enable()", repeat=steps, number=1)
 
 
@@ -115,11 +115,6 @@ def _cold_start(name: str, backend: str) -> float:
     return sum(_first_steps(partial(WORKLOADS[name].make_step, runner), 3))
 
 
-def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    alignment = ("left",) + ("right",) * (len(headers) - 1)
-    return tabulate(rows, headers, tablefmt="pipe", colalign=alignment)
-
-
 def scan_speed(arguments: argparse.Namespace) -> str:
     rows = []
     for cell in CELLS:
@@ -127,7 +122,8 @@ def scan_speed(arguments: argparse.Namespace) -> str:
         eager, *scans = interleave(steps, arguments.rounds).values()
         name = f"{cell[0].__name__}, batch {cell[1]}, width {cell[2]}"
         rows.append([name, format_duration(median(eager)), *(ratio(eager, own) for own in scans)])
-    return table([f"training, {arguments.length} turns", "eager's loop", *SCAN_RUNNERS[1:]], rows)
+    headers = [f"training, {arguments.length} turns", "eager's loop", *SCAN_RUNNERS[1:]]
+    return format_table(rows, headers)
 
 
 def scan_cold_start(arguments: argparse.Namespace) -> str:
@@ -136,7 +132,8 @@ def scan_cold_start(arguments: argparse.Namespace) -> str:
         for _ in range(arguments.cold_starts)
     ]
     extras = map(format_duration, map(median, zip(*samples, strict=True)))
-    return table(["turns", *map(str, COLD_LENGTHS)], [["first step, less a later one", *extras]])
+    row = ["first step, less a later one", *extras]
+    return format_table([row], ["turns", *map(str, COLD_LENGTHS)])
 
 
 def call_overhead(arguments: argparse.Namespace) -> str:
@@ -148,7 +145,7 @@ def call_overhead(arguments: argparse.Namespace) -> str:
         name = f"{count} tensors of 4x4, {'forward and backward' if trains else 'inference'}"
         times = [format_duration(median(seconds[backend])) for backend in backends]
         rows.append([name, *times, ratio(seconds["kiln"], seconds["inductor"])])
-    return table(["one call", *backends, "kiln / inductor"], rows)
+    return format_table(rows, ["one call", *backends, "kiln / inductor"])
 
 
 def backend_cold_start(arguments: argparse.Namespace) -> str:
@@ -161,7 +158,7 @@ def backend_cold_start(arguments: argparse.Namespace) -> str:
         added = median(kiln - aot_eager for aot_eager, kiln in samples)
         times = map(format_duration, map(median, zip(*samples, strict=True)))
         rows.append([name, *times, f"{added:+.2f} s"])
-    return table(["first 3 steps, empty caches", "aot_eager", "kiln", "added"], rows)
+    return format_table(rows, ["first 3 steps, empty caches", "aot_eager", "kiln", "added"])
 
 
 PARTS = {
@@ -173,10 +170,7 @@ PARTS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    # Imported here because that module imports every benchmark.
-    from benchmarks.__main__ import positive
-
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.capture", description=__doc__)
+    parser = argparse.ArgumentParser(prog="./dev bench capture", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--workloads", nargs="+", choices=COLD_WORKLOADS, default=COLD_WORKLOADS)
     parser.add_argument("--length", type=positive, default=1000, help="of each scan")
@@ -184,8 +178,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--cold-starts", type=positive, default=3)
     arguments = parser.parse_args(argv)
 
-    machine = this_machine()
-    print(f"{machine.cpu}, {machine.threads} threads, PyTorch {machine.torch_version}")
+    print(f"{cpu_name()}, {torch.get_num_threads()} threads, PyTorch {torch.__version__}")
     for part in arguments.parts:
         print("\n" + PARTS[part](arguments), flush=True)
 

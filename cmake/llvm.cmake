@@ -1,4 +1,5 @@
-# Defines kiln::llvm: LLVM 19's code generator for this machine's architecture, linked statically.
+# Defines LLVM_VERSION, and kiln::llvm: LLVM 19's code generator for this machine's architecture,
+# linked statically.
 find_program(LLVM_CONFIG llvm-config-19)
 if(LLVM_CONFIG)
   execute_process(COMMAND ${LLVM_CONFIG} --includedir OUTPUT_VARIABLE llvm_include
@@ -10,6 +11,8 @@ endif()
 execute_process(
   COMMAND ${LLVM_CONFIG} --link-static --libfiles --system-libs nativecodegen runtimedyld transformutils
   OUTPUT_VARIABLE llvm_libraries COMMAND_ERROR_IS_FATAL ANY)
+execute_process(COMMAND ${LLVM_CONFIG} --version OUTPUT_VARIABLE LLVM_VERSION
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
 separate_arguments(llvm_libraries UNIX_COMMAND "${llvm_libraries}")
 # LLVM lists these for parts that Kiln does not link.
 list(FILTER llvm_libraries EXCLUDE REGEX "z3|xml2|tinfo")

@@ -84,8 +84,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     device = torch_kiln.device()
     torch.manual_seed(0)
-    # transformers' own swapping of kernels refuses a device that it does not know.
-    model = AutoModelForCausalLM.from_pretrained(MODEL, use_kernels=False).to(device)
+    model = AutoModelForCausalLM.from_pretrained(MODEL).to(device)
     print(f"Fine-tuning {MODEL} on {model.device} with {len(tokens):,} tokens.", flush=True)
     fine_tune(model, tokens, arguments.steps)
 

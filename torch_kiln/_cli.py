@@ -3,14 +3,18 @@
 import argparse
 import contextlib
 import os
+import platform
 import runpy
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 import torch_kiln
-from torch_kiln import _demo
+from torch_kiln import _demo, metrics
+from torch_kiln._build_info import LLVM_VERSION
 from torch_kiln._extension import core
 
 
@@ -36,6 +40,20 @@ def report_file(text: str) -> Path:
     return path
 
 
+def warn_if_unused(kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+    """Some libraries move a model back to the CPU without a word."""
+    if error is not None and not (isinstance(error, SystemExit) and not error.code):
+        return
+    torch_kiln.wait_device_ops()
+    # A script may have cleared either.
+    if not (metrics.counter_value("ExecuteComputation") or core.graph_count()):
+        print(
+            'kiln: warning: nothing ran on the device. Move the model to "kiln", or pass'
+            ' device="kiln" (to Lightning, strategy="kiln").',
+            file=sys.stderr,
+        )
+
+
 def run_script(arguments: argparse.Namespace) -> None:
     torch_kiln.device()
     if arguments.xla:
@@ -46,6 +64,7 @@ def run_script(arguments: argparse.Namespace) -> None:
         if arguments.report:
             explanation = stack.enter_context(torch_kiln.explain())
             stack.callback(explanation.html, arguments.report)
+        stack.push(warn_if_unused)
         # The script's variables are still alive when its last work runs.
         variables = runpy.run_path(arguments.script, run_name="__main__")
         torch_kiln.wait_device_ops()
@@ -67,11 +86,29 @@ def manage_cache(arguments: argparse.Namespace) -> None:
         print(f"{name}: {usage} of at most {limit / 2**20:.0f} MiB")
 
 
+def describe_installation() -> str:
+    settings = [f"{name}={value}" for name, value in os.environ.items() if name.startswith("KILN_")]
+    lines = (
+        f"kiln {torch_kiln.__version__}",
+        f"PyTorch {torch.__version__}, LLVM {LLVM_VERSION}, Python {platform.python_version()}",
+        f"{platform.platform()}, {core.host_isa()}, {torch.get_num_threads()} threads",
+        *sorted(settings),
+    )
+    return "\n".join(lines)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="kiln", description="A lazy device and graph compiler for PyTorch."
+        prog="kiln",
+        description="A lazy device and graph compiler for PyTorch.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"kiln {torch_kiln.__version__}")
+    parser.add_argument(
+        "--version",
+        action="version",
+        version=describe_installation().replace("%", "%%"),
+        help="show what a bug report needs",
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add_command(name: str, summary: str) -> argparse.ArgumentParser:

@@ -7,7 +7,14 @@ import threading
 import torch
 from torch.utils import backend_registration
 
-from torch_kiln import _default_backend, _device_module, _optimizers, _storage
+from torch_kiln import (
+    _default_backend,
+    _device_module,
+    _distributed,
+    _frameworks,
+    _optimizers,
+    _storage,
+)
 from torch_kiln._extension import core
 
 _registration = threading.Lock()
@@ -32,6 +39,8 @@ def _register() -> None:
     _optimizers.register_hooks()
     _storage.guard_byteswap()
     _default_backend.route_kiln_graphs()
+    _distributed.register_gloo()
+    _frameworks.register_glue()
     atexit.register(core.wait, True)
 
 

@@ -51,6 +51,16 @@ def synchronize(device: _Device = None) -> None:
     core.wait(False)
 
 
+# Work is ordered by the traces, so all streams are one.
+Event = torch.Event
+Stream = torch.Stream
+current_stream = torch.accelerator.current_stream
+
+
+def stream(stream: torch.Stream | None) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
+
+
 def manual_seed(seed: int) -> None:
     core.default_generator().manual_seed(int(seed))
 

@@ -83,7 +83,7 @@ void register_autocast() {
   new_library("_", DispatchKey::AutocastPrivateUse1)
       .fallback(torch::CppFunction::makeFallthrough());
   torch::Library& aten = new_library("aten", DispatchKey::AutocastPrivateUse1);
-  for (const c10::OperatorHandle& handle : aten_operators()) {
+  for (const c10::OperatorHandle& handle : operators_in("aten")) {
     const std::string_view name = without_namespace(handle.schema().name());
     // The CPU has a recurrent kernel of its own in place of these cells.
     const bool is_cell = name.starts_with("_thnn_fused") && name.ends_with("cell") &&

@@ -10,7 +10,7 @@ namespace kiln {
 // Never destroyed, which would remove its kernels.
 torch::Library& new_library(const char* name_space, c10::DispatchKey key);
 
-std::vector<c10::OperatorHandle> aten_operators();
+std::vector<c10::OperatorHandle> operators_in(std::string_view name_space);
 
 inline std::string_view without_namespace(std::string_view name) {
   return name.substr(name.find("::") + 2);

@@ -1,9 +1,9 @@
 // Gives every operator its kernel for the device.
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <list>
 #include <memory>
 
-#include <list>
 #include "device/attention.h"
 #include "device/device.h"
 #include "device/kernels.h"
@@ -134,6 +134,8 @@ void register_layout(const Layout& layout, std::span<const c10::OperatorHandle> 
       .fallback(torch::CppFunction::makeFromBoxedFunction<run_other_operator>());
 }
 
+}  // namespace
+
 std::vector<c10::OperatorHandle> operators_in(std::string_view name_space) {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   std::vector<c10::OperatorHandle> operators;
@@ -143,10 +145,6 @@ std::vector<c10::OperatorHandle> operators_in(std::string_view name_space) {
   }
   return operators;
 }
-
-}  // namespace
-
-std::vector<c10::OperatorHandle> aten_operators() { return operators_in("aten"); }
 
 torch::Library& new_library(const char* name_space, DispatchKey key) {
   static auto* const libraries = new std::list<torch::Library>;
@@ -160,7 +158,7 @@ void register_operators() {
   register_decompositions(aten);
   register_attention(aten);
 
-  const std::vector<c10::OperatorHandle> operators = aten_operators();
+  const std::vector<c10::OperatorHandle> operators = operators_in("aten");
   register_recording(aten, operators);
   register_recording(new_library("_kiln", DispatchKey::PrivateUse1), operators_in("_kiln"));
   new_library("_", DispatchKey::PrivateUse1)

@@ -5,11 +5,6 @@
 namespace kiln {
 namespace {
 
-struct Wording {
-  std::string_view text;
-  std::string_view advice;
-};
-
 constexpr auto kWordings = std::to_array<Wording>({
     {"sync() was called"},
     {"the optimizer's step ended"},
@@ -19,6 +14,7 @@ constexpr auto kWordings = std::to_array<Wording>({
     {"an operator had to run at once",
      "If its result's sizes depend on data, use a form of fixed size, such as torch.where for a "
      "boolean mask."},
+    {"other ranks needed the results"},
     {"the trace reached its limit on operators or on memory held",
      "Call torch_kiln.sync() once in each turn of the loop."},
     {"another thread needed the results",

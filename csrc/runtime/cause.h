@@ -9,6 +9,12 @@ namespace kiln {
 
 class Counter;
 
+// What happened, and what the user can do about it.
+struct Wording {
+  std::string_view text;
+  std::string_view advice;
+};
+
 struct Cause {
   enum class Kind : uint8_t {
     // Those that end a step of the user's loop come first.
@@ -18,6 +24,7 @@ struct Cause {
     Wait,
     Read,
     Operator,
+    Collective,
     Size,
     OtherThread,
     BeforeReplay,
@@ -26,7 +33,7 @@ struct Cause {
   };
 
   Kind kind = Kind::Sync;
-  // For a read or an operator: its name, and the counter of the cuts that it forces.
+  // For a read, an operator or a collective: its name, and the counter of the cuts that it forces.
   std::string_view name;
   Counter* count = nullptr;
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from torch_kiln._extension import core
@@ -22,7 +23,7 @@ STATE_NAMES = {
     "rowwise_adagrad": ("sum",),
     "adam": ("exp_avg", "exp_avg_sq"),
 }
-_CHUNK_BYTES = 2**22
+_CHUNK_BYTES = 2**20
 _INITIAL_BOUND = 0.01
 
 
@@ -78,11 +79,13 @@ class Layout:
 def initialize(tables: core.Tables, layouts: list[Layout], seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
     tables.set_progress(0, seed)
+    # One buffer, since a new one for each chunk fragments the heap.
+    drawn = torch.empty(0, dtype=torch.float32, device="cpu")
     for layout in layouts:
         for rows, records in layout.chunks():
             weights = layout.weight.within(records)
             # Drawn apart from the records, so that neither optimizer nor dtype changes the numbers.
-            drawn = torch.empty(weights.shape, dtype=torch.float32, device="cpu")
+            drawn.resize_(weights.shape)
             weights.copy_(drawn.uniform_(-_INITIAL_BOUND, _INITIAL_BOUND, generator=generator))
             tables.write(layout.table, rows.start, records)
 
@@ -127,13 +130,15 @@ def copy_to_file(
     for field in fields:
         starts[field] = size
         size += _round_up(field.shape[0] * field.row_bytes, 64)
+    dense = torch.empty(0, dtype=torch.uint8, device="cpu")
     with tempfile.TemporaryFile(dir=folder) as file:
         os.posix_fallocate(file.fileno(), 0, size)
         # Written past the mapping, so that the pages do not count as this process's memory.
         for field, rows, values in _pieces(tables, layouts, starts):
             file.seek(starts[field] + rows.start * field.row_bytes)
-            dense = values.clone(memory_format=torch.contiguous_format)
-            file.write(dense.view(torch.uint8).numpy().data)
+            dense.resize_(values.nbytes).view(field.dtype).view(values.shape).copy_(values)
+            # DLPack, because numpy() would forbid the next resize.
+            file.write(np.from_dlpack(dense).data)
         file.flush()
         mapping = mmap.mmap(file.fileno(), size)
     return {

@@ -1,4 +1,4 @@
-"""Runs single-device scripts that were written for PyTorch/XLA."""
+"""Runs scripts that were written for PyTorch/XLA."""
 
 import importlib.util
 import os
@@ -6,7 +6,7 @@ import sys
 
 import torch_kiln
 from torch_kiln._extension import core
-from torch_kiln.xla import _device_name, _modules
+from torch_kiln.xla import _device_name, _modules, _replicas
 
 __all__ = ["install"]
 
@@ -25,6 +25,7 @@ def install(*, force: bool = False) -> None:
         )
     torch_kiln.device()
     _device_name.register()
+    _replicas.register_backend()
     for name in [name for name in sys.modules if name.partition(".")[0] == "torch_xla"]:
         del sys.modules[name]
     sys.meta_path.insert(0, _modules.FINDER)

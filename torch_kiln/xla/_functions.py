@@ -1,6 +1,6 @@
 """The functions of torch_xla that are more than another name for one of Kiln's.
 
-Parameters keep PyTorch/XLA's names, even those that mean nothing on one device.
+Parameters keep PyTorch/XLA's names, even those that mean nothing here.
 """
 
 import sys
@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 import torch_kiln
 from torch_kiln import _regions
 from torch_kiln._extension import core
+from torch_kiln.xla import _replicas
 from torch_kiln.xla._device_name import saves_for_cpu
 
 _Device = torch.device | str | None
@@ -96,7 +97,7 @@ def launch(
     start_method: str = "spawn",
     debug_single_process: bool = False,
 ) -> None:
-    fn(0, *args)
+    fn(_replicas.local_ordinal(), *args)
 
 
 def spawn(
@@ -108,17 +109,18 @@ def spawn(
     start_method: str = "spawn",
 ) -> None:
     if nprocs not in (None, 1):
-        refuse(f"spawn(nprocs={nprocs})", "has one device")
-    fn(0, *args)
+        refuse(f"spawn(nprocs={nprocs})", "has one device in each process that torchrun starts")
+    launch(fn, args)
 
 
 def optimizer_step(
     optimizer: torch.optim.Optimizer,
     barrier: bool = False,
     optimizer_args: dict[str, Any] | None = None,
-    groups: object = None,
+    groups: Sequence[Sequence[int]] | None = None,
     pin_layout: bool = True,
 ) -> object:
+    _replicas.reduce_gradients(optimizer, groups)
     loss = optimizer.step(**(optimizer_args or {}))
     if barrier:
         sync()
@@ -131,6 +133,8 @@ def save(
     master_only: bool = True,
     global_master: bool = False,
 ) -> None:
+    if master_only and not _replicas.is_master_ordinal(local=not global_master):
+        return
     token = saves_for_cpu.set(True)
     try:
         torch.save(data, file_or_path)
@@ -159,7 +163,8 @@ def get_memory_info(device: _Device = None) -> dict[str, int]:
 
 
 def master_print(*args: object, fd: Any = None, local: bool = False, flush: bool = False) -> None:  # noqa: ANN401
-    print(*args, file=fd, flush=flush)
+    if _replicas.is_master_ordinal(local):
+        print(*args, file=fd, flush=flush)
 
 
 def autocast(

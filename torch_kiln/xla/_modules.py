@@ -9,6 +9,7 @@ from types import ModuleType
 import torch_kiln
 from torch_kiln import metrics, runtime
 from torch_kiln.xla import _functions as own
+from torch_kiln.xla import _replicas as replicas
 
 
 def _named(*values: Callable[..., object]) -> dict[str, object]:
@@ -42,12 +43,12 @@ ALIASES: dict[str, dict[str, object]] = {
         **_named(own.master_print, own.RateTracker),
         "mark_step": own.sync,
         "wait_device_ops": lambda devices=(): torch_kiln.wait_device_ops(),
-        "is_master_ordinal": lambda local=True: True,
         "xla_device_hw": lambda device: "CPU",
-        "get_ordinal": lambda defval=0: 0,
-        "xrt_world_size": lambda defval=1: 1,
-        "rendezvous": lambda tag, payload=b"", replicas=(): [payload],
-        "mesh_reduce": lambda tag, data, reduce_fn: reduce_fn([data]),
+        **_named(replicas.all_reduce, replicas.reduce_gradients, replicas.broadcast_master_param),
+        **_named(replicas.is_master_ordinal, replicas.rendezvous, replicas.mesh_reduce),
+        **{f"REDUCE_{kind.upper()}": kind for kind in replicas.REDUCTIONS},
+        "get_ordinal": lambda defval=0: replicas.global_ordinal(),
+        "xrt_world_size": lambda defval=1: replicas.world_size(),
     },
     "torch_xla.debug": {},
     "torch_xla.debug.metrics": {
@@ -57,6 +58,7 @@ ALIASES: dict[str, dict[str, object]] = {
     },
     "torch_xla.distributed": {},
     "torch_xla.distributed.parallel_loader": _named(own.MpDeviceLoader),
+    "torch_xla.distributed.xla_backend": {},
     "torch_xla.distributed.xla_multiprocessing": _named(own.spawn),
     "torch_xla.experimental": {},
     "torch_xla.experimental.scan": _named(own.scan),
@@ -68,9 +70,12 @@ ALIASES: dict[str, dict[str, object]] = {
         "device_type": lambda: "CPU",
         "is_spmd": lambda: False,
         "use_spmd": _refusing("torch_xla.runtime.use_spmd", _NO_SPMD),
-        **dict.fromkeys(("global_ordinal", "local_ordinal", "process_index"), lambda: 0),
-        **dict.fromkeys(("world_size", "process_count", "global_device_count"), lambda: 1),
-        **dict.fromkeys(("local_device_count", "global_runtime_device_count"), lambda: 1),
+        "local_device_count": lambda: 1,
+        **_named(replicas.world_size, replicas.global_ordinal, replicas.local_ordinal),
+        "process_index": replicas.global_ordinal,
+        "process_count": replicas.world_size,
+        "global_device_count": replicas.world_size,
+        "global_runtime_device_count": replicas.world_size,
     },
     "torch_xla._internal": {},
 }

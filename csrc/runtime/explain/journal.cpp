@@ -15,11 +15,6 @@ constexpr size_t kMaxNamedOperators = 5;
 // Below this likeness, a difference between two graphs tells nothing.
 constexpr double kRelated = 0.5;
 
-struct Wording {
-  std::string_view text;
-  std::string_view advice;
-};
-
 constexpr auto kRefusals = std::to_array<Wording>({
     {},
     {"fusion is off", "Unset KILN_FUSION."},

@@ -1,0 +1,1 @@
+"""Programs for two ranks, which tests/test_distributed.py starts."""
