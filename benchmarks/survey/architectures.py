@@ -103,6 +103,6 @@ ARCHITECTURES = {
     "whisper": from_transformers("whisper", spectrograms, max_source_positions=100),
     **{name: from_timm(name) for name in PLAIN_IMAGE_MODELS},
     "densenet": from_timm("densenet121", block_config=(2, 3, 3, 2)),
-    "mixer": from_timm("mixer_s16_224", img_size=IMAGE_SIZE, num_blocks=2),
+    "mixer": from_timm("mixer_s16_224", img_size=IMAGE_SIZE),
     "swin": from_timm("swin_tiny_patch4_window7_224", img_size=IMAGE_SIZE, window_size=4),
 }
