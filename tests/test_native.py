@@ -298,3 +298,10 @@ def test_what_cannot_work_names_the_operator_and_the_way_out(device):
         torch.quantize_per_tensor(torch.ones(3), *options).to(device)
     with pytest.raises(TypeError, match=r"numpy.*Tensor\.cpu\(\)"):
         torch.ones(3, device=device).numpy()
+
+
+@pytest.mark.parametrize("bounds", [(), (0, 3), (1, 1)])
+def test_histc_counts_integers_as_cuda_does(device, bounds):
+    values = torch.randint(6, (50,), dtype=torch.int32)
+    assert_identical(values.to(device).histc(4, *bounds), values.double().histc(4, *bounds).int())
+    check(lambda x: x.histc(4, *bounds), values.float())

@@ -170,15 +170,61 @@ def test_convolutions_and_their_gradients(channels, filters, side, taps, setting
     assert not unfused()
 
 
+@pytest.mark.parametrize(("channels", "filters", "side", "taps", "settings"), CONVOLUTIONS)
+def test_depthwise_convolutions_and_their_gradients(channels, filters, side, taps, settings):
+    channels += filters
+    weight = integers(channels, 1, *nn.modules.utils._pair(taps))
+    for memory_format in (torch.contiguous_format, torch.channels_last):
+        image = integers(3, channels, side, side + 2).to(memory_format=memory_format)
+        inputs = leaves(image, weight, integers(channels))
+        check(
+            with_gradients(lambda *x: F.conv2d(*x, groups=channels, **settings)), *inputs, **EXACT
+        )
+    assert not unfused()
+
+
+@pytest.mark.parametrize("groups", [1, 20])
 @pytest.mark.parametrize(
-    "settings", [(2,), (3, 2, 1), (3, 1, 1), ((1, 3), (2, 1), (0, 1)), (2, 3)], ids=str
+    ("length", "taps", "settings"),
+    [(700, 4, {"padding": 3}), (33, 3, {"stride": 2}), (9, 3, {"dilation": 2}), (1, 1, {})],
 )
+def test_convolutions_of_sequences(groups, length, taps, settings):
+    convolve = with_gradients(lambda *x: F.conv1d(*x, groups=groups, **settings))
+    weight = integers(20, 20 // groups, taps)
+    check(convolve, *leaves(integers(2, 20, length), weight, integers(20)), **EXACT)
+    check(convolve, *leaves(integers(2, length + 1, 20).transpose(1, 2), weight), **EXACT)
+    assert not unfused()
+
+
+POOLING_WINDOWS = [(2,), (3, 2, 1), (3, 1, 1), ((1, 3), (2, 1), (0, 1)), (2, 3), (2, 2, 1), (1, 5)]
+
+
+@pytest.mark.parametrize("settings", POOLING_WINDOWS, ids=str)
+@pytest.mark.parametrize("ceil_mode", [False, True])
+@pytest.mark.parametrize("divisor", [{}, {"count_include_pad": False}, {"divisor_override": -3}])
+def test_average_pooling(settings, ceil_mode, divisor):
+    def pool(x):
+        return F.avg_pool2d(x, *settings, ceil_mode=ceil_mode, **divisor)
+
+    image = integers(2, 19, 9, 12)
+    check(with_gradients(pool), *leaves(image.clone()))
+    check(with_gradients(pool), *leaves(image.to(memory_format=torch.channels_last)))
+    image[0, 0, 0], image[0, 1, ::3, ::2] = torch.inf, torch.nan
+    check(pool, image)
+    assert not unfused()
+
+
+@pytest.mark.parametrize("settings", POOLING_WINDOWS, ids=str)
+@pytest.mark.parametrize("ceil_mode", [False, True])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
-def test_max_pooling_breaks_ties_as_eager_does(settings, memory_format):
+def test_max_pooling_breaks_ties_as_eager_does(settings, ceil_mode, memory_format):
+    def pool(x, **more):
+        return F.max_pool2d(x, *settings, ceil_mode=ceil_mode, **more)
+
     image = integers(2, 19, 9, 12).to(memory_format=memory_format)
     image[0, 0], image[0, 1, ::3, ::2] = -torch.inf, torch.nan
-    check(lambda x: F.max_pool2d(x, *settings, return_indices=True), image, **EXACT)
-    check(with_gradients(lambda x: F.max_pool2d(x, *settings)), *leaves(image), **EXACT)
+    check(lambda x: pool(x, return_indices=True), image, **EXACT)
+    check(with_gradients(pool), *leaves(image), **EXACT)
     assert not unfused()
 
 
@@ -202,7 +248,9 @@ def test_batch_norm_activation_and_residual_share_a_convolutions_launch():
     "between",
     [
         lambda y: F.conv2d(y, y.new_ones(8, 1, 3, 3), padding=1, groups=8),
+        lambda y: F.conv2d(y, y.new_ones(8, 4, 3, 3), padding=1, groups=2),
         lambda y: F.avg_pool2d(y, 2),
+        lambda y: F.avg_pool2d(y, 4),
         lambda y: F.interpolate(y, scale_factor=2),
         lambda y: F.group_norm(y, 2),
         lambda y: y.flatten(2).roll(1, 2).view_as(y),

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <string_view>
-
 #include <utility>
-#include "graph/operator.h"
+
 #include "compiler/lowering/lowering.h"
+#include "graph/operator.h"
 
 namespace kiln {
 namespace {
@@ -27,8 +27,6 @@ constexpr auto kConvolutions = std::to_array<Convolution>({
 constexpr auto kFollowers = std::to_array<std::string_view>({
     "_adaptive_avg_pool2d",
     "_adaptive_avg_pool2d_backward",
-    "avg_pool2d",
-    "avg_pool2d_backward",
     "upsample_bilinear2d",
     "upsample_bilinear2d_backward",
     "upsample_nearest2d",
@@ -78,7 +76,8 @@ std::vector<bool> find_movable(const Graph& graph, const std::vector<bool>& live
       const IntArrayRef sizes = graph.sizes(operand);
       IntArrayRef& seen = seen_as[operand.buffer];
       if (seen.empty()) seen = sizes;
-      is_movable[operand.buffer] = is_indifferent && !node.is_order_dependent && operand.rank == 4 && operand.is_whole &&
+      is_movable[operand.buffer] =
+          is_indifferent && !node.is_order_dependent && operand.rank == 4 && operand.is_whole &&
           sizes == seen && element_count(sizes) > 0 &&
           same_strides(sizes, graph.strides(operand), row_major_strides(sizes));
     }

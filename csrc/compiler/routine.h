@@ -46,6 +46,10 @@ struct Routine {
     // (image [n, c, h, w], grad [n, o, positions...]), with rows (o) and columns
     // (c / channel_run, taps..., channel_run)
     FilterGradient,
+    // (image [n, c, h, w], filter [c, 1, taps...]), with rows (n, positions...) and columns (c)
+    Depthwise,
+    // (image [n, c, h, w], grad [n, c, positions...]), with rows (taps...) and columns (c)
+    DepthwiseGradient,
 
     // (query, key, value, mask?, seed?) -> (output, logsumexp), with parameters (dropout, scale?).
     // The seed's 64 bits are the dropout's stream, and the scores' row-major index its counter.
@@ -65,7 +69,7 @@ struct Routine {
   int64_t channel_run = 0;
   bool is_causal = false;
 
-  bool is_product() const { return kind <= Kind::FilterGradient; }
+  bool is_product() const { return kind <= Kind::DepthwiseGradient; }
 };
 
 }  // namespace kiln

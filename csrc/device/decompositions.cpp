@@ -1,15 +1,17 @@
-
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/native_dropout_backward.h>
-#include <ATen/ops/ones_like.h>
-
-#include <tuple>
-
+// Operators that the device runs as others: the CPU has no kernel for them, or theirs fuse better.
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_assert_async.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/histc.h>
+#include <ATen/ops/native_dropout_backward.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/roll_native.h>
+
+#include <algorithm>
 #include <optional>
+#include <tuple>
+
 #include "device/kernels.h"
 
 namespace kiln {
@@ -87,6 +89,14 @@ std::tuple<Tensor, Tensor> gru_cell(const Tensor& from_input, const Tensor& from
   return {(hidden - fresh) * (inputs[1] + hiddens[1]).sigmoid() + fresh, reset};
 }
 
+// Code for accelerators counts integers, which CUDA's kernel takes and the CPU's does not.
+Tensor histogram(const Tensor& self, int64_t bins, const at::Scalar& low, const at::Scalar& high) {
+  const bool is_integral = at::isIntegralType(self.scalar_type(), /*includeBool=*/false);
+  const Tensor values = is_integral ? self.to(at::kDouble) : self;
+  Tensor counts = values.new_empty({std::max<int64_t>(bins, 0)});
+  return at::histc_out(counts, values, bins, low, high).to(self.scalar_type());
+}
+
 Tensor clone_now(const Tensor& self) { return self.clone(); }
 
 }  // namespace
@@ -105,6 +115,7 @@ void register_decompositions(torch::Library& library) {
   }
   // Slices and a `cat`, which fuse with what comes before.
   library.impl("roll", TORCH_FN(at::native::roll));
+  library.impl("histc", TORCH_FN(histogram));
   library.impl("_lazy_clone", TORCH_FN(clone_now));
 }
 

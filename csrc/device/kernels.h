@@ -2,6 +2,7 @@
 #pragma once
 
 #include <torch/library.h>
+
 #include <string_view>
 #include <vector>
 

@@ -1,6 +1,8 @@
-// Convolutions of images, as products of their patches. Grouped and transposed ones are ATen's.
+// Convolutions of images, as products of their patches. A sequence is an image of height 1.
+// Transposed ones are ATen's, and so are grouped ones, unless each channel is a group.
 #include <array>
 #include <optional>
+#include <utility>
 
 #include "compiler/lowering/lowering.h"
 
@@ -15,37 +17,55 @@ constexpr int64_t kChannelRun = 32;
 // From [batch, channels, height, width] to the order of a convolution's rows and columns.
 View channels_inside(const View& images) { return images.transposed(1, 2).transposed(2, 3); }
 
+View as_images(const View& view) { return view.rank() == 3 ? view.unsqueezed(dim_bit(2)) : view; }
+
+struct Convolution {
+  View input;
+  View filter;
+  Window window;
+  bool is_depthwise;
+};
+
 // From `first`: (input, weight, _, stride, padding, dilation, transposed, output_padding, groups)
-std::optional<Window> find_window(const Lowerer& lowerer, int first, const View& output) {
-  const View input = lowerer.tensor(first);
-  const View filter = lowerer.tensor(first + 1);
+std::optional<Convolution> find_convolution(const Lowerer& lowerer, int first, const View& output) {
   // The shape rule vouches for a call by setting the dtype.
-  if (lowerer.node().promoted != DType::Float || lowerer.integer(first + 8) != 1 ||
-      !suits_routine(input))
-    return std::nullopt;
-  const Window::Pair padding = pair_argument(lowerer.integers(first + 4));
-  return Window{.positions = {output.sizes[2], output.sizes[3]},
-                .taps = {filter.sizes[2], filter.sizes[3]},
-                .stride = pair_argument(lowerer.integers(first + 3)),
-                .origin = {-padding[0], -padding[1]},
-                .dilation = pair_argument(lowerer.integers(first + 5))};
+  if (lowerer.node().promoted != DType::Float) return std::nullopt;
+  const View input = as_images(lowerer.tensor(first));
+  const View filter = as_images(lowerer.tensor(first + 1));
+  const int64_t groups = lowerer.integer(first + 8);
+  const bool is_depthwise = groups > 1 && groups == input.sizes[1] && groups == filter.sizes[0];
+  if (!suits_routine(input) || (groups > 1 && !is_depthwise)) return std::nullopt;
+  const auto pair = [&](int arg, int64_t of_sequence) {
+    const Window::Pair given = pair_argument(lowerer.integers(first + arg));
+    return lowerer.tensor(first).rank() == 3 ? Window::Pair{of_sequence, given[1]} : given;
+  };
+  const Window::Pair padding = pair(4, 0);
+  return Convolution{input,
+                     filter,
+                     {.positions = {output.sizes[2], output.sizes[3]},
+                      .taps = {filter.sizes[2], filter.sizes[3]},
+                      .stride = pair(3, 1),
+                      .origin = {-padding[0], -padding[1]},
+                      .dilation = pair(5, 1)},
+                     is_depthwise};
 }
 
-Value convolve(Lowerer& lowerer, const View& image, const View& filter, const Window& window) {
+Value convolve(Lowerer& lowerer, const Convolution& call) {
+  const auto [height, width] = call.window.positions;
   return lowerer.begin_product(
-      {image.sizes[0], window.positions[0], window.positions[1], filter.sizes[0]},
-      {.kind = Routine::Kind::Convolution,
-       .arrays = {lowerer.array(image), lowerer.array(filter)},
-       .columns = filter.sizes[0],
-       .window = window});
+      {call.input.sizes[0], height, width, call.filter.sizes[0]},
+      {.kind = call.is_depthwise ? Routine::Kind::Depthwise : Routine::Kind::Convolution,
+       .arrays = {lowerer.array(call.input), lowerer.array(call.filter)},
+       .columns = call.filter.sizes[0],
+       .window = call.window});
 }
 
 // (input, weight, bias?, ...)
 bool convolution(Lowerer& lowerer) {
-  const View result = lowerer.result();
-  const std::optional<Window> window = find_window(lowerer, 0, result);
-  if (!window) return false;
-  const Value sum = convolve(lowerer, lowerer.tensor(0), lowerer.tensor(1), *window);
+  const View result = as_images(lowerer.result());
+  const std::optional<Convolution> call = find_convolution(lowerer, 0, result);
+  if (!call) return false;
+  const Value sum = convolve(lowerer, *call);
   const Value bias = lowerer.operand(2, DType::Float);
   lowerer.store(channels_inside(result), bias ? sum + bias : sum);
   return true;
@@ -53,9 +73,11 @@ bool convolution(Lowerer& lowerer) {
 
 // The input's positions that are `phase` past a multiple of the stride all meet the same taps,
 // which they see backwards.
-void store_input_gradient(Lowerer& lowerer, const Window& forward, Window::Pair phase) {
-  View result = lowerer.result(0);
-  View filter = lowerer.tensor(2).transposed(0, 1);
+void store_input_gradient(Lowerer& lowerer, const Convolution& call, const View& grad,
+                          Window::Pair phase) {
+  const Window& forward = call.window;
+  View result = as_images(lowerer.result(0));
+  View filter = call.is_depthwise ? call.filter : call.filter.transposed(0, 1);
   Window window;
   for (size_t axis = 0; axis < 2; ++axis) {
     const int64_t stride = forward.stride[axis];
@@ -73,34 +95,40 @@ void store_input_gradient(Lowerer& lowerer, const Window& forward, Window::Pair 
     lowerer.begin(result.sizes);
     lowerer.store(result, lowerer.constant(0, DType::Float));
   } else {
-    lowerer.store(channels_inside(result), convolve(lowerer, lowerer.tensor(0), filter, window));
+    lowerer.store(channels_inside(result),
+                  convolve(lowerer, {grad, filter, window, call.is_depthwise}));
   }
 }
 
-void store_filter_gradient(Lowerer& lowerer, const Window& window) {
-  const View result = lowerer.result(1);
-  const int64_t channels = result.sizes[1];
-  const bool has_runs = channels % kChannelRun == 0 && window.taps != Window::Pair{1, 1};
-  const int64_t run = has_runs ? kChannelRun : channels;
-  const View ordered = result.split(1, run).transposed(2, 3).transposed(3, 4);
-  lowerer.store(ordered,
-                lowerer.begin_product(
-                    ordered.sizes,
-                    {.kind = Routine::Kind::FilterGradient,
-                     .arrays = {lowerer.array(lowerer.tensor(1)), lowerer.array(lowerer.tensor(0))},
-                     .columns = element_count(result.sizes) / result.sizes[0],
-                     .window = window,
-                     .channel_run = run}));
+void store_filter_gradient(Lowerer& lowerer, const Convolution& call, const View& grad) {
+  const View result = as_images(lowerer.result(1));
+  Routine routine{.arrays = {lowerer.array(call.input), lowerer.array(grad)},
+                  .window = call.window};
+  View ordered;
+  if (call.is_depthwise) {
+    routine.kind = Routine::Kind::DepthwiseGradient;
+    routine.columns = result.sizes[0];
+    ordered = channels_inside(result.transposed(0, 1));
+  } else {
+    const int64_t channels = result.sizes[1];
+    const bool has_runs = channels % kChannelRun == 0 && call.window.taps != Window::Pair{1, 1};
+    routine.kind = Routine::Kind::FilterGradient;
+    routine.columns = element_count(result.sizes) / result.sizes[0];
+    routine.channel_run = has_runs ? kChannelRun : channels;
+    ordered = result.split(1, routine.channel_run).transposed(2, 3).transposed(3, 4);
+  }
+  lowerer.store(ordered, lowerer.begin_product(ordered.sizes, std::move(routine)));
 }
 
 // (grad, input, weight, ..., mask) -> (input, weight, bias)
 bool convolution_backward(Lowerer& lowerer) {
-  const View grad = lowerer.tensor(0);
-  const std::optional<Window> window = find_window(lowerer, 1, grad);
-  if (!window) return false;
+  const View grad = as_images(lowerer.tensor(0));
+  const std::optional<Convolution> call = find_convolution(lowerer, 1, grad);
+  if (!call) return false;
+  const Window& window = call->window;
   const auto has_phases = [&](size_t axis) {
-    return window->stride[axis] == 1 ||
-           (window->stride[axis] <= kMaxGradientStride && window->dilation[axis] == 1);
+    return window.stride[axis] == 1 ||
+           (window.stride[axis] <= kMaxGradientStride && window.dilation[axis] == 1);
   };
   if (lowerer.result(0) && !(has_phases(0) && has_phases(1))) return false;
 
@@ -109,11 +137,11 @@ bool convolution_backward(Lowerer& lowerer) {
     lowerer.begin(grad.sizes, ~dim_bit(1));
     lowerer.store(bias.unsqueezed(dim_bit(1) | dim_bit(2)), lowerer.sum(lowerer.load(grad)));
   }
-  if (lowerer.result(1)) store_filter_gradient(lowerer, *window);
+  if (lowerer.result(1)) store_filter_gradient(lowerer, *call, grad);
   if (!lowerer.result(0)) return true;
-  for (int64_t down = 0; down < window->stride[0]; ++down) {
-    for (int64_t across = 0; across < window->stride[1]; ++across) {
-      store_input_gradient(lowerer, *window, {down, across});
+  for (int64_t down = 0; down < window.stride[0]; ++down) {
+    for (int64_t across = 0; across < window.stride[1]; ++across) {
+      store_input_gradient(lowerer, *call, grad, {down, across});
     }
   }
   return true;

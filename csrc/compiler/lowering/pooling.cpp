@@ -1,4 +1,4 @@
-// Max pooling of images over small windows, which are unrolled.
+// Pooling of images over small windows, which are unrolled.
 #include <array>
 #include <optional>
 
@@ -11,7 +11,7 @@ constexpr int64_t kMaxTaps = 9;
 // Below this, a float quotient floors as the exact one does.
 constexpr int64_t kMaxSide = int64_t{1} << 22;
 
-// From `first`: (self, kernel_size, stride, padding, dilation, ceil_mode)
+// From `first`: (self, kernel_size, stride, padding)
 std::optional<Window> find_window(const Lowerer& lowerer, int first) {
   // The shape rule vouches for a call by setting the dtype.
   if (lowerer.node().promoted == DType::Undefined) return std::nullopt;
@@ -19,9 +19,7 @@ std::optional<Window> find_window(const Lowerer& lowerer, int first) {
   const Window::Pair taps = pair_argument(lowerer.integers(first + 1));
   const Dims stride = lowerer.integers(first + 2);
   const Window::Pair padding = pair_argument(lowerer.integers(first + 3));
-  if (taps[0] * taps[1] > kMaxTaps ||
-      pair_argument(lowerer.integers(first + 4)) != Window::Pair{1, 1} ||
-      std::max(input.sizes[2], input.sizes[3]) > kMaxSide) {
+  if (taps[0] * taps[1] > kMaxTaps || std::max(input.sizes[2], input.sizes[3]) > kMaxSide) {
     return std::nullopt;
   }
   return Window{.taps = taps,
@@ -29,45 +27,86 @@ std::optional<Window> find_window(const Lowerer& lowerer, int first) {
                 .origin = {-padding[0], -padding[1]}};
 }
 
-// One place along the height or the width.
-struct Tap {
-  Value position;
-  Value offset;  // in the tensor that is read
-};
-using Taps = c10::SmallVector<Tap, kMaxTaps>;
+bool is_dilated(const Lowerer& lowerer, int arg) {
+  return pair_argument(lowerer.integers(arg)) != Window::Pair{1, 1};
+}
 
 View first_pixels(const View& images) { return images.first_along(2).first_along(3); }
 
-// (self, ...) -> (output, indices)
+// A place along the height or the width. One that does not exist has the position of one that does.
+struct Place {
+  Value exists;
+  Value position;
+};
+using Places = c10::SmallVector<Place, kMaxTaps>;
+
+// The heights or widths of the input that a position of the result sees. A tap in the padding moves
+// to the edge, which is in the window too.
+Places taps_along(Lowerer& lowerer, const Window& window, size_t axis, const View& input) {
+  const Value first = lowerer.index_along(2 + axis) * static_cast<double>(window.stride[axis]);
+  const Value last = lowerer.number(input.sizes[2 + axis] - 1, DType::Long);
+  Places taps;
+  for (int64_t tap = 0; tap < window.taps[axis]; ++tap) {
+    const Value wanted = first + static_cast<double>(window.origin[axis] + tap);
+    const Value position = clamp(wanted, 0, last);
+    taps.push_back({equal(position, wanted), position});
+  }
+  return taps;
+}
+
+// The reverse: the heights or widths of the result that see a position of the input.
+Places windows_along(Lowerer& lowerer, const Window& window, size_t axis, const View& output) {
+  const auto stride = static_cast<double>(window.stride[axis]);
+  const Value padded = lowerer.index_along(2 + axis) - static_cast<double>(window.origin[axis]);
+  const Value last =
+      (padded.to(DType::Int).to(DType::Float) / stride).to(DType::Int).to(DType::Long);
+  const Value count = lowerer.number(output.sizes[2 + axis], DType::Long);
+  Places windows;
+  for (int64_t back = divide_up(window.taps[axis], window.stride[axis]); back-- > 0;) {
+    const Value wanted = last - static_cast<double>(back);
+    const Value reaches = padded - wanted * stride < static_cast<double>(window.taps[axis]);
+    const Value exists = (wanted >= 0) & (wanted < count) & reaches;
+    windows.push_back({exists, select(exists, wanted, 0)});
+  }
+  return windows;
+}
+
+// Reads a batch of images at any height and width.
+class Pixels {
+ public:
+  Pixels(Lowerer& lowerer, const View& images)
+      : lowerer_(lowerer),
+        first_(first_pixels(images)),
+        down_(lowerer.number(images.strides[2], DType::Long)),
+        across_(lowerer.number(images.strides[3], DType::Long)) {}
+
+  Value at(const Place& row, const Place& column) const {
+    return lowerer_.gather(first_, row.position * down_ + column.position * across_);
+  }
+
+ private:
+  Lowerer& lowerer_;
+  View first_;
+  Value down_;
+  Value across_;
+};
+
+// (self, ..., dilation, ceil_mode) -> (output, indices)
 bool max_pool(Lowerer& lowerer) {
   const std::optional<Window> window = find_window(lowerer, 0);
-  if (!window) return false;
+  if (!window || is_dilated(lowerer, 4)) return false;
   const View input = lowerer.tensor(0);
   lowerer.begin(lowerer.result().sizes);
-  const auto number = [&](int64_t value) { return lowerer.number(value, DType::Long); };
-  // A tap in the padding moves to the edge, which is in the window too.
-  const auto taps_along = [&](size_t axis) {
-    const Value first = lowerer.index_along(2 + axis) * static_cast<double>(window->stride[axis]);
-    const Value last = number(input.sizes[2 + axis] - 1);
-    const Value stride = number(input.strides[2 + axis]);
-    Taps taps;
-    for (int64_t tap = 0; tap < window->taps[axis]; ++tap) {
-      const Value position =
-          clamp(first + static_cast<double>(window->origin[axis] + tap), 0, last);
-      taps.push_back({position, position * stride});
-    }
-    return taps;
-  };
-  const Taps rows = taps_along(0);
-  const Taps columns = taps_along(1);
-  const Value width = number(input.sizes[3]);
+  const Places rows = taps_along(lowerer, *window, 0, input);
+  const Places columns = taps_along(lowerer, *window, 1, input);
+  const Pixels pixels(lowerer, input);
+  const Value width = lowerer.number(input.sizes[3], DType::Long);
   Value best;
   Value place;
-  for (const Tap& row : rows) {
-    const Value row_start = row.position * width;
-    for (const Tap& column : columns) {
-      const Value x = lowerer.gather(first_pixels(input), row.offset + column.offset);
-      const Value here = row_start + column.position;
+  for (const Place& row : rows) {
+    for (const Place& column : columns) {
+      const Value x = pixels.at(row, column);
+      const Value here = row.position * width + column.position;
       const Value wins = best ? (x > best) | is_nan(x) : Value();
       best = wins ? select(wins, x, best) : x;
       place = wins ? select(wins, here, place) : here;
@@ -78,56 +117,106 @@ bool max_pool(Lowerer& lowerer) {
   return true;
 }
 
-// (grad, self, ..., indices). Each element asks the windows that it may lie in whether it won.
+// (grad, self, ..., dilation, ceil_mode, indices). Each element asks its windows whether it won.
 bool max_pool_backward(Lowerer& lowerer) {
   const std::optional<Window> window = find_window(lowerer, 1);
-  if (!window) return false;
+  if (!window || is_dilated(lowerer, 5)) return false;
   const View grad = lowerer.tensor(0);
-  const View indices = lowerer.tensor(7);
   const View result = lowerer.result();
   lowerer.begin(result.sizes);
-  const auto number = [&](int64_t value) { return lowerer.number(value, DType::Long); };
-
-  struct Candidate {
-    Value exists;
-    Value in_grad;
-    Value in_indices;
-  };
-  const std::array positions{lowerer.index_along(2), lowerer.index_along(3)};
-  const auto candidates_along = [&](size_t axis) {
-    const Value padded =
-        positions[axis].to(DType::Int).to(DType::Float) - static_cast<double>(window->origin[axis]);
-    const Value last =
-        (padded / static_cast<double>(window->stride[axis])).to(DType::Int).to(DType::Long);
-    const Value count = number(grad.sizes[2 + axis]);
-    const Value grad_stride = number(grad.strides[2 + axis]);
-    const Value indices_stride = number(indices.strides[2 + axis]);
-    c10::SmallVector<Candidate, kMaxTaps> candidates;
-    for (int64_t back = divide_up(window->taps[axis], window->stride[axis]); back-- > 0;) {
-      const Value wanted = last - static_cast<double>(back);
-      const Value exists = (wanted >= 0) & (wanted < count);
-      const Value position = select(exists, wanted, 0);
-      candidates.push_back({exists, position * grad_stride, position * indices_stride});
-    }
-    return candidates;
-  };
-  const auto rows = candidates_along(0);
-  const auto columns = candidates_along(1);
-  const Value here = positions[0] * number(result.sizes[3]) + positions[1];
+  const Places rows = windows_along(lowerer, *window, 0, grad);
+  const Places columns = windows_along(lowerer, *window, 1, grad);
+  const Pixels grads(lowerer, grad);
+  const Pixels winners(lowerer, lowerer.tensor(7));
+  const Value row_start = lowerer.index_along(2) * lowerer.number(result.sizes[3], DType::Long);
+  const Value here = row_start + lowerer.index_along(3);
   Value total = lowerer.constant(0, math_dtype(result.dtype));
-  for (const Candidate& row : rows) {
-    for (const Candidate& column : columns) {
-      const Value winner =
-          lowerer.gather(first_pixels(indices), row.in_indices + column.in_indices);
-      const Value share = lowerer.gather(first_pixels(grad), row.in_grad + column.in_grad);
-      total = total + select(equal(winner, here) & (row.exists & column.exists), share, 0);
+  for (const Place& row : rows) {
+    for (const Place& column : columns) {
+      const Value won = equal(winners.at(row, column), here);
+      total = total + select(won & (row.exists & column.exists), grads.at(row, column), 0);
     }
   }
   lowerer.store(result, total);
   return true;
 }
 
+// What an average divides by. From `first`: (self, ..., ceil_mode, count_include_pad, divisor?)
+class Divisor {
+ public:
+  Divisor(Lowerer& lowerer, const Window& window, int first) : window_(window) {
+    const View input = lowerer.tensor(first);
+    dtype_ = math_dtype(input.dtype);
+    if (!lowerer.is_none(first + 6)) fixed_ = lowerer.number(lowerer.integer(first + 6), dtype_);
+    for (size_t axis = 0; axis < 2 && !fixed_; ++axis) {
+      begins_[axis] = lowerer.flag(first + 5) ? window.origin[axis] : 0;
+      ends_[axis] = lowerer.number(input.sizes[2 + axis] - begins_[axis], DType::Long);
+    }
+  }
+
+  Value at(Value row, Value column) const {
+    return fixed_ ? fixed_ : extent(0, row) * extent(1, column);
+  }
+
+ private:
+  Value extent(size_t axis, Value position) const {
+    const Value start = position * static_cast<double>(window_.stride[axis]) +
+                        static_cast<double>(window_.origin[axis]);
+    const Value end = minimum(start + static_cast<double>(window_.taps[axis]), ends_[axis]);
+    return (end - maximum(start, static_cast<double>(begins_[axis]))).to(DType::Int).to(dtype_);
+  }
+
+  const Window& window_;
+  DType dtype_;
+  Value fixed_;
+  Window::Pair begins_{};
+  std::array<Value, 2> ends_;
+};
+
+bool average_pool(Lowerer& lowerer) {
+  const std::optional<Window> window = find_window(lowerer, 0);
+  if (!window) return false;
+  const View input = lowerer.tensor(0);
+  lowerer.begin(lowerer.result().sizes);
+  const Places rows = taps_along(lowerer, *window, 0, input);
+  const Places columns = taps_along(lowerer, *window, 1, input);
+  const Pixels pixels(lowerer, input);
+  Value total = lowerer.constant(0, math_dtype(input.dtype));
+  for (const Place& row : rows) {
+    for (const Place& column : columns)
+      total = total + select(row.exists & column.exists, pixels.at(row, column), 0);
+  }
+  const Divisor divisor(lowerer, *window, 0);
+  const Value row = lowerer.index_along(2);
+  lowerer.store(lowerer.result(), total / divisor.at(row, lowerer.index_along(3)));
+  return true;
+}
+
+// (grad, self, ...)
+bool average_pool_backward(Lowerer& lowerer) {
+  const std::optional<Window> window = find_window(lowerer, 1);
+  if (!window) return false;
+  const View grad = lowerer.tensor(0);
+  lowerer.begin(lowerer.result().sizes);
+  const Places rows = windows_along(lowerer, *window, 0, grad);
+  const Places columns = windows_along(lowerer, *window, 1, grad);
+  const Pixels grads(lowerer, grad);
+  const Divisor divisor(lowerer, *window, 1);
+  Value total = lowerer.constant(0, math_dtype(grad.dtype));
+  for (const Place& row : rows) {
+    for (const Place& column : columns) {
+      const Value whole = grads.at(row, column);
+      const Value share = whole / divisor.at(row.position, column.position);
+      total = total + select(row.exists & column.exists, share, 0);
+    }
+  }
+  lowerer.store(lowerer.result(), total);
+  return true;
+}
+
 constexpr auto kOperators = std::to_array<Lowering>({
+    {"avg_pool2d", average_pool},
+    {"avg_pool2d_backward", average_pool_backward},
     {"max_pool2d_with_indices", max_pool},
     {"max_pool2d_with_indices_backward", max_pool_backward},
 });

@@ -9,6 +9,8 @@ namespace kiln::cpu {
 struct Range {
   int64_t first;
   int64_t count;
+
+  bool operator==(const Range&) const = default;
 };
 
 // The longest run of depth that is summed in registers. Short runs also keep sums accurate.

@@ -50,6 +50,8 @@ bool run_routine(const RoutineCall& call);
 bool multiply_matrices(const RoutineCall& call);
 bool convolve(const RoutineCall& call);
 bool find_filter_gradient(const RoutineCall& call);
+bool convolve_depthwise(const RoutineCall& call);
+bool find_depthwise_gradient(const RoutineCall& call);
 bool attend(const RoutineCall& call);
 bool find_attention_gradients(const RoutineCall& call);
 bool sum_rows(const RoutineCall& call);

@@ -63,6 +63,16 @@ struct Run {
   int64_t count;
 };
 
+// The pixels that a window sees from each of some positions. A pixel's channels are dense.
+struct Taps {
+  const float* first = nullptr;
+  int64_t position_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
 struct VectorLoops {
   int64_t lanes;
   int64_t panel;
@@ -71,6 +81,12 @@ struct VectorLoops {
                    bool accumulates, const Neighbours& neighbours);
   // out[i][j] is the dot product of row i of `left` and row j of `right`, both dense.
   void (*dots)(const Matrix& left, const Matrix& right, int64_t depth, const Block& out);
+
+  // A row of `out` for each position. An element of `weights` is the first of its tap's channels.
+  void (*weigh_taps)(const Taps& taps, const Matrix& weights, const Block& out);
+  // For the first row of taps: adds pixel times gradient, over the positions, to each tap's row.
+  void (*correlate_taps)(const Taps& taps, const Matrix& grads, int64_t positions,
+                         const Block& sums);
 
   // These two write nothing past the last column.
   void (*copy)(const Matrix& from, const Block& to);

@@ -19,8 +19,8 @@ static inline Vec exp_near_zero(Vec x) {
     return exp_near_zero<kPower + 1>(x) * x + kCoefficient;
 }
 
-// Only rounding can make x positive. It gives zero for weights so small that their products would be denormal, which
-// are slow on many CPUs and far below the rounding of their row's sum.
+// Only rounding can make x positive. It gives zero for weights so small that their products would
+// be denormal, which are slow on many CPUs and far below the rounding of their row's sum.
 static inline Vec exp_of_score(Vec x) {
   constexpr float kLeast = -70;
   constexpr float kLog2E = 0x1.715476p0F;
@@ -29,7 +29,7 @@ static inline Vec exp_of_score(Vec x) {
   // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
   constexpr float kShift = 0x1.8p23F + 127;
   x = x > 0 ? Vec{} : x;
- const Vec shifted = x * kLog2E + kShift;
+  const Vec shifted = x * kLog2E + kShift;
   const Vec whole = shifted - kShift;
   const Vec power = __builtin_bit_cast(Vec, __builtin_bit_cast(Ints, shifted) << 23);
   const Vec result = exp_near_zero(x - whole * kLn2High - whole * kLn2Low) * power;

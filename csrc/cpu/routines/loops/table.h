@@ -7,6 +7,7 @@
 #include "cpu/routines/loops/copies.h"
 #include "cpu/routines/loops/products.h"
 #include "cpu/routines/loops/scores.h"
+#include "cpu/routines/loops/taps.h"
 
 namespace kiln::cpu {
 
@@ -14,6 +15,8 @@ constexpr VectorLoops kLoops{.lanes = kLanes,
                              .panel = kPanel,
                              .multiply = multiply,
                              .dots = dots,
+                             .weigh_taps = weigh_taps,
+                             .correlate_taps = correlate_taps,
                              .copy = copy,
                              .copy_taps = copy_taps,
                              .copy_runs = copy_runs,
