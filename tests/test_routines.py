@@ -142,6 +142,18 @@ def test_long_products_are_about_as_accurate_as_eagers(rows, depth, columns):
         assert error <= max(2 * (left @ view - exact).abs().max(), exact.max() * 2**-21)
 
 
+def test_products_write_into_views():
+    def into_parts(left, right, out):
+        torch.mm(left, right, out=out[1:6, :7])
+        torch.addmm(right[0], left, right, out=out.T[7:12, 3:10])
+        torch.bmm(left[None, :1], right[None], out=out[None, 11:, ::2])
+        return out
+
+    check(into_parts, integers(5, 9), integers(9, 7), integers(12, 14), **EXACT)
+    assert not unfused()
+    check(lambda x, y: torch.addmm(x, y, y, out=x), integers(4, 4), integers(4, 4), **EXACT)
+
+
 CONVOLUTIONS = [
     # channels, filters, side, taps, settings
     (3, 16, 21, 7, {"stride": 2, "padding": 3}),
@@ -155,18 +167,28 @@ CONVOLUTIONS = [
     (4, 5, 6, 1, {"padding": 2}),
     (3, 9, 16, 4, {"stride": 4}),
 ]
+GROUPED = [
+    (99, 120, 9, 3, {"groups": 3, "padding": 1}),
+    (128, 140, 7, 3, {"groups": 2, "stride": 2, "padding": 1}),
+    (160, 128, 5, 1, {"groups": 4}),
+    (200, 64, 8, 3, {"groups": 2, "dilation": 2}),
+]
 
 
-@pytest.mark.parametrize(("channels", "filters", "side", "taps", "settings"), CONVOLUTIONS)
+@pytest.mark.parametrize(
+    ("channels", "filters", "side", "taps", "settings"), CONVOLUTIONS + GROUPED
+)
 def test_convolutions_and_their_gradients(channels, filters, side, taps, settings):
-    taps = nn.modules.utils._pair(taps)
+    taps, groups = nn.modules.utils._pair(taps), settings.get("groups", 1)
     formats = (torch.contiguous_format, torch.channels_last)
     for image_format, filter_format in itertools.product(formats, repeat=2):
         image = integers(3, channels, side, side + 2).to(memory_format=image_format)
-        weight = integers(filters, channels, *taps).to(memory_format=filter_format)
+        weight = integers(filters, channels // groups, *taps).to(memory_format=filter_format)
         inputs = leaves(image, weight, integers(filters))
         check(with_gradients(lambda *x: F.conv2d(*x, **settings)), *inputs, **EXACT)
-    check(lambda x, w: F.conv2d(x[:, :, ::2, 1:], w, padding=4), image, weight, **EXACT)
+    check(
+        lambda x, w: F.conv2d(x[:, :, ::2, 1:], w, padding=4, groups=groups), image, weight, **EXACT
+    )
     assert not unfused()
 
 
@@ -183,16 +205,16 @@ def test_depthwise_convolutions_and_their_gradients(channels, filters, side, tap
     assert not unfused()
 
 
-@pytest.mark.parametrize("groups", [1, 20])
+@pytest.mark.parametrize("groups", [1, 2, 70])
 @pytest.mark.parametrize(
     ("length", "taps", "settings"),
     [(700, 4, {"padding": 3}), (33, 3, {"stride": 2}), (9, 3, {"dilation": 2}), (1, 1, {})],
 )
 def test_convolutions_of_sequences(groups, length, taps, settings):
     convolve = with_gradients(lambda *x: F.conv1d(*x, groups=groups, **settings))
-    weight = integers(20, 20 // groups, taps)
-    check(convolve, *leaves(integers(2, 20, length), weight, integers(20)), **EXACT)
-    check(convolve, *leaves(integers(2, length + 1, 20).transpose(1, 2), weight), **EXACT)
+    weight = integers(70, 70 // groups, taps)
+    check(convolve, *leaves(integers(2, 70, length), weight, integers(70)), **EXACT)
+    check(convolve, *leaves(integers(2, length + 1, 70).transpose(1, 2), weight), **EXACT)
     assert not unfused()
 
 
@@ -249,6 +271,7 @@ def test_batch_norm_activation_and_residual_share_a_convolutions_launch():
     [
         lambda y: F.conv2d(y, y.new_ones(8, 1, 3, 3), padding=1, groups=8),
         lambda y: F.conv2d(y, y.new_ones(8, 4, 3, 3), padding=1, groups=2),
+        lambda y: F.conv_transpose2d(y, y.new_ones(8, 8, 3, 3)),
         lambda y: F.avg_pool2d(y, 2),
         lambda y: F.avg_pool2d(y, 4),
         lambda y: F.interpolate(y, scale_factor=2),

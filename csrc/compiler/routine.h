@@ -41,12 +41,13 @@ struct Routine {
     // The products. Each element of one goes to Prim::Product, and its kernel does the storing.
     // (left [batch, rows, depth], right [batch, depth, columns])
     Matrices,
-    // (image [n, c, h, w], filter [o, c, taps...]), with rows (n, positions...) and columns (o)
+    // (image [n, groups * c, h, w], filter [o, c, taps..., groups]), with rows
+    // (groups, n, positions...) and columns (o)
     Convolution,
-    // (image [n, c, h, w], grad [n, o, positions...]), with rows (o) and columns
-    // (c / channel_run, taps..., channel_run)
+    // (image [n, groups * c, h, w], grad [n, groups * o, positions...]), with rows (groups, o) and
+    // columns (c / channel_run, taps..., channel_run)
     FilterGradient,
-    // (image [n, c, h, w], filter [c, 1, taps...]), with rows (n, positions...) and columns (c)
+    // (image [n, c, h, w], filter [c, 1, taps..., 1]), with rows (n, positions...) and columns (c)
     Depthwise,
     // (image [n, c, h, w], grad [n, c, positions...]), with rows (taps...) and columns (c)
     DepthwiseGradient,
@@ -66,6 +67,7 @@ struct Routine {
   std::vector<Array> arrays;
   int64_t columns = 0;  // of a product
   Window window;
+  int64_t groups = 1;
   int64_t channel_run = 0;
   bool is_causal = false;
 

@@ -1,5 +1,6 @@
 // Convolutions of images, as products of their patches. A sequence is an image of height 1.
-// Transposed ones are ATen's, and so are grouped ones, unless each channel is a group.
+// Transposed ones are ATen's, and so are those with narrow groups.
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <utility>
@@ -13,17 +14,22 @@ namespace {
 constexpr int64_t kMaxGradientStride = 4;
 // The filter's gradient comes in runs of this many channels, so that a block of it is compact.
 constexpr int64_t kChannelRun = 32;
+// With fewer channels or filters in a group, gathering patches costs more than ATen's whole kernel.
+constexpr int64_t kMinGroupWidth = 32;
 
 // From [batch, channels, height, width] to the order of a convolution's rows and columns.
 View channels_inside(const View& images) { return images.transposed(1, 2).transposed(2, 3); }
 
 View as_images(const View& view) { return view.rank() == 3 ? view.unsqueezed(dim_bit(2)) : view; }
 
+// A depthwise one counts as one group, with a routine of its own.
 struct Convolution {
   View input;
-  View filter;
+  View filter;  // [group, filter, channel, taps...]
   Window window;
   bool is_depthwise;
+
+  int64_t groups() const { return filter.sizes[0]; }
 };
 
 // From `first`: (input, weight, _, stride, padding, dilation, transposed, output_padding, groups)
@@ -34,14 +40,16 @@ std::optional<Convolution> find_convolution(const Lowerer& lowerer, int first, c
   const View filter = as_images(lowerer.tensor(first + 1));
   const int64_t groups = lowerer.integer(first + 8);
   const bool is_depthwise = groups > 1 && groups == input.sizes[1] && groups == filter.sizes[0];
-  if (!suits_routine(input) || (groups > 1 && !is_depthwise)) return std::nullopt;
+  const int64_t filters = filter.sizes[0] / (is_depthwise ? 1 : groups);
+  const bool is_narrow = groups > 1 && std::min(filters, filter.sizes[1]) < kMinGroupWidth;
+  if (!suits_routine(input) || (is_narrow && !is_depthwise)) return std::nullopt;
   const auto pair = [&](int arg, int64_t of_sequence) {
     const Window::Pair given = pair_argument(lowerer.integers(first + arg));
     return lowerer.tensor(first).rank() == 3 ? Window::Pair{of_sequence, given[1]} : given;
   };
   const Window::Pair padding = pair(4, 0);
   return Convolution{input,
-                     filter,
+                     filter.split(0, filters),
                      {.positions = {output.sizes[2], output.sizes[3]},
                       .taps = {filter.sizes[2], filter.sizes[3]},
                       .stride = pair(3, 1),
@@ -50,25 +58,30 @@ std::optional<Convolution> find_convolution(const Lowerer& lowerer, int first, c
                      is_depthwise};
 }
 
-Value convolve(Lowerer& lowerer, const Convolution& call) {
-  const auto [height, width] = call.window.positions;
-  return lowerer.begin_product(
-      {call.input.sizes[0], height, width, call.filter.sizes[0]},
+void store_convolved(Lowerer& lowerer, const Convolution& call, const View& result,
+                     const View& bias) {
+  const int64_t filters = call.filter.sizes[1];
+  View filter = call.filter;
+  for (size_t dim = 0; dim + 1 < filter.rank(); ++dim) filter = filter.transposed(dim, dim + 1);
+  const View ordered =
+      channels_inside(result).split(3, filters).transposed(2, 3).transposed(1, 2).transposed(0, 1);
+  const Value sum = lowerer.begin_product(
+      ordered.sizes,
       {.kind = call.is_depthwise ? Routine::Kind::Depthwise : Routine::Kind::Convolution,
-       .arrays = {lowerer.array(call.input), lowerer.array(call.filter)},
-       .columns = call.filter.sizes[0],
-       .window = call.window});
+       .arrays = {lowerer.array(call.input), lowerer.array(filter)},
+       .columns = filters,
+       .window = call.window,
+       .groups = call.groups()});
+  const DimMask rows = dim_bit(1) | dim_bit(2) | dim_bit(3);
+  lowerer.store(ordered, bias ? sum + lowerer.load(bias.split(0, filters).unsqueezed(rows)) : sum);
 }
 
 // (input, weight, bias?, ...)
 bool convolution(Lowerer& lowerer) {
   const View result = as_images(lowerer.result());
   const std::optional<Convolution> call = find_convolution(lowerer, 0, result);
-  if (!call) return false;
-  const Value sum = convolve(lowerer, *call);
-  const Value bias = lowerer.operand(2, DType::Float);
-  lowerer.store(channels_inside(result), bias ? sum + bias : sum);
-  return true;
+  if (call) store_convolved(lowerer, *call, result, lowerer.tensor(2));
+  return call.has_value();
 }
 
 // The input's positions that are `phase` past a multiple of the stride all meet the same taps,
@@ -77,15 +90,15 @@ void store_input_gradient(Lowerer& lowerer, const Convolution& call, const View&
                           Window::Pair phase) {
   const Window& forward = call.window;
   View result = as_images(lowerer.result(0));
-  View filter = call.is_depthwise ? call.filter : call.filter.transposed(0, 1);
+  View filter = call.is_depthwise ? call.filter : call.filter.transposed(1, 2);
   Window window;
   for (size_t axis = 0; axis < 2; ++axis) {
     const int64_t stride = forward.stride[axis];
     const int64_t padded = phase[axis] - forward.origin[axis];
     result = result.sliced(2 + axis, phase[axis], stride);
-    filter = filter.sliced(2 + axis, padded % stride, stride);
+    filter = filter.sliced(3 + axis, padded % stride, stride);
     window.positions[axis] = result.sizes[2 + axis];
-    window.taps[axis] = filter.sizes[2 + axis];
+    window.taps[axis] = filter.sizes[3 + axis];
     window.stride[axis] = 1;
     window.origin[axis] = padded / stride;
     window.dilation[axis] = -forward.dilation[axis];
@@ -95,15 +108,15 @@ void store_input_gradient(Lowerer& lowerer, const Convolution& call, const View&
     lowerer.begin(result.sizes);
     lowerer.store(result, lowerer.constant(0, DType::Float));
   } else {
-    lowerer.store(channels_inside(result),
-                  convolve(lowerer, {grad, filter, window, call.is_depthwise}));
+    store_convolved(lowerer, {grad, filter, window, call.is_depthwise}, result, {});
   }
 }
 
 void store_filter_gradient(Lowerer& lowerer, const Convolution& call, const View& grad) {
   const View result = as_images(lowerer.result(1));
   Routine routine{.arrays = {lowerer.array(call.input), lowerer.array(grad)},
-                  .window = call.window};
+                  .window = call.window,
+                  .groups = call.groups()};
   View ordered;
   if (call.is_depthwise) {
     routine.kind = Routine::Kind::DepthwiseGradient;

@@ -99,8 +99,11 @@ bool attention_backward(Lowerer& lowerer) {
 
 constexpr auto kOperators = std::to_array<Lowering>({
     {"mm", product<0>},
+    {"mm.out", product<0>},
     {"bmm", product<0>},
+    {"bmm.out", product<0>},
     {"addmm", product<1>},
+    {"addmm.out", product<1>},
     {"baddbmm", product<1>},
     {"_scaled_dot_product_flash_attention_for_cpu", attention},
     {"_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward},

@@ -9,8 +9,6 @@ namespace kiln::cpu {
 struct Range {
   int64_t first;
   int64_t count;
-
-  bool operator==(const Range&) const = default;
 };
 
 // The longest run of depth that is summed in registers. Short runs also keep sums accurate.

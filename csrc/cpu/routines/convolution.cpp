@@ -1,4 +1,5 @@
 // A convolution, and its filter's gradient, as products with the matrix of an image's patches.
+// Its groups are the product's batches.
 #include <algorithm>
 
 #include "cpu/routines/patches.h"
@@ -41,7 +42,8 @@ class Convolution final : public Factors {
         filter_(call.routine.arrays[1]),
         images_(call, 0),
         patches_(call, images_, channel_run(filter_)) {
-    sizes = {.rows = patches_.rows(),
+    sizes = {.batches = call.routine.groups,
+             .rows = patches_.rows(),
              .columns = filter_.sizes[0],
              .depth = patches_.columns(),
              .depth_step = channel_run(filter_) * patches_.taps()};
@@ -49,20 +51,21 @@ class Convolution final : public Factors {
     if (sizes.packs_left) sizes.group_rows = kGatheredRows;
   }
 
-  Strips left(int64_t /*batch*/, Range rows, Range depth, float* memory) const override {
+  Strips left(int64_t group, Range rows, Range depth, float* memory) const override {
     if (patches_.are_pixels())
-      return strips_of(starting_at(images_.matrix(), rows.first, depth.first));
+      return strips_of(starting_at(patches_.pixels(group), rows.first, depth.first));
     const Block block{memory, depth.count, rows.count, depth.count};
-    patches_.gather(rows.first, depth.first, block);
+    patches_.gather(group, rows.first, depth.first, block);
     return strips_of(matrix_of(block));
   }
 
-  Panels right(int64_t /*batch*/, Range depth, Range columns, float* memory) const override {
+  Panels right(int64_t group, Range depth, Range columns, float* memory) const override {
     const VectorLoops& loops = call_.loops;
     const Dims& strides = filter_.strides;
     const int64_t taps = patches_.taps();
     const int64_t channels = depth.count / taps;
-    const Matrix first_tap{call_.data(1) + depth.first / taps * strides[1], strides[1], strides[0]};
+    const Matrix first_tap{call_.data(1) + group * strides[4] + depth.first / taps * strides[1],
+                           strides[1], strides[0]};
     if (taps == 1)
       return loops.pack_panels(starting_at(first_tap, 0, columns.first), channels, columns.count,
                                memory);
@@ -107,25 +110,28 @@ class FilterGradient final : public Factors {
         images_(call, 0),
         grad_(call, 1),
         patches_(call, images_, call.routine.channel_run) {
-    sizes = {.rows = grad_.channels,
+    sizes = {.batches = call.routine.groups,
+             .rows = grad_.channels / call.routine.groups,
              .columns = patches_.columns(),
              .depth = patches_.rows(),
              .depth_step = even_depth_step(patches_.rows(), kFilterDepthStep),
              .packs_left = true};
   }
 
-  Strips left(int64_t /*batch*/, Range rows, Range depth, float* memory) const override {
-    return left_block(loops_, transposed(grad_.matrix()), rows, depth, memory);
+  Strips left(int64_t group, Range rows, Range depth, float* memory) const override {
+    return left_block(loops_, transposed(starting_at(grad_.matrix(), 0, group * sizes.rows)), rows,
+                      depth, memory);
   }
 
-  Panels right(int64_t /*batch*/, Range depth, Range columns, float* memory) const override {
+  Panels right(int64_t group, Range depth, Range columns, float* memory) const override {
     if (patches_.are_pixels()) {
-      return loops_.pack_panels(starting_at(images_.matrix(), depth.first, columns.first),
+      return loops_.pack_panels(starting_at(patches_.pixels(group), depth.first, columns.first),
                                 depth.count, columns.count, memory);
     }
-    return fill_panels(
-        loops_, depth.count, columns, memory,
-        [&](const Block& panel, int64_t column) { patches_.gather(depth.first, column, panel); });
+    return fill_panels(loops_, depth.count, columns, memory,
+                       [&](const Block& panel, int64_t column) {
+                         patches_.gather(group, depth.first, column, panel);
+                       });
   }
 
  private:

@@ -37,8 +37,10 @@ struct Stretch {
 
 class SlidingWindow {
  public:
-  explicit SlidingWindow(const RoutineCall& call)
-      : images_(call, 0), window_(call.routine.window) {}
+  explicit SlidingWindow(const RoutineCall& call) : images_(call, 0), window_(call.routine.window) {
+    const int64_t rightmost = std::max(place(1, 0, 0), place(1, 0, window_.taps[1] - 1));
+    end_of_clear_ = divide_up(std::max<int64_t>(images_.width - rightmost, 0), window_.stride[1]);
+  }
 
   int64_t channels() const { return images_.channels; }
   int64_t taps() const { return window_.taps[0] * window_.taps[1]; }
@@ -60,8 +62,8 @@ class SlidingWindow {
       const int64_t end_x = std::min(width, end - line * width);
       for (int64_t x = std::max<int64_t>(positions.first - line * width, 0); x < end_x;) {
         const Range across = inside(1, x);
-        int64_t count = 1;
-        while (x + count < end_x && inside(1, x + count) == across) ++count;
+        const int64_t count =
+            across.count < window_.taps[1] ? 1 : std::min(end_x, end_of_clear_) - x;
         visit(Stretch{{line * width + x, count},
                       taps_at(line / height, {line % height, x}, down, across, channel),
                       down.first * window_.taps[1] + across.first});
@@ -93,6 +95,7 @@ class SlidingWindow {
 
   DenseImages images_;
   const Window& window_;
+  int64_t end_of_clear_;  // the first position of a line with a tap past its end
 };
 
 // A row of channels for each tap.
@@ -124,13 +127,15 @@ bool convolve_depthwise(const RoutineCall& call) {
     const Range rows{first, std::min(height, window.positions() - first)};
     const ScratchArrays<2> scratch({kBlockFloats, epilogue.spare_floats(height, width, false)});
     const auto [sums, spare] = scratch.arrays();
+    const Matrix stored = epilogue.neighbours({first, columns.first}, false).stored;
     window.for_each_stretch(rows, columns.first, [&](const Stretch& stretch) {
       const int64_t tap = stretch.taps.rows > 0 ? stretch.first_tap : 0;
+      const int64_t row = stretch.positions.first - first;
       call.loops.weigh_taps(stretch.taps,
                             {filter.data() + tap * channels + columns.first,
                              call.routine.window.taps[1] * channels, channels},
-                            {sums + (stretch.positions.first - first) * width, width,
-                             stretch.positions.count, columns.count});
+                            {sums + row * width, width, stretch.positions.count, columns.count},
+                            starting_at(stored, row, 0));
     });
     epilogue.finish({sums, width, rows.count, columns.count}, {first, columns.first}, false, spare);
   };

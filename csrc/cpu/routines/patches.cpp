@@ -48,6 +48,7 @@ Patches::Patches(const RoutineCall& call, const DenseImages& images, int64_t cha
     : loops_(call.loops),
       images_(images),
       window_(call.routine.window),
+      channels_(images.channels / call.routine.groups),
       channel_run_(channel_run) {}
 
 bool Patches::are_pixels() const {
@@ -55,10 +56,10 @@ bool Patches::are_pixels() const {
          window_.positions == Window::Pair{images_.height, images_.width};
 }
 
-Patches::Pieces Patches::pieces_of(Range columns) const {
+Patches::Pieces Patches::pieces_of(int64_t group, Range columns) const {
   Pieces pieces;
   int64_t first_channel = columns.first / (channel_run_ * taps()) * channel_run_;
-  int64_t run = std::min(channel_run_, images_.channels - first_channel);
+  int64_t run = std::min(channel_run_, channels_ - first_channel);
   const int64_t within = columns.first - first_channel * taps();
   int64_t channel = within % run;
   int64_t tap_y = within / run / window_.taps[1];
@@ -67,17 +68,15 @@ Patches::Pieces Patches::pieces_of(Range columns) const {
     const int64_t count = std::min(run - channel, columns.count - done);
     const int64_t down = window_.origin[0] + tap_y * window_.dilation[0];
     const int64_t across = window_.origin[1] + tap_x * window_.dilation[1];
-    pieces.push_back({{(down * images_.width + across) * images_.channels + first_channel + channel,
-                       done, count},
-                      down,
-                      across});
+    const int64_t pixel = (down * images_.width + across) * images_.channels + group * channels_;
+    pieces.push_back({{pixel + first_channel + channel, done, count}, down, across});
     done += count;
     if (++tap_x < window_.taps[1]) continue;
     tap_x = 0;
     if (++tap_y < window_.taps[0]) continue;
     tap_y = 0;
     first_channel += run;
-    run = std::min(channel_run_, images_.channels - first_channel);
+    run = std::min(channel_run_, channels_ - first_channel);
   }
   return pieces;
 }
@@ -120,8 +119,8 @@ void Patches::gather_line(const Pieces& pieces, int64_t image, int64_t y, int64_
   }
 }
 
-void Patches::gather(int64_t row, int64_t column, const Block& to) const {
-  const Pieces pieces = pieces_of({column, to.columns});
+void Patches::gather(int64_t group, int64_t row, int64_t column, const Block& to) const {
+  const Pieces pieces = pieces_of(group, {column, to.columns});
   const auto [height, width] = window_.positions;
   int64_t x = row % width;
   int64_t line = row / width;

@@ -27,20 +27,21 @@ class DenseImages {
   const float* data_;
 };
 
-// The columns are ordered by run of channels, then by tap, then by channel. The last run may be
-// short.
+// Each group of channels has a matrix. Its columns are ordered by run of channels, then by tap,
+// then by channel. The last run may be short.
 class Patches {
  public:
   Patches(const RoutineCall& call, const DenseImages& images, int64_t channel_run);
 
   int64_t rows() const { return images_.count * window_.positions[0] * window_.positions[1]; }
-  int64_t columns() const { return images_.channels * taps(); }
+  int64_t columns() const { return channels_ * taps(); }
   int64_t taps() const { return window_.taps[0] * window_.taps[1]; }
   // Whether the patches are just the pixels.
   bool are_pixels() const;
+  Matrix pixels(int64_t group) const { return starting_at(images_.matrix(), 0, group * channels_); }
 
   // The block that starts at this row and column.
-  void gather(int64_t row, int64_t column, const Block& to) const;
+  void gather(int64_t group, int64_t row, int64_t column, const Block& to) const;
 
  private:
   // The channels of one tap.
@@ -51,13 +52,14 @@ class Patches {
   };
   using Pieces = c10::SmallVector<Piece, 64>;
 
-  Pieces pieces_of(Range columns) const;
+  Pieces pieces_of(int64_t group, Range columns) const;
   void gather_line(const Pieces& pieces, int64_t image, int64_t y, int64_t x,
                    const Block& to) const;
 
   const VectorLoops& loops_;
   const DenseImages& images_;
   const Window& window_;
+  int64_t channels_;  // of a group
   int64_t channel_run_;
 };
 

@@ -83,7 +83,9 @@ struct VectorLoops {
   void (*dots)(const Matrix& left, const Matrix& right, int64_t depth, const Block& out);
 
   // A row of `out` for each position. An element of `weights` is the first of its tap's channels.
-  void (*weigh_taps)(const Taps& taps, const Matrix& weights, const Block& out);
+  // `stored` is as in Neighbours.
+  void (*weigh_taps)(const Taps& taps, const Matrix& weights, const Block& out,
+                     const Matrix& stored);
   // For the first row of taps: adds pixel times gradient, over the positions, to each tap's row.
   void (*correlate_taps)(const Taps& taps, const Matrix& grads, int64_t positions,
                          const Block& sums);

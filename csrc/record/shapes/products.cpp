@@ -26,7 +26,13 @@ bool product(ShapeCall& call) {
       return false;
     }
   }
-  return call.give(sizes, left.scalar_type());
+  if (call.written_arg < 0) return call.give(sizes, left.scalar_type());
+  const at::Tensor& out = call.tensor(call.written_arg);
+  for (size_t arg = 0; arg < kFirst + 2; ++arg) {
+    if (out.is_alias_of(call.tensor(arg))) return false;
+  }
+  return matches(out, sizes, left) && has_distinct_elements(sizes, out.strides()) &&
+         call.give_strided(sizes, out.strides(), left.scalar_type());
 }
 
 // Of sizes [batch, heads, length, ...], with the length outside the heads in memory.
@@ -99,8 +105,11 @@ bool attention_backward(ShapeCall& call) {
 
 constexpr auto kRules = std::to_array<NamedRule>({
     {"mm", product<2, 0>},
+    {"mm.out", product<2, 0>},
     {"bmm", product<3, 0>},
+    {"bmm.out", product<3, 0>},
     {"addmm", product<2, 1>},
+    {"addmm.out", product<2, 1>},
     {"baddbmm", product<3, 1>},
     {"_scaled_dot_product_flash_attention_for_cpu", attention},
     {"_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward},

@@ -6,10 +6,15 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): see table.h
 namespace kiln::cpu {
 
+constexpr int64_t kFetchedAhead = 16;
+
 template <int kPositions>
 static void weigh_positions(const Taps& taps, const Matrix& weights, const Block& out,
-                            int64_t first) {
+                            const Matrix& stored, int64_t first) {
   const int64_t step = taps.position_stride;
+  // The window's other rows were read for the line before.
+  const float* newest =
+      taps.first + first * step + (taps.rows - 1) * (taps.row_stride > 0 ? taps.row_stride : 0);
   for (int64_t channel = 0; channel < out.columns; channel += kLanes) {
     const int64_t lanes = lesser(kLanes, out.columns - channel);
     Vec sums[kPositions] = {};
@@ -25,16 +30,21 @@ static void weigh_positions(const Taps& taps, const Matrix& weights, const Block
       }
     }
 #pragma GCC unroll 8
-    for (int at = 0; at < kPositions; ++at)
+    for (int at = 0; at < kPositions; ++at) {
       store(out.data + (first + at) * out.row_stride + channel, sums[at]);
+      __builtin_prefetch(newest + (at + kFetchedAhead) * step + channel);
+      if (stored.data != nullptr)
+        __builtin_prefetch(stored.data + (first + at) * stored.row_stride + channel, 0, 2);
+    }
   }
 }
 
-static void weigh_taps(const Taps& taps, const Matrix& weights, const Block& out) {
+static void weigh_taps(const Taps& taps, const Matrix& weights, const Block& out,
+                       const Matrix& stored) {
   int64_t done = 0;
-  for (; done + 8 <= out.rows; done += 8) weigh_positions<8>(taps, weights, out, done);
-  for (; done + 3 <= out.rows; done += 3) weigh_positions<3>(taps, weights, out, done);
-  for (; done < out.rows; ++done) weigh_positions<1>(taps, weights, out, done);
+  for (; done + 8 <= out.rows; done += 8) weigh_positions<8>(taps, weights, out, stored, done);
+  for (; done + 3 <= out.rows; done += 3) weigh_positions<3>(taps, weights, out, stored, done);
+  for (; done < out.rows; ++done) weigh_positions<1>(taps, weights, out, stored, done);
 }
 
 // Of kColumns taps side by side, which share each load of a gradient.
