@@ -59,7 +59,7 @@ def measure(runners: Runners, rounds: int, calls: int) -> dict[str, list[float]]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="./dev bench containers", description=__doc__)
     parser.add_argument("--rounds", type=int, default=51, help="default: %(default)s")
     rounds = parser.parse_args(argv).rounds
     if rounds < 1:

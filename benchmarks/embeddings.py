@@ -123,7 +123,7 @@ def measure(steps: dict[str, Step], source: Iterator[Batch], rounds: int) -> dic
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.embeddings", description=__doc__)
+    parser = argparse.ArgumentParser(prog="./dev bench embeddings", description=__doc__)
     sizes = {"tables": 32, "rows": 100_000, "dim": 128, "batch": 512, "bag": 20, "rounds": 20}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,8 @@ from torch.utils._pytree import tree_map_only
 import torch_kiln
 from torch_kiln import metrics
 from torch_kiln._extension import core
+
+ROOT = Path(__file__).parent.parent
 
 
 def count(name):
@@ -77,7 +80,7 @@ def run_python(*arguments, **environment):
     return subprocess.run(
         [sys.executable, *arguments],
         env=os.environ | {name: str(value) for name, value in environment.items()},
-        cwd=Path(__file__).parent.parent,
+        cwd=ROOT,
         capture_output=True,
         text=True,
         timeout=600,
@@ -90,3 +93,9 @@ def run_script(source, **environment):
     result = run_python("-c", "import torch, torch_kiln\n" + textwrap.dedent(source), **environment)
     assert result.returncode == 0, result.stderr
     return result
+
+
+def snippets(page, language="python"):
+    """The blocks of code in a page of the manual."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)

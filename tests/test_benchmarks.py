@@ -16,6 +16,7 @@ from benchmarks.limits import sample_limits
 from benchmarks.measure import Samples
 from benchmarks.report import Machine, format_duration, format_report, summarize
 from benchmarks.runners import Overheads
+from benchmarks.survey.architectures import ARCHITECTURES, Architecture
 from benchmarks.worker import Turn, fresh_worker
 
 MACHINE = Machine("Some CPU", 2, "2.14.1", flops=100e9, bandwidth=10e9)
@@ -167,3 +168,38 @@ def test_bad_arguments_are_explained(argv, message, capsys):
     with pytest.raises(SystemExit, match=r"^2$"):
         main(argv)
     assert message in capsys.readouterr().err
+
+
+def test_the_survey_reports_an_architecture(capsys):
+    main(["survey", "--architectures", "bert", "poolformer_s12", "--rounds", "1"])
+    report = capsys.readouterr().out
+    ((_, agrees, _, cuts, _, new_kernels, _),) = cells(report, "bert")
+    assert (agrees, new_kernels) == ("yes", "0")
+    assert 1 <= int(cuts) <= 3
+    assert cells(report, "aten::native_group_norm")[0][1] == "1"
+
+
+class Faulty(torch.nn.Linear):
+    def __init__(self, fault):
+        super().__init__(8, 8)
+        self.fault = fault
+
+    def forward(self, x):
+        return self.fault(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda y: y if y.is_cpu else y * 1.001,
+        lambda y: y if y.is_cpu else 2 * y - y.detach(),
+        torch.nn.functional.dropout,
+        lambda y: y * 0,
+    ],
+    ids=["wrong", "wrong gradient", "random", "degenerate"],
+)
+def test_the_survey_fails_unless_it_can_show_agreement(fault, monkeypatch):
+    faulty = Architecture(lambda: Faulty(fault), lambda batch, _: {"x": torch.randn(batch, 8)})
+    monkeypatch.setitem(ARCHITECTURES, "faulty", faulty)
+    with pytest.raises(SystemExit, match="faulty differs from eager"):
+        main(["survey", "--architectures", "faulty", "--rounds", "1"])

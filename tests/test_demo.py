@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support import run_python
 from torch_kiln import _cli, _demo
 from torch_kiln._demo.corpus import Corpus
 from torch_kiln._demo.model import GPT
@@ -73,10 +74,30 @@ def test_model_cannot_see_the_token_it_predicts():
     assert not torch.allclose(one[-1], other[-1])
 
 
-def test_version_is_the_installed_one(capsys):
+def test_version_says_what_a_bug_report_needs(capsys, monkeypatch):
+    monkeypatch.setenv("KILN_MAX_ISA", "100%")
     with pytest.raises(SystemExit, match=r"^0$"):
         _cli.main(["--version"])
-    assert capsys.readouterr().out == f"kiln {metadata.version('torch_kiln')}\n"
+    own, libraries, machine, *settings = capsys.readouterr().out.splitlines()
+    assert own == f"kiln {metadata.version('torch_kiln')}"
+    assert libraries.startswith(f"PyTorch {torch.__version__}, LLVM 19.")
+    assert re.fullmatch(r"Linux.*, (avx512|avx2|baseline), \d+ threads", machine)
+    assert "KILN_MAX_ISA=100%" in settings
+
+
+@pytest.mark.parametrize(
+    ("source", "warns"),
+    [
+        ("torch.ones(2).exp()", True),
+        ("raise SystemExit", True),
+        ("x = torch.ones(2, device='kiln').exp()", False),
+        ("raise SystemExit(2)", False),
+    ],
+)
+def test_run_warns_if_nothing_ran_on_the_device(tmp_path, source, warns):
+    (tmp_path / "script.py").write_text(f"import torch\n{source}")
+    result = run_python("-m", "torch_kiln", "run", tmp_path / "script.py")
+    assert ("nothing ran on the device" in result.stderr) == warns
 
 
 @pytest.mark.parametrize(

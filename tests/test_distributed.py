@@ -1,13 +1,14 @@
 """Two ranks on this machine, started by torchrun. The programs are in tests/ranks/."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import run_python
+from tests.support import run_python, snippets
 
 PROGRAMS = Path(__file__).parent / "ranks"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -32,6 +33,25 @@ def test_replicas_of_a_script_for_pytorch_xla(tmp_path):
     output = torchrun("-m", "torch_kiln", "run", "--xla", PROGRAMS / "xla.py", tmp_path)
     assert output.count("passed") == 2
     assert output.count("the master speaks") == 1
+
+
+def test_the_manuals_script(tmp_path):
+    (tmp_path / "train.py").write_text(*snippets("docs/several-machines.md"))
+    first, second = re.findall(r"bias (-?[\d.e-]+)", torchrun(tmp_path / "train.py"))
+    assert first == second
+
+
+def test_pytorch_xlas_way_to_meet(tmp_path):
+    (tmp_path / "meet.py").write_text(
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('xla', init_method='xla://')\n"
+        "dist.all_reduce(total := torch.ones(1, device='xla'))\n"
+        "print(f'total {total.item()}')\n"
+        "dist.destroy_process_group()"
+    )
+    command = ("-m", "torch_kiln", "run", "--xla", tmp_path / "meet.py")
+    assert torchrun(*command).count("total 2.0") == 2
+    assert run_python(*command, **LOOPBACK).stdout == "total 1.0\n"
 
 
 def test_ranks_share_one_disk_cache(tmp_path):

@@ -1,9 +1,7 @@
 """scan against a Python loop in eager PyTorch."""
 
 import gc
-import re
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_kiln
 from benchmarks import capture
-from tests.support import assert_identical, assert_same, count, on, peak_bytes, run_script
+from tests.support import assert_identical, assert_same, count, on, peak_bytes, run_script, snippets
 from torch_kiln import scan
 
 # A pure body that falls back to the loop warns, and no test may pass that way unnoticed.
@@ -560,9 +558,8 @@ def test_the_benchmark_agrees_with_eager(capsys):
 
 @pytest.mark.parametrize("page", ["scan.md", "backend.md"])
 def test_the_manuals_snippets(page):
-    text = (Path(__file__).parent.parent / "docs" / page).read_text()
     variables = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), variables)
+    exec("".join(snippets(f"docs/{page}")), variables)
     trained = variables["cell" if page == "scan.md" else "model"]
     assert all(weight.grad.abs().sum() > 0 for weight in trained.parameters())
     assert count("KernelLaunch") > 0

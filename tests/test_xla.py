@@ -1,15 +1,13 @@
 """Scripts for PyTorch/XLA, each in a process of its own, since the aliases cannot be undone."""
 
-import re
 import textwrap
-from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import run_python, run_script
+from tests.support import ROOT, run_python, run_script, snippets
 
-PAGE = (Path(__file__).parent.parent / "docs" / "xla.md").read_text()
+PAGE = (ROOT / "docs/xla.md").read_text()
 
 TRAINING = """
     import sys
@@ -78,7 +76,7 @@ def test_a_training_script_runs_unchanged(tmp_path):
 
 
 def test_the_pages_script(tmp_path):
-    (script,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    (script,) = snippets("docs/xla.md")
     assert kiln_run(tmp_path, script).stdout.count("loss") == 3
 
 

@@ -5,7 +5,7 @@ Importing the package changes nothing in PyTorch. `device()` registers the devic
 
 from importlib.metadata import version as _installed_version
 
-from torch_kiln import embeddings, metrics, runtime, xla
+from torch_kiln import containers, embeddings, metrics, runtime, xla
 from torch_kiln._device import device, device_count, manual_seed, sync, wait_device_ops
 from torch_kiln._explain import Explanation, explain
 from torch_kiln._explain.lines import declare_foreign_folders as _declare_foreign_folders
@@ -19,6 +19,7 @@ __version__ = _installed_version("torch_kiln")
 __all__ = [
     "Explanation",
     "compile",
+    "containers",
     "device",
     "device_count",
     "embeddings",

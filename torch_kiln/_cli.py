@@ -40,7 +40,9 @@ def report_file(text: str) -> Path:
     return path
 
 
-def warn_if_unused(kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+def warn_if_unused(
+    kind: type[BaseException] | None, error: BaseException | None, _: object
+) -> None:
     """Some libraries move a model back to the CPU without a word."""
     if error is not None and not (isinstance(error, SystemExit) and not error.code):
         return

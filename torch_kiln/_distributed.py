@@ -11,7 +11,7 @@ def register_gloo() -> None:
     dist.Backend.backend_capability[dist.Backend.GLOO].append("kiln")
     original = BackendConfig.__init__
 
-    # Collectives get the tensors' bytes as CPU tensors, so a group for the device needs the CPU too.
+    # Collectives get the bytes as CPU tensors, so a group for the device needs the CPU too.
     @functools.wraps(original)
     def initialize(self: BackendConfig, backend: str) -> None:
         original(self, backend)

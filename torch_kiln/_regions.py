@@ -18,10 +18,17 @@ _shared_region = functools.lru_cache(maxsize=1024)(core.Region)
 class Scope:
     """A context manager, and a decorator."""
 
-    def __init__(self, name: str | None, site: str, full_graph: bool, limit: int | None) -> None:
+    def __init__(
+        self,
+        name: str | None,
+        site: str,
+        full_graph: bool,
+        limit: int | None,
+        is_shared: bool = True,
+    ) -> None:
         self._name = name
         self._promises = (full_graph, limit)
-        self._region = _shared_region(name or site, *self._promises)
+        self._region = (_shared_region if is_shared else core.Region)(name or site, *self._promises)
 
     @classmethod
     def at(cls, caller: FrameType, name: str | None, full_graph: bool, limit: int | None) -> Self:
@@ -45,9 +52,7 @@ class Scope:
         if not callable(function):
             raise TypeError(f"expected a function or a module, got {type(function).__name__}")
         name = getattr(function, "__qualname__", type(function).__name__)
-        scope = type(self)(self._name, name, *self._promises)
-        if self._name is None:
-            scope._region = core.Region(name, *self._promises)
+        scope = type(self)(self._name, name, *self._promises, is_shared=self._name is not None)
 
         @functools.wraps(function, updated=())
         def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:

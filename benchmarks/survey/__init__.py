@@ -24,6 +24,7 @@ from torch_kiln import metrics
 # Batch size, and the length of a text or a sound.
 FIRST_SHAPE, SECOND_SHAPE = (4, 64), (3, 40)
 TOLERANCE = 1e-4
+KINKED = (nn.ReLU, nn.ReLU6, nn.Hardsigmoid, nn.Hardswish)
 HEADERS = (
     "architecture",
     "agrees",
@@ -71,7 +72,9 @@ def take_step(model: nn.Module, inputs: Inputs) -> tuple[Tensor, list[Tensor]]:
     output = output if isinstance(output, Tensor) else output[0]
     # Unlike a mean, this has a gradient through a final norm.
     output.sin().mean().backward()
-    return output.detach().cpu(), [each.grad for each in model.parameters() if each.grad is not None]
+    return output.detach().cpu(), [
+        each.grad for each in model.parameters() if each.grad is not None
+    ]
 
 
 def results_of(model: nn.Module, inputs: Inputs) -> list[Tensor]:
@@ -81,17 +84,31 @@ def results_of(model: nn.Module, inputs: Inputs) -> list[Tensor]:
 
 def distance(actual: list[Tensor], expected: list[Tensor]) -> float:
     pairs = zip(actual, expected, strict=True)
-    return max(float(((own - other).norm() / other.norm()).nan_to_num(math.inf)) for own, other in pairs)
+    return max(
+        float(((own - other).norm() / other.norm()).nan_to_num(math.inf)) for own, other in pairs
+    )
+
+
+def smoothed(model: nn.Module) -> nn.Module:
+    model = copy.deepcopy(model)
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(module, KINKED):
+            model.set_submodule(name, nn.SiLU())
+    return model
 
 
 def compare(eager: nn.Module, lazy: nn.Module, inputs: Inputs) -> tuple[bool, float]:
-    """Where rounding grows past the tolerance, Kiln may be twice as far from float64 as eager."""
+    """Rounding can put a value on the other side of a kink, which changes the gradients by a lot.
+
+    Eager differs from its own float64 run in that way. So if the outputs agree and the gradients do
+    not, the gradients are compared again without the kinks.
+    """
     expected, actual = results_of(eager, inputs), results_of(lazy, inputs)
     difference = distance(actual, expected)
-    if difference <= TOLERANCE:
-        return True, difference
-    exact = results_of(copy.deepcopy(eager).double(), inputs)
-    return distance(actual, exact) <= 2 * distance(expected, exact), difference
+    if difference <= TOLERANCE or distance(actual[:1], expected[:1]) > TOLERANCE:
+        return difference <= TOLERANCE, difference
+    expected, actual = (results_of(smoothed(model), inputs) for model in (eager, lazy))
+    return distance(actual, expected) <= TOLERANCE, difference
 
 
 def seconds(model: nn.Module, inputs: Inputs) -> float:
@@ -105,9 +122,9 @@ def survey(name: str, rounds: int) -> Finding:
     eager = ARCHITECTURES[name].make_model()
     lazy = copy.deepcopy(eager).to(torch_kiln.device())
     first, second = (ARCHITECTURES[name].make_inputs(*each) for each in (FIRST_SHAPE, SECOND_SHAPE))
+    agrees, difference = compare(eager, lazy, first)
     # With another model's kernels at hand, a second shape could look free.
     torch_kiln.runtime.clear_cache()
-    agrees, difference = compare(eager, lazy, first)
     take_step(lazy, first)
 
     metrics.clear_all()
@@ -120,7 +137,8 @@ def survey(name: str, rounds: int) -> Finding:
 
     ratios = [seconds(eager, first) / seconds(lazy, first) for _ in range(rounds)]
     with torch_kiln.explain() as other_shape:
-        agrees_again, _ = compare(eager, lazy, second)
+        take_step(lazy, second)
+    agrees_again, _ = compare(eager, lazy, second)
     return Finding(
         name,
         agrees and agrees_again,

@@ -74,9 +74,17 @@ def from_transformers(
 
 
 def from_timm(name: str, **settings: object) -> Architecture:
+    def make_model() -> nn.Module:
+        """In training mode, for batch norm's sake, but with nothing dropped."""
+        model = timm.create_model(name, num_classes=10, drop_rate=0, **settings)
+        for parameter in model.parameters():
+            # A head of zeros would hide all that comes before it.
+            if not parameter.any():
+                nn.init.normal_(parameter, std=0.02)
+        return model
+
     return Architecture(
-        lambda: timm.create_model(name, num_classes=10, **settings),
-        lambda batch, length: {"x": images(batch, length)["pixel_values"]},
+        make_model, lambda batch, length: {"x": images(batch, length)["pixel_values"]}
     )
 
 
@@ -104,5 +112,7 @@ ARCHITECTURES = {
     **{name: from_timm(name) for name in PLAIN_IMAGE_MODELS},
     "densenet": from_timm("densenet121", block_config=(2, 3, 3, 2)),
     "mixer": from_timm("mixer_s16_224", img_size=IMAGE_SIZE),
-    "swin": from_timm("swin_tiny_patch4_window7_224", img_size=IMAGE_SIZE, window_size=4),
+    "swin": from_timm(
+        "swin_tiny_patch4_window7_224", img_size=IMAGE_SIZE, window_size=4, drop_path_rate=0
+    ),
 }

@@ -1,23 +1,19 @@
 """The manual's snippet and the benchmark."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks import containers as benchmark
+from tests.support import snippets
 from torch_kiln.containers import TensorDict
 
-PAGE = Path(__file__).parents[2] / "docs" / "containers.md"
-
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)\n```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
+PAGE = "docs/containers.md"
 
 
 def test_the_snippet_runs():
-    (snippet,) = blocks("python")
+    (snippet,) = snippets(PAGE)
     scope = {"__name__": __name__}
     exec(snippet, scope)
     assert scope["state"].task == "walk"
@@ -26,7 +22,7 @@ def test_the_snippet_runs():
 def test_the_quoted_error():
     with pytest.raises(ValueError, match="image") as caught:
         TensorDict({"seen": {"image": torch.rand(8, 3, 4)}}, (8, 5))
-    assert [f"ValueError: {caught.value}"] == blocks("text")
+    assert [f"ValueError: {caught.value}\n"] == snippets(PAGE, "text")
 
 
 def test_the_benchmark_reports_every_case(capsys):

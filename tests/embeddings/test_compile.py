@@ -14,7 +14,7 @@ import torch_kiln
 from tests.embeddings.reference import as_batch, assert_same_state, make, random_batch, train
 from tests.support import assert_identical, count, on
 
-BACKENDS = ["eager", "aot_eager", "inductor"]
+BACKENDS = ["eager", "aot_eager", "inductor", "kiln"]
 SPECS = [(60, 8), (30, 8)]
 
 

@@ -2,13 +2,12 @@
 
 import itertools
 import re
-from pathlib import Path
 
 import pytest
 
 from benchmarks import embeddings as benchmark
 from examples import train_dlrm
-from tests.support import count
+from tests.support import count, snippets
 
 SMALL = ["--tables", "3", "--rows", "200", "--dim", "8", "--batch", "16", "--rounds", "2"]
 
@@ -26,9 +25,8 @@ def test_dlrm_learns_alike_on_the_device_and_in_a_folder(capsys, tmp_path):
 
 
 def test_the_manuals_snippets_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/embeddings.md").read_text()
     monkeypatch.chdir(tmp_path)
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    exec("".join(snippets("docs/embeddings.md")), {})
     assert (tmp_path / "tables/rows.bin").exists()
 
 

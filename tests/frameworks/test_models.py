@@ -152,7 +152,10 @@ def test_timm(device, name):
 
 def test_diffusers_samples_and_compiles_nothing_for_later_steps(device):
     network = diffusers.UNet2DModel(
-        sample_size=16, block_out_channels=(16, 32), layers_per_block=1, norm_num_groups=4,
+        sample_size=16,
+        block_out_channels=(16, 32),
+        layers_per_block=1,
+        norm_num_groups=4,
         down_block_types=("DownBlock2D", "AttnDownBlock2D"),
         up_block_types=("AttnUpBlock2D", "UpBlock2D"),
     )

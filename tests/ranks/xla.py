@@ -35,7 +35,9 @@ def main(index, folder):
 
     # Now the script makes the group, with PyTorch/XLA's names.
     dist.destroy_process_group()
-    dist.init_process_group("xla", store=dist.FileStore(str(folder / "store")), rank=index, world_size=2)
+    dist.init_process_group(
+        "xla", store=dist.FileStore(str(folder / "store")), rank=index, world_size=2
+    )
     torch.manual_seed(0)
     batch, reference = torch.randn(8, 4), torch.nn.Linear(4, 2)
     model = torch.nn.Linear(4, 2).to("xla")

@@ -1,0 +1,38 @@
+"""Checks that the includes in csrc/ point one way."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# The folders that each may include from, besides itself.
+BELOW = {
+    "python": {"embedding", "device", "record", "runtime", "compiler", "graph"},
+    "embedding": {"cpu"},
+    "device": {"record", "runtime", "compiler", "graph"},
+    "record": {"runtime", "compiler", "graph"},
+    "runtime": {"cpu", "compiler", "graph"},
+    "cpu": {"compiler", "graph"},
+    "compiler": {"graph"},
+    "graph": set(),
+}
+# Headers from outside that belong to one folder.
+OWNERS = {r"llvm/": "cpu", r"Python\.h|pybind11/|torch/csrc/utils/pybind": "python"}
+
+
+def faults(root: Path) -> Iterator[str]:
+    for path in sorted([*root.rglob("*.h"), *root.rglob("*.cpp")]):
+        name = path.relative_to(root)
+        folder = name.parts[0]
+        if folder not in BELOW:
+            yield f"{name}: {folder} is not in the table of {Path(__file__).name}"
+            continue
+        for mark, header in re.findall(r'^#include ([<"])([^>"]+)', path.read_text(), re.MULTILINE):
+            is_upward = mark == '"' and header.split("/")[0] not in {folder, *BELOW[folder]}
+            is_foreign = any(re.match(each, header) and OWNERS[each] != folder for each in OWNERS)
+            if is_upward or is_foreign:
+                yield f"{name}: {folder} must not include {header}"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(faults(Path(__file__).resolve().parent.parent / "csrc")) or None)
