@@ -84,7 +84,9 @@ def scaled_by(factor):
     ],
 )
 def test_layers_whose_settings_differ(place, other):
-    compare([make() for _ in range(4) for make in (Block, other)], batch(), place)
+    # Eight batch norms of six rows magnify float32's rounding, eager's too.
+    layers = [make().double() for _ in range(4) for make in (Block, other)]
+    compare(layers, batch().detach().double().requires_grad_(), place, rtol=1e-9, atol=1e-9)
     assert len(calls) == 4
 
 

@@ -153,8 +153,8 @@ def test_the_names_work():
                 call()
         with pytest.raises(AttributeError, match="torch_xla._XLAC has no counterpart"):
             torch_xla._XLAC
-        with pytest.raises(ImportError, match="xla_backend has no counterpart"):
-            import torch_xla.distributed.xla_backend
+        with pytest.raises(ImportError, match="zero_redundancy_optimizer has no counterpart"):
+            import torch_xla.distributed.zero_redundancy_optimizer
         """
     )
 

@@ -108,7 +108,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--version",
         action="version",
-        version=describe_installation().replace("%", "%%"),
+        version=describe_installation(),
         help="show what a bug report needs",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
