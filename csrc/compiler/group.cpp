@@ -33,6 +33,20 @@ int64_t keep(std::vector<T>& kept, std::vector<T>& all, int64_t index) {
   return static_cast<int64_t>(kept.size()) - 1;
 }
 
+c10::SmallVector<bool, 128> find_live(const Group& group) {
+  c10::SmallVector<bool, 128> live(group.body.size(), false);
+  for (size_t id = group.body.size(); id-- > 0;) {
+    const Instr& instr = group.body[id];
+    if (instr.prim == Prim::Store) live[id] = group.accesses[instr.immediate].buffer >= 0;
+    if (instr.prim == Prim::Check) live[id] = true;
+    if (!live[id]) continue;
+    for (const int operand : instr.operands) {
+      if (operand >= 0) live[operand] = true;
+    }
+  }
+  return live;
+}
+
 }  // namespace
 
 bool Group::spans_reduced(const Access& access) const {
@@ -96,16 +110,7 @@ bool separates_columns(IntArrayRef sizes, IntArrayRef strides, int64_t columns) 
 
 void remove_dead_code(Group& group) {
   if (group.stands_alone()) return;
-  c10::SmallVector<bool, 128> live(group.body.size(), false);
-  for (size_t id = group.body.size(); id-- > 0;) {
-    const Instr& instr = group.body[id];
-    if (instr.prim == Prim::Store) live[id] = group.accesses[instr.immediate].buffer >= 0;
-    if (instr.prim == Prim::Check) live[id] = true;
-    if (!live[id]) continue;
-    for (const int operand : instr.operands) {
-      if (operand >= 0) live[operand] = true;
-    }
-  }
+  const c10::SmallVector<bool, 128> live = find_live(group);
 
   std::vector<Access> accesses;
   std::vector<Param> params;

@@ -44,6 +44,20 @@ bool covers_buffer(const Graph& graph, const Group& group, const Access& store) 
   return bytes == graph.buffers[store.buffer].bytes;
 }
 
+void pass_group(const Graph& graph, const Group& group, Needs& needs) {
+  for (const Access& access : group.accesses) {
+    if (access.prim == Prim::Store && covers_buffer(graph, group, access)) {
+      needs.overwrite(access.buffer);
+    }
+  }
+  for (const Access& access : group.accesses) {
+    if (access.prim == Prim::Load || access.prim == Prim::Gather) needs.read(access.buffer);
+  }
+  for (const Array& array : group.arrays()) {
+    if (array && !array.is_written) needs.read(array.address.buffer);
+  }
+}
+
 }  // namespace
 
 std::vector<bool> live_nodes(const Graph& graph, const std::vector<bool>& kept) {
@@ -75,17 +89,7 @@ void remove_dead_stores(const Graph& graph, const std::vector<bool>& kept,
     }
     remove_dead_code(group);
     simplify_loops(group);
-    for (const Access& access : group.accesses) {
-      if (access.prim == Prim::Store && covers_buffer(graph, group, access)) {
-        needs.overwrite(access.buffer);
-      }
-    }
-    for (const Access& access : group.accesses) {
-      if (access.prim == Prim::Load || access.prim == Prim::Gather) needs.read(access.buffer);
-    }
-    for (const Array& array : group.arrays()) {
-      if (array && !array.is_written) needs.read(array.address.buffer);
-    }
+    pass_group(graph, group, needs);
   }
   std::erase_if(work, [](const Work& item) {
     return item.group && item.group->body.empty() && !item.group->routine;

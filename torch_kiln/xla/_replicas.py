@@ -10,7 +10,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import HashStore, Store
 from torch.distributed.constants import default_pg_timeout
+from torch.distributed.rendezvous import register_rendezvous_handler
+from torch.distributed.rendezvous import rendezvous as meet_at
 
 _Value = TypeVar("_Value")
 _Groups = Sequence[Sequence[int]] | None
@@ -44,29 +47,31 @@ def is_master_ordinal(local: bool = True) -> bool:
 def register_backend() -> None:
     """For `init_process_group("xla", init_method="xla://")`."""
 
-    def gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    def gloo(store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         return dist.ProcessGroupGloo(store, rank, size, timeout)
 
     def meet(url: str, timeout: timedelta = default_pg_timeout) -> Iterator[Any]:
         if world_size() == 1:
-            return iter([(dist.HashStore(), 0, 1)])
-        return iter(dist.rendezvous("env://", timeout=timeout))
+            return iter([(HashStore(), 0, 1)])
+        return iter([next(meet_at("env://", timeout=timeout))])
 
     dist.Backend.register_backend("xla", gloo, devices=["cpu", "kiln"])
-    dist.register_rendezvous_handler("xla", meet)
+    register_rendezvous_handler("xla", meet)
 
 
 def _group(groups: _Groups = None) -> dist.ProcessGroup | None:
     """Made at the first collective, so that a script may also make it itself."""
     if not dist.is_initialized():
         dist.init_process_group()
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return _own_subgroup(dist.group.WORLD, tuple(map(tuple, groups))) if groups else None
 
 
 @functools.cache
 def _own_subgroup(world: object, groups: tuple[tuple[int, ...], ...]) -> dist.ProcessGroup:
-    own: dist.ProcessGroup = dist.new_subgroups_by_enumeration([*map(list, groups)])[0]
+    own, _ = dist.new_subgroups_by_enumeration([*map(list, groups)])
+    if not isinstance(own, dist.ProcessGroup):
+        raise ValueError(f"replica {global_ordinal()} is in none of the groups {groups}")
     return own
 
 

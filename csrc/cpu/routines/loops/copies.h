@@ -33,7 +33,7 @@ static inline void copy_transposed(const float* from, int64_t from_stride, NextR
     }
     transpose(square);
 #pragma GCC unroll 16
-    for (int64_t line = 0; line < kLanes; ++line) store(next_row(), square[line]);
+    for (const Vec& line : square) store(next_row(), line);
   }
   for (; row < rows; row += kLanes) {
     const int64_t count = lesser(kLanes, rows - row);

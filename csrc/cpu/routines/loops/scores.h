@@ -1,6 +1,8 @@
 // Softmax and its gradient, on rows of attention's scores.
 #pragma once
 
+#include <numbers>
+
 #include "compiler/philox.h"
 #include "cpu/polynomials.h"
 #include "cpu/routines/loops/vector.h"
@@ -23,7 +25,8 @@ static inline Vec exp_near_zero(Vec x) {
 // be denormal, which are slow on many CPUs and far below the rounding of their row's sum.
 static inline Vec exp_of_score(Vec x) {
   constexpr float kLeast = -70;
-  constexpr float kLog2E = 0x1.715476p0F;
+  constexpr float kLog2E = std::numbers::log2e_v<float>;
+  // NOLINTNEXTLINE(modernize-use-std-numbers): cut short, so that its products are exact
   constexpr float kLn2High = 0x1.62e4p-1F;
   constexpr float kLn2Low = 0x1.7f7d1cp-20F;
   // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
