@@ -1,10 +1,10 @@
 // Work that runs as one loop nest: a piece of a lowered node, or several pieces fused.
 #pragma once
 
-#include <vector>
-
 #include <memory>
 #include <span>
+#include <vector>
+
 #include "compiler/ir.h"
 #include "compiler/routine.h"
 

@@ -6,10 +6,10 @@
 #include <cstddef>
 #include <memory>
 #include <span>
-#include <vector>
-
 #include <string>
 #include <string_view>
+#include <vector>
+
 #include "compiler/ir.h"
 #include "compiler/routine.h"
 

@@ -1,9 +1,10 @@
 #include "cpu/cpu_target.h"
 
-#include <cstring>
-
 #include <dlfcn.h>
 #include <link.h>
+
+#include <cstring>
+
 #include "cpu/codegen/codegen.h"
 #include "cpu/launch.h"
 #include "cpu/memory_pool.h"

@@ -8,8 +8,8 @@
 #include <deque>
 #include <map>
 #include <mutex>
-
 #include <span>
+
 #include "compiler/target.h"
 
 namespace kiln::cpu {

@@ -3,9 +3,9 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <string_view>
 #include <vector>
 
-#include <string_view>
 #include "graph/buffer.h"
 #include "graph/graph.h"
 

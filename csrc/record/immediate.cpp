@@ -1,9 +1,10 @@
 #include "record/immediate.h"
 
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <utility>
 
-#include <c10/core/GradMode.h>
 #include "record/compound.h"
 #include "record/generator.h"
 #include "record/transfer.h"

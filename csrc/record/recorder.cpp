@@ -1,12 +1,13 @@
 #include "record/recorder.h"
 
+#include <ATen/MemoryOverlap.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <span>
 #include <utility>
 
-#include <ATen/MemoryOverlap.h>
-#include <c10/core/AutogradState.h>
-#include <c10/core/GradMode.h>
 #include "compiler/lowering/lowering.h"
 #include "record/generator.h"
 #include "record/immediate.h"

@@ -1,9 +1,10 @@
 #include "runtime/executor.h"
 
+#include <ATen/record_function.h>
+
 #include <bit>
 #include <utility>
 
-#include <ATen/record_function.h>
 #include "runtime/aten_call.h"
 #include "runtime/explain/journal.h"
 #include "runtime/guards.h"

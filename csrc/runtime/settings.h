@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+
 #include "cpu/isa.h"
 
 namespace kiln {

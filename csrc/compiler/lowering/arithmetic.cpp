@@ -1,7 +1,7 @@
 // Arithmetic, comparisons, logic and the elementary functions.
 #include <array>
-
 #include <limits>
+
 #include "compiler/lowering/lowering.h"
 
 namespace kiln {

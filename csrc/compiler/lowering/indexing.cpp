@@ -1,7 +1,7 @@
 // Operators that move elements or depend on an element's position.
 #include <array>
-
 #include <ranges>
+
 #include "compiler/lowering/lowering.h"
 
 namespace kiln {

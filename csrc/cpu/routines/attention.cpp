@@ -3,8 +3,8 @@
 #include <bit>
 #include <cmath>
 #include <limits>
-
 #include <utility>
+
 #include "cpu/routines/blocked_product.h"
 #include "cpu/threads.h"
 
@@ -73,8 +73,8 @@ class Attention {
     // Rows that are a multiple of a page apart would compete for the same few lines of the cache.
     line_ = round_up(keys_, kMaxLanes) | kMaxLanes;
     padded_width_ = round_up(width_, loops_.panel);
-    in_parallel_ = batches_ * heads_ * std::max(length_, kReadCost / group_) * keys_ * 2 * width_ >=
-                   kParallelProducts;
+    in_parallel_ = call.is_worth_threads(batches_ * heads_ * std::max(length_, kReadCost / group_) *
+                                         keys_ * 2 * width_);
     if (is_forward && length_ == 1 && views_[Output].strides[3] == 1 && !call.routine.is_causal)
       join_groups();
   }

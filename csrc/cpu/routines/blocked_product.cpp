@@ -83,7 +83,7 @@ class BlockedProduct {
         steps_(divide_up(sizes_.depth, sizes_.depth_step)) {
     const int64_t work =
         sizes_.batches * std::max(sizes_.rows, kReadCost) * sizes_.columns * sizes_.depth;
-    threads_ = work >= kParallelProducts ? thread_count() : 1;
+    threads_ = call.is_worth_threads(work) ? thread_count() : 1;
 
     // A left factor that needs no packing is cheap to read again, so narrow blocks of the right one
     // can have all of its depth. Otherwise they are wide, and go a slab of depth at a time.

@@ -45,9 +45,7 @@ class SlidingWindow {
   int64_t channels() const { return images_.channels; }
   int64_t taps() const { return window_.taps[0] * window_.taps[1]; }
   int64_t positions() const { return images_.count * window_.positions[0] * window_.positions[1]; }
-  bool is_worth_threads() const {
-    return positions() * channels() * taps() * kProductCost >= kParallelProducts;
-  }
+  int64_t cost() const { return positions() * channels() * taps() * kProductCost; }
   int64_t channel_blocks() const { return divide_up(channels(), kBlockChannels); }
   Range channel_block(int64_t block) const {
     return {block * kBlockChannels, std::min(kBlockChannels, channels() - block * kBlockChannels)};
@@ -139,7 +137,7 @@ bool convolve_depthwise(const RoutineCall& call) {
     });
     epilogue.finish({sums, width, rows.count, columns.count}, {first, columns.first}, false, spare);
   };
-  for_tasks(row_blocks * window.channel_blocks(), window.is_worth_threads(), run_task);
+  for_tasks(row_blocks * window.channel_blocks(), call.is_worth_threads(window.cost()), run_task);
   return epilogue.passed_checks();
 }
 
@@ -168,7 +166,7 @@ bool find_depthwise_gradient(const RoutineCall& call) {
       }
     });
   };
-  for_tasks(parts * window.channel_blocks(), window.is_worth_threads(), run_task);
+  for_tasks(parts * window.channel_blocks(), call.is_worth_threads(window.cost()), run_task);
 
   for (int64_t part = 1; part < parts; ++part) {
     for (int64_t at = 0; at < part_floats; ++at) sums[at] += sums[part * part_floats + at];

@@ -1,9 +1,9 @@
 // Products of matrices. Sizes and strides alone choose the method, so every run gives the same
 // bits.
 #include <algorithm>
+#include <functional>
 #include <utility>
 
-#include <functional>
 #include "cpu/routines/blocked_product.h"
 #include "cpu/routines/epilogue.h"
 #include "cpu/threads.h"
@@ -118,7 +118,7 @@ class Matrices final : public Factors {
   bool run_unpacked(int64_t max_columns, decltype(&Matrices::sum_dots) sum) const {
     Epilogue epilogue(call_);
     const bool in_parallel =
-        sizes.batches * sizes.columns * sizes.depth * kReadCost >= kParallelProducts;
+        call_.is_worth_threads(sizes.batches * sizes.columns * sizes.depth * kReadCost);
     const int64_t parts = in_parallel ? divide_up(thread_count(), sizes.batches) : 1;
     const int64_t count = round_up(divide_up(sizes.columns, max_columns), parts);
     const int64_t width = round_up(divide_up(sizes.columns, count), kMaxLanes);

@@ -8,9 +8,9 @@
 
 namespace kiln::cpu {
 
-// Below this many multiplications, waking a thread costs more than it saves.
-inline constexpr int64_t kParallelProducts = 2'500'000;
-// Reading a float from memory takes as long as this many.
+// Below this many multiplications of vectors, waking a thread costs more than it saves.
+inline constexpr int64_t kParallelProducts = 100'000;
+// Reading a float from memory takes as long as this many multiplications of floats.
 inline constexpr int64_t kReadCost = 32;
 
 struct RoutineCall {
@@ -20,6 +20,10 @@ struct RoutineCall {
   std::span<const int64_t> addresses;
   std::span<const int64_t> params;
   const VectorLoops& loops;
+
+  bool is_worth_threads(int64_t products) const {
+    return products >= kParallelProducts * loops.lanes;
+  }
 
   // The first element of one of the routine's arrays.
   template <typename Element = float>
