@@ -5,9 +5,10 @@ Nothing here imports a library. Each piece is applied when the program does, or 
 
 import wrapt
 
-from torch_kiln._frameworks import lightning, safetensors, transformers
+from torch_kiln._frameworks import accelerate, lightning, safetensors, transformers
 
 _GLUE = {
+    "accelerate.state": accelerate.join_ranks_as_cpus,
     "lightning.pytorch": lightning.register_strategy,
     "pytorch_lightning": lightning.register_strategy,
     "safetensors.torch": safetensors.load_through_the_cpu,
