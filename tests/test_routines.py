@@ -117,14 +117,22 @@ def test_what_follows_a_product(follow):
     check(lambda x, weight: follow(x @ weight, x), integers(60, 40), integers(40, 40))
 
 
-def test_a_products_bits_do_not_depend_on_the_threads():
-    left, right = on(torch_kiln.device(), (torch.randn(200, 1300), torch.randn(1300, 300)))
+@pytest.mark.parametrize(
+    ("function", "sizes"),
+    [
+        (torch.mm, [(200, 1300), (1300, 300)]),
+        (F.conv2d, [(2, 64, 40, 40), (80, 64, 3, 3)]),
+        (F.conv2d, [(1, 96, 16, 16), (128, 96, 3, 3)]),
+    ],
+)
+def test_a_products_bits_do_not_depend_on_the_threads(function, sizes):
+    inputs = on(torch_kiln.device(), leaves(*map(torch.randn, sizes)))
     threads = torch.get_num_threads()
     results = []
     try:
         for number in (1, 2, 5):
             torch.set_num_threads(number)
-            results.append((left @ right).cpu())
+            results.append(on("cpu", with_gradients(function)(*inputs)))
     finally:
         torch.set_num_threads(threads)
     assert_identical(results[1:], results[:1] * 2)
@@ -190,6 +198,85 @@ def test_convolutions_and_their_gradients(channels, filters, side, taps, setting
         lambda x, w: F.conv2d(x[:, :, ::2, 1:], w, padding=4, groups=groups), image, weight, **EXACT
     )
     assert not unfused()
+
+
+def nonzero_integers(*sizes):
+    """A filter with a zero counts as masked, and is not run by tiles."""
+    values = integers(*sizes)
+    return values.masked_fill(values == 0, 1)
+
+
+# All are large enough for Winograd's method.
+TILED = [
+    # batch, channels, filters, height, width, padding
+    (2, 32, 32, 14, 14, 1),
+    (3, 48, 80, 13, 15, 1),
+    (1, 80, 48, 20, 33, 0),
+    (2, 64, 144, 9, 16, (2, 3)),
+    (2, 576, 208, 12, 11, 1),
+    (30, 32, 64, 2, 6, 1),
+    (3, 32, 48, 40, 42, (0, 1)),
+]
+
+
+@pytest.mark.parametrize("sizes", TILED, ids=str)
+def test_convolutions_by_tiles_and_their_gradients(sizes):
+    batch, channels, filters, height, width, padding = sizes
+    formats = (torch.contiguous_format, torch.channels_last)
+    for image_format, filter_format in itertools.product(formats, repeat=2):
+        image = integers(batch, channels, height, width).to(memory_format=image_format)
+        weight = nonzero_integers(filters, channels, 3, 3).to(memory_format=filter_format)
+        inputs = leaves(image, weight, integers(filters))
+        check(with_gradients(lambda *x: F.conv2d(*x, padding=padding).relu()), *inputs, **EXACT)
+    assert not unfused()
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@pytest.mark.parametrize("where", range(3), ids=["image", "filter", "gradient"])
+def test_tiles_keep_infinities_and_nan_where_plain_sums_have_them(value, where):
+    inputs = [
+        nonzero_integers(*sizes) for sizes in ((2, 32, 18, 19), (48, 32, 3, 3), (2, 48, 16, 17))
+    ]
+    inputs[where][1, 5, 2, 1] = value
+
+    def convolve(image, weight, grad):
+        result = F.conv2d(*(wanted := leaves(image, weight)))
+        return [result.detach(), *torch.autograd.grad(result, wanted, grad)]
+
+    expected = convolve(*inputs)
+    if where == 1:
+        # The weight meets the zeros around the gradient, and only its own channel differs.
+        _, weight, grad = inputs
+        padded = F.conv2d(F.pad(grad, [2] * 4), weight.flip(2, 3).transpose(0, 1))
+        expected[1][:, 5] = padded[:, 5]
+    actual = on("cpu", convolve(*on(torch_kiln.device(), inputs)))
+    torch.testing.assert_close(actual, expected, equal_nan=True, **EXACT)
+
+
+def test_a_causal_filter_hides_later_pixels_exactly():
+    image, weight = torch.randn(2, 32, 16, 16), torch.randn(32, 32, 3, 3)
+    weight[:, :, 2] = 0
+    changed = image.clone()
+    changed[:, :, 7:] = 1e6
+    before, after, weight = on(torch_kiln.device(), (image, changed, weight))
+    results = [F.conv2d(each, weight, padding=1).cpu() for each in (before, after)]
+    assert_identical(*[each[:, :, :7] for each in results])
+
+
+def test_tiles_are_about_as_accurate_as_eager():
+    convolve = with_gradients(lambda *x: F.conv2d(*x, padding=1))
+    inputs = torch.rand(4, 128, 20, 20), torch.randn(96, 128, 3, 3)
+
+    def results(target):
+        result, gradients = convolve(*leaves(*[each.to(target, copy=True) for each in inputs]))
+        return [each.detach().cpu() for each in (result, *gradients)]
+
+    for exact, eager, own in zip(
+        *map(results, (torch.float64, "cpu", torch_kiln.device())), strict=True
+    ):
+        assert (own - exact).abs().max() <= max(
+            2 * (eager - exact).abs().max(), exact.abs().max() * 2**-21
+        )
 
 
 @pytest.mark.parametrize(("channels", "filters", "side", "taps", "settings"), CONVOLUTIONS)

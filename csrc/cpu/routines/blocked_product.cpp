@@ -20,6 +20,8 @@ constexpr int64_t kMaxSharedTasks = 32;
 // What packing an element costs, in multiplications.
 constexpr int64_t kRightCost = 24;
 constexpr int64_t kLeftCost = 8;
+// And what a row of the result costs if threads share it: each prefetches the other's lines.
+constexpr int64_t kSharedRowCost = 2000;
 
 // The floats of the right factor that stay in the second-level cache, beside all that passes
 // through it and what another thread of the core keeps there.
@@ -29,29 +31,14 @@ int64_t right_budget() {
   return bytes / int64_t{sizeof(float)};
 }
 
-// One dimension, cut into nearly equal parts of whole units.
-struct Parts {
-  int64_t size;
-  int64_t unit;
-  int64_t count;
-
-  int64_t units() const { return divide_up(size, unit); }
-  int64_t longest() const { return std::min(divide_up(units(), count) * unit, size); }
-  Range operator[](int64_t part) const {
-    const auto start = [&](int64_t index) {
-      return std::min(divide_up(units() * index, count) * unit, size);
-    };
-    return {start(part), start(part + 1) - start(part)};
-  }
-};
-
 struct Split {
   Parts rows;
   Parts columns;
 };
 
 // The one that ends soonest, among those with a few more parts than `fewest` has.
-Split balanced(Split fewest, int64_t batches, int64_t threads) {
+Split balanced(Split fewest, const Factors::Sizes& sizes, int64_t threads) {
+  const int64_t batches = sizes.batches;
   Split best = fewest;
   Split split = fewest;
   int64_t least = std::numeric_limits<int64_t>::max();
@@ -63,8 +50,10 @@ Split balanced(Split fewest, int64_t batches, int64_t threads) {
       split.rows.count = std::min(count, split.rows.units());
       const int64_t height = split.rows.longest();
       const int64_t width = split.columns.longest();
+      const int64_t row_cost =
+          kLeftCost + (split.columns.count > 1 ? kSharedRowCost / sizes.depth : 0);
       const int64_t cost = divide_up(batches * split.rows.count * split.columns.count, threads) *
-                           (height * width + kRightCost * width + kLeftCost * height);
+                           (height * width + kRightCost * width + row_cost * height);
       if (cost >= least) continue;
       least = cost;
       best = split;
@@ -100,7 +89,7 @@ class BlockedProduct {
                                                       sizes_.depth_step),
                                             1, std::min(steps_, kMaxSlabSteps));
     const int64_t row_parts = has_one_slab() ? 1 : divide_up(sizes_.rows, kMaxHeldRows);
-    split_ = balanced({{sizes_.rows, kStripRows, row_parts}, columns}, sizes_.batches, threads_);
+    split_ = balanced({{sizes_.rows, kStripRows, row_parts}, columns}, sizes_, threads_);
     tasks_ = sizes_.batches * split_.rows.count * split_.columns.count;
   }
 

@@ -2,6 +2,8 @@
 // while it meets panels of the right factor that stay in the second.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/routines/epilogue.h"
 
 namespace kiln::cpu {
@@ -9,6 +11,27 @@ namespace kiln::cpu {
 struct Range {
   int64_t first;
   int64_t count;
+};
+
+// One dimension, cut into nearly equal parts of whole units.
+struct Parts {
+  int64_t size;
+  int64_t unit;
+  int64_t count;
+
+  // The fewest that are no longer than this, rounded up to a whole unit.
+  static Parts up_to(int64_t size, int64_t unit, int64_t longest) {
+    return {size, unit, divide_up(size, round_up(longest, unit))};
+  }
+
+  int64_t units() const { return divide_up(size, unit); }
+  int64_t longest() const { return std::min(divide_up(units(), count) * unit, size); }
+  Range operator[](int64_t part) const {
+    const auto start = [&](int64_t index) {
+      return std::min(divide_up(units() * index, count) * unit, size);
+    };
+    return {start(part), start(part + 1) - start(part)};
+  }
 };
 
 // The longest run of depth that is summed in registers. Short runs also keep sums accurate.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/routines/patches.h"
+#include "cpu/routines/winograd/winograd.h"
 
 namespace kiln::cpu {
 namespace {
@@ -36,12 +37,11 @@ int64_t channel_run(const Array& filter) {
 
 class Convolution final : public Factors {
  public:
-  explicit Convolution(const RoutineCall& call)
+  Convolution(const RoutineCall& call, const DenseImages& images)
       : Factors({}),
         call_(call),
         filter_(call.routine.arrays[1]),
-        images_(call, 0),
-        patches_(call, images_, channel_run(filter_)) {
+        patches_(call, images, channel_run(filter_)) {
     sizes = {.batches = call.routine.groups,
              .rows = patches_.rows(),
              .columns = filter_.sizes[0],
@@ -98,18 +98,16 @@ class Convolution final : public Factors {
  private:
   const RoutineCall& call_;
   const Array& filter_;
-  DenseImages images_;
   Patches patches_;
 };
 
 class FilterGradient final : public Factors {
  public:
-  explicit FilterGradient(const RoutineCall& call)
+  FilterGradient(const RoutineCall& call, const DenseImages& images, const DenseImages& grad)
       : Factors({}),
         loops_(call.loops),
-        images_(call, 0),
-        grad_(call, 1),
-        patches_(call, images_, call.routine.channel_run) {
+        grad_(grad),
+        patches_(call, images, call.routine.channel_run) {
     sizes = {.batches = call.routine.groups,
              .rows = grad_.channels / call.routine.groups,
              .columns = patches_.columns(),
@@ -136,17 +134,27 @@ class FilterGradient final : public Factors {
 
  private:
   const VectorLoops& loops_;
-  DenseImages images_;
-  DenseImages grad_;
+  const DenseImages& grad_;
   Patches patches_;
 };
 
 }  // namespace
 
-bool convolve(const RoutineCall& call) { return multiply_in_blocks(call, Convolution(call)); }
+bool convolve(const RoutineCall& call) {
+  const DenseImages images(call, 0);
+  const Convolution plain(call, images);
+  return winograd::suits(call, plain.sizes.columns) && !winograd::looks_masked(call)
+             ? winograd::convolve(call, images, plain)
+             : multiply_in_blocks(call, plain);
+}
 
 bool find_filter_gradient(const RoutineCall& call) {
-  return multiply_in_blocks(call, FilterGradient(call));
+  const DenseImages images(call, 0);
+  const DenseImages grad(call, 1);
+  const FilterGradient plain(call, images, grad);
+  return winograd::suits(call, grad.channels)
+             ? winograd::find_filter_gradient(call, images, grad, plain)
+             : multiply_in_blocks(call, plain);
 }
 
 }  // namespace kiln::cpu

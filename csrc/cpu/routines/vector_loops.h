@@ -73,6 +73,21 @@ struct Taps {
   int64_t columns = 0;
 };
 
+// Small squares of floats. Element (i, j) of square n starts at data + i * down + j * across +
+// n * next, and has dense channels.
+template <typename Float>
+struct Squares {
+  Float* data;
+  int64_t down;
+  int64_t across;
+  int64_t next;
+};
+
+// Maps each square to one of another size. `channels` is a multiple of kMaxLanes. Those that
+// shrink a square return whether all that they wrote is finite, and the others return true.
+using Transform = bool (*)(const Squares<const float>& from, const Squares<float>& to,
+                           int64_t count, int64_t channels);
+
 struct VectorLoops {
   int64_t lanes;
   int64_t panel;
@@ -89,6 +104,14 @@ struct VectorLoops {
   // For the first row of taps: adds pixel times gradient, over the positions, to each tap's row.
   void (*correlate_taps)(const Taps& taps, const Matrix& grads, int64_t positions,
                          const Block& sums);
+
+  // Winograd's transforms: to 4x4 from as many pixels, 3x3 taps and 2x2 gradients, and back from
+  // 4x4 to 2x2 results and 3x3 taps.
+  Transform spread_pixels;
+  Transform spread_taps;
+  Transform spread_grads;
+  Transform collect_results;
+  Transform collect_taps;
 
   // These two write nothing past the last column.
   void (*copy)(const Matrix& from, const Block& to);

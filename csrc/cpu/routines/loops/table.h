@@ -8,6 +8,7 @@
 #include "cpu/routines/loops/products.h"
 #include "cpu/routines/loops/scores.h"
 #include "cpu/routines/loops/taps.h"
+#include "cpu/routines/loops/transforms.h"
 
 namespace kiln::cpu {
 
@@ -17,6 +18,11 @@ constexpr VectorLoops kLoops{.lanes = kLanes,
                              .dots = dots,
                              .weigh_taps = weigh_taps,
                              .correlate_taps = correlate_taps,
+                             .spread_pixels = transform<spread_pixels, 4, 4>,
+                             .spread_taps = transform<spread_taps, 3, 4>,
+                             .spread_grads = transform<spread_grads, 2, 4>,
+                             .collect_results = transform<collect_results, 4, 2>,
+                             .collect_taps = transform<collect_taps, 4, 3>,
                              .copy = copy,
                              .copy_taps = copy_taps,
                              .copy_runs = copy_runs,

@@ -1,0 +1,187 @@
+// A convolution, or its input's gradient, by tiles.
+#include <algorithm>
+#include <vector>
+
+#include "cpu/memory_pool.h"
+#include "cpu/routines/winograd/tiles.h"
+#include "cpu/routines/winograd/winograd.h"
+#include "cpu/threads.h"
+
+namespace kiln::cpu::winograd {
+namespace {
+
+// The most that one product has. Its factors and sums, for all points, fit the second-level cache.
+constexpr int64_t kGroupTiles = 24;
+constexpr int64_t kBlockColumns = 64;
+
+// Groups of tiles meet blocks of filters. Whichever of the two are fewer are transformed
+// beforehand; a task transforms its own part of the others, which then stays in its cache.
+class TiledConvolution {
+ public:
+  TiledConvolution(const RoutineCall& call, const DenseImages& images, const Factors& plain)
+      : call_(call),
+        loops_(call.loops),
+        plain_(plain),
+        epilogue_(call),
+        tiling_(call.routine),
+        pixels_(pixels_of(call, images)),
+        channels_(images.channels),
+        groups_(Parts::up_to(tiling_.count(), kStripRows, kGroupTiles)),
+        blocks_(Parts::up_to(plain.sizes.columns, loops_.panel, kBlockColumns)),
+        width_(round_up(blocks_.longest(), loops_.panel)),
+        group_(Points::of(groups_.longest(), channels_ + kSkew)),
+        block_(Points::of(width_ / loops_.panel * channels_, loops_.panel)),
+        sums_(Points::of(groups_.longest(), width_)) {}
+
+  bool run() {
+    const Side tiles{groups_.count, group_.floats(), &TiledConvolution::spread_group};
+    const Side filters{blocks_.count, block_.floats(), &TiledConvolution::spread_block};
+    const bool shares_tiles = tiling_.count() < blocks_.size;
+    const Side& shared = shares_tiles ? tiles : filters;
+    const Side& own = shares_tiles ? filters : tiles;
+    const int64_t spare_floats =
+        std::max({pixels_.spare_floats(channels_), plain_.sizes.depth_step * loops_.panel,
+                  6 * groups_.longest() * width_});
+
+    const bool in_parallel =
+        call_.is_worth_threads(kPoints * tiling_.count() * channels_ * blocks_.size);
+    // Where there are too few parts to go round, several tasks transform the same one.
+    const Parts slices{
+        shared.count, 1,
+        in_parallel ? std::min(shared.count, divide_up(2 * thread_count(), own.count)) : 1};
+
+    const c10::DataPtr memory =
+        MemoryPool::instance().allocate(shared.count * shared.floats * int64_t{sizeof(float)});
+    auto* const spread = static_cast<float*>(memory.get());
+    for_tasks(shared.count, in_parallel, [&](int64_t part) {
+      const ScratchArrays<1> scratch({spare_floats});
+      (this->*shared.spread)(part, spread + part * shared.floats, scratch.arrays()[0]);
+    });
+    for_tasks(own.count * slices.count, in_parallel, [&](int64_t task) {
+      const int64_t part = task / slices.count;
+      const Range others = slices[task % slices.count];
+      const ScratchArrays<3> scratch({own.floats, sums_.floats(), spare_floats});
+      const auto [mine, sums, spare] = scratch.arrays();
+      (this->*own.spread)(part, mine, spare);
+      for (int64_t other = others.first; other < others.first + others.count; ++other) {
+        float* const theirs = spread + other * shared.floats;
+        const Range group = groups_[shares_tiles ? other : part];
+        const Range block = blocks_[shares_tiles ? part : other];
+        multiply(group_.at(shares_tiles ? theirs : mine), block_.at(shares_tiles ? mine : theirs),
+                 {sums, width_, group.count, block.count});
+        tiling_.for_stretches(
+            group, [&](const Stretch& stretch) { finish(stretch, block, sums_.at(sums), spare); });
+      }
+    });
+    return epilogue_.passed_checks();
+  }
+
+ private:
+  struct Side {
+    int64_t count;
+    int64_t floats;
+    void (TiledConvolution::*spread)(int64_t part, float* to, float* spare) const;
+  };
+
+  Range depth_of(int64_t first) const {
+    return {first, std::min(plain_.sizes.depth_step, plain_.sizes.depth - first)};
+  }
+
+  void spread_group(int64_t part, float* to, float* spare) const {
+    pixels_.spread(loops_, tiling_, groups_[part], {0, channels_}, group_.at(to), spare);
+  }
+
+  // A step of the plain factor has each tap's rows for some channels.
+  void spread_block(int64_t part, float* to, float* spare) const {
+    const Range block = blocks_[part];
+    for (int64_t at = 0; at < block.count; at += loops_.panel) {
+      const Range columns{block.first + at, std::min(loops_.panel, block.count - at)};
+      for (int64_t first = 0; first < plain_.sizes.depth; first += plain_.sizes.depth_step) {
+        const Range depth = depth_of(first);
+        const int64_t tap = depth.count / kTaps * loops_.panel;
+        const float* taps = plain_.right(0, depth, columns, spare).data;
+        using Taps = Squares<const float>;
+        loops_.spread_taps(is_flipped(call_.routine.window)
+                               ? Taps{taps + (kTaps - 1) * tap, -3 * tap, -tap, loops_.panel}
+                               : Taps{taps, 3 * tap, tap, loops_.panel},
+                           block_.at(to).squares(at / loops_.panel * channels_ + first / kTaps),
+                           depth.count / kTaps, columns.count);
+      }
+    }
+  }
+
+  void multiply(const Points& tiles, const Points& filters, Block sums) const {
+    const int64_t step = even_depth_step(channels_);
+    for (int64_t point = 0; point < kPoints; ++point, sums.data += sums_.point_stride) {
+      for (int64_t first = 0; first < channels_; first += step) {
+        loops_.multiply(
+            strips_of({tiles[point] + first, tiles.row_stride, 1}),
+            {filters[point] + first * loops_.panel, loops_.panel, channels_ * loops_.panel},
+            std::min(step, channels_ - first), sums, /*accumulates=*/first > 0, {});
+      }
+    }
+  }
+
+  void finish(const Stretch& stretch, Range columns, const Points& sums, float* spare) {
+    const auto [height, width] = call_.routine.window.positions;
+    const int64_t line = 2 * stretch.tiles.count * width_;
+    const bool is_finite = loops_.collect_results(sums.squares<const float>(stretch.tiles.first),
+                                                  {spare, line, width_, 2 * width_},
+                                                  stretch.tiles.count, columns.count);
+    for (int64_t down = 0; down < std::min<int64_t>(2, height - stretch.y); ++down) {
+      const Corner corner{(stretch.image * height + stretch.y + down) * width + stretch.x,
+                          columns.first};
+      const Block block{spare + down * line, width_,
+                        std::min(2 * stretch.tiles.count, width - stretch.x), columns.count};
+      if (!is_finite) sum_plainly(corner, block);
+      epilogue_.finish(block, corner, /*is_transposed=*/false, spare + 2 * line);
+    }
+  }
+
+  void sum_plainly(Corner corner, const Block& block) const {
+    const int64_t step = plain_.sizes.depth_step;
+    std::vector<float> left(block.rows * step);
+    std::vector<float> right(width_ * step);
+    for (int64_t first = 0; first < plain_.sizes.depth; first += step) {
+      const Range depth = depth_of(first);
+      loops_.multiply(plain_.left(0, {corner.row, block.rows}, depth, left.data()),
+                      plain_.right(0, depth, {corner.column, block.columns}, right.data()),
+                      depth.count, block, /*accumulates=*/first > 0, {});
+    }
+  }
+
+  const RoutineCall& call_;
+  const VectorLoops& loops_;
+  const Factors& plain_;
+  Epilogue epilogue_;
+  Tiling tiling_;
+  Source pixels_;
+  int64_t channels_;
+  Parts groups_;
+  Parts blocks_;
+  int64_t width_;
+  // Layouts, without memory.
+  Points group_;
+  Points block_;
+  Points sums_;
+};
+
+}  // namespace
+
+bool looks_masked(const RoutineCall& call) {
+  const Array& filter = call.routine.arrays[1];
+  for (int64_t channel = 0; channel < filter.sizes[1]; ++channel) {
+    for (int64_t tap = 0; tap < kTaps; ++tap) {
+      if (call.data(1)[channel * filter.strides[1] + tap / 3 * filter.strides[2] +
+                       tap % 3 * filter.strides[3]] == 0)
+        return true;
+    }
+  }
+  return false;
+}
+
+bool convolve(const RoutineCall& call, const DenseImages& images, const Factors& plain) {
+  return TiledConvolution(call, images, plain).run();
+}
+
+}  // namespace kiln::cpu::winograd

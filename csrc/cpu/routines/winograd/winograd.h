@@ -1,0 +1,23 @@
+// Convolutions with a 3x3 filter by Winograd's method: 16 multiplications for a tile of 2x2 results
+// instead of 36. Larger tiles would save more, but lose digits.
+//
+// The transforms subtract neighbours, which would turn an infinity into NaN. So whatever comes out
+// not finite is summed again from the `plain` factors.
+#pragma once
+
+#include "cpu/routines/patches.h"
+
+namespace kiln::cpu::winograd {
+
+// Whether the method applies, and saves time at these sizes.
+bool suits(const RoutineCall& call, int64_t filters);
+// Whether the first filter has a zero. A causal mask must hide its pixels exactly, and in a tile
+// they would cancel only to within rounding.
+bool looks_masked(const RoutineCall& call);
+
+// Each returns false if a Check failed.
+bool convolve(const RoutineCall& call, const DenseImages& images, const Factors& plain);
+bool find_filter_gradient(const RoutineCall& call, const DenseImages& images,
+                          const DenseImages& grad, const Factors& plain);
+
+}  // namespace kiln::cpu::winograd
