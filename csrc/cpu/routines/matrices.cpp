@@ -84,35 +84,48 @@ class Matrices final : public Factors {
     sizes.is_transposed = true;
   }
 
-  // `spare` has room for the block again, and for one step of a panel.
-  void sum_dots(const Matrix& left, const Matrix& right, const Block& block,
-                float* /*spare*/) const {
-    call_.loops.dots(left, transposed(right), sizes.depth, block);
+  // Adds up what `sum(first, end, part)` gives for each run of the depth. Short runs are accurate.
+  void sum_in_runs(int64_t run, const Block& block, float* spare, const auto& sum) const {
+    sum(0, std::min(run, sizes.depth), block);
+    for (int64_t first = run; first < sizes.depth; first += run) {
+      sum(first, std::min(first + run, sizes.depth),
+          Block{spare, block.row_stride, block.rows, block.columns});
+      std::transform(spare, spare + block.rows * block.row_stride, block.data, block.data,
+                     std::plus<>());
+    }
   }
 
-  // Sweeps along a few rows of the right factor at a time. Each long step is summed on its own.
+  // `spare` has room for the block again, and for one step of a panel.
+  void sum_dots(const Matrix& left, const Matrix& right, const Block& block, float* spare) const {
+    const VectorLoops& loops = call_.loops;
+    sum_in_runs(kMaxDepthStep * loops.lanes, block, spare,
+                [&](int64_t first, int64_t end, const Block& part) {
+                  loops.dots(starting_at(left, 0, first), transposed(starting_at(right, first, 0)),
+                             end - first, part);
+                });
+  }
+
+  // Sweeps along a few rows of the right factor at a time.
   void sum_streams(const Matrix& left, const Matrix& right, const Block& block,
                    float* spare) const {
     const VectorLoops& loops = call_.loops;
-    const int64_t floats = block.rows * block.row_stride;
+    float* panel = spare + block.rows * block.row_stride;
     const int64_t whole = block.columns / loops.lanes * loops.lanes;
-    for (int64_t first = 0; first < sizes.depth; first += kMaxDepthStep) {
-      float* sums = first == 0 ? block.data : spare;
-      for (int64_t at = first; at < std::min(first + kMaxDepthStep, sizes.depth);
-           at += kStreamingStep) {
-        const int64_t depth = std::min(kStreamingStep, sizes.depth - at);
+    const auto sweep = [&](int64_t first, int64_t end, const Block& part) {
+      for (int64_t at = first; at < end; at += kStreamingStep) {
+        const int64_t depth = std::min(kStreamingStep, end - at);
         const Strips strips = strips_of(starting_at(left, 0, at));
         loops.multiply(strips, {starting_at(right, at, 0).data, right.row_stride, loops.panel},
-                       depth, {sums, block.row_stride, block.rows, whole}, at > first, {});
-        if (whole == block.columns) continue;
-        const Panels rest = loops.pack_panels(starting_at(right, at, whole), depth,
-                                              block.columns - whole, spare + floats);
+                       depth, {part.data, part.row_stride, part.rows, whole}, at > first, {});
+        if (whole == part.columns) continue;
+        const Panels rest =
+            loops.pack_panels(starting_at(right, at, whole), depth, part.columns - whole, panel);
         loops.multiply(strips, rest, depth,
-                       {sums + whole, block.row_stride, block.rows, block.columns - whole},
+                       {part.data + whole, part.row_stride, part.rows, part.columns - whole},
                        at > first, {});
       }
-      if (first > 0) std::transform(sums, sums + floats, block.data, block.data, std::plus<>());
-    }
+    };
+    sum_in_runs(kMaxDepthStep, block, spare, sweep);
   }
 
   bool run_unpacked(int64_t max_columns, decltype(&Matrices::sum_dots) sum) const {
