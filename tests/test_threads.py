@@ -115,6 +115,8 @@ def test_fork_while_another_thread_is_busy():
         def churn():
             while not done.is_set():
                 (torch.ones(999, device=device) * 2).sum().item()
+        # PyTorch itself is not safe to fork while a thread makes an operator's first call.
+        (torch.ones(999, device=device) * 2).sum().item()
         done = threading.Event()
         threading.Thread(target=churn).start()
         statuses = []

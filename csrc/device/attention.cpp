@@ -20,6 +20,7 @@
 
 #include "compiler/philox.h"
 #include "device/kernels.h"
+#include "graph/made_once.h"
 
 namespace kiln {
 namespace {
@@ -120,7 +121,8 @@ auto own_operator(const char* name) {
 std::tuple<Tensor, Tensor, Tensor, Tensor, c10::SymInt, c10::SymInt, Tensor, Tensor, Tensor>
 forward(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
         double dropout, bool is_causal, bool /*return_debug_mask*/, std::optional<double> scale) {
-  static const auto attend = own_operator<decltype(plain_forward)>("_kiln::_dropout_attention");
+  const auto& attend =
+      made_once([] { return own_operator<decltype(plain_forward)>("_kiln::_dropout_attention"); });
   // Drawn on the device, so that a replay draws it again. Only its bits matter.
   const Tensor seed = query.new_empty({}, at::kDouble).uniform_();
   const auto [output, logsumexp] =
@@ -134,8 +136,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
     const Tensor& logsumexp, const Tensor& /*query_starts*/, const Tensor& /*key_starts*/,
     int64_t /*queries*/, int64_t /*keys*/, double dropout, bool is_causal, const Tensor& seed,
     const Tensor& /*offset*/, std::optional<double> scale) {
-  static const auto differentiate =
-      own_operator<decltype(plain_backward)>("_kiln::_dropout_attention_backward");
+  const auto& differentiate = made_once(
+      [] { return own_operator<decltype(plain_backward)>("_kiln::_dropout_attention_backward"); });
   const OptionalTensor mask = given_mask.defined() ? OptionalTensor(given_mask) : std::nullopt;
   const Gradients grads = c10::GradMode::is_enabled() || grad._fw_grad(0).defined()
                               ? plain_backward(grad, query, key, value, output, logsumexp, dropout,

@@ -1,4 +1,5 @@
 #include "device/kernels.h"
+#include "graph/made_once.h"
 #include "record/recorder.h"
 #include "record/transfer.h"
 #include "runtime/context.h"
@@ -11,21 +12,20 @@ namespace {
 using at::Tensor;
 
 Timing& download_time() {
-  static Timing& time = timing("TransferFromDeviceTime");
-  return time;
+  return *made_once([] { return &timing("TransferFromDeviceTime"); });
 }
 
 Cause read_by(const char* name) { return {Cause::Kind::Read, name, &counter(name)}; }
 
 void record_copy(const Tensor& destination, const Tensor& source) {
-  static const auto* const signature =
-      new Signature(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""));
+  const Signature& signature = made_once(
+      [] { return Signature(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "")); });
   torch::jit::Stack stack{destination, source, false};
-  record(*signature, stack);
+  record(signature, stack);
 }
 
 void download(const Tensor& destination, const Tensor& source) {
-  static const Cause cause = read_by("aten::copy_");
+  const Cause& cause = made_once([] { return read_by("aten::copy_"); });
   const Tensor native = borrow(source, Use::Read, cause);
   const Stopwatch stopwatch(download_time());
   const NativeScope scope;
@@ -52,7 +52,7 @@ Tensor copy_from(const Tensor& source, const Tensor& destination, bool non_block
 }
 
 at::Scalar read_scalar(const Tensor& self) {
-  static const Cause cause = read_by("aten::_local_scalar_dense");
+  const Cause& cause = made_once([] { return read_by("aten::_local_scalar_dense"); });
   const Tensor native = borrow(self, Use::Read, cause);
   const Stopwatch stopwatch(download_time());
   return number_in(native);

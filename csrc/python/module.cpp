@@ -7,6 +7,7 @@
 
 #include "compiler/lowering/lowering.h"
 #include "device/device.h"
+#include "graph/made_once.h"
 #include "python/capture.h"
 #include "python/embedding.h"
 #include "python/user_line.h"
@@ -39,8 +40,7 @@ auto locked(const Action& action) {
 }
 
 void sync() {
-  static Counter& steps = counter("MarkStep");
-  steps.add();
+  made_once([] { return &counter("MarkStep"); })->add();
   Context::instance().cut(Cause::Kind::Sync);
 }
 

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <utility>
 
+#include "graph/made_once.h"
 #include "record/tensor.h"
 
 namespace kiln {
@@ -74,8 +75,7 @@ thread_local c10::DeviceType drawing_for = kKiln;
 at::Generator new_generator() { return at::make_generator<KilnGenerator>(); }
 
 const at::Generator& default_generator() {
-  static const auto* const generator = new at::Generator(new_generator());
-  return *generator;
+  return made_once([] { return new_generator(); });
 }
 
 int64_t next_stream(const std::optional<at::Generator>& given) {

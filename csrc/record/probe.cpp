@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/made_once.h"
 #include "record/compound.h"
 #include "runtime/context.h"
 #include "runtime/metrics.h"
@@ -104,7 +105,6 @@ bool run_on_zeros(const Signature& signature, Args args, Shapes& shapes) {
 }  // namespace
 
 bool probe_shapes(const Signature& signature, Args args, Inference& inference) {
-  static Counter& probes = counter("ShapeProbe");
   Context& context = Context::instance();
   const Key key = make_key(signature, args);
   inference = {};
@@ -112,7 +112,7 @@ bool probe_shapes(const Signature& signature, Args args, Inference& inference) {
     inference.results = *known;
     return true;
   }
-  probes.add();
+  made_once([] { return &counter("ShapeProbe"); })->add();
   try {
     if (!run_on_zeros(signature, args, inference.results)) return false;
   } catch (const std::exception&) {

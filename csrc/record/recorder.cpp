@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "compiler/lowering/lowering.h"
+#include "graph/made_once.h"
 #include "record/generator.h"
 #include "record/immediate.h"
 #include "record/probe.h"
@@ -267,7 +268,6 @@ void append_value(Trace& trace, const c10::IValue& value, KeyedBy keyed_by) {
 }
 
 void record(const Signature& signature, torch::jit::Stack& stack) {
-  static Counter& recorded = counter("RecordedOp");
   // A thread that uses the device runs its own backward passes: they then join its trace and its
   // thread pool.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
@@ -284,7 +284,7 @@ void record(const Signature& signature, torch::jit::Stack& stack) {
   }
   c10::SmallVector<at::Tensor, 3> results;
   recorder.append(results);
-  recorded.add();
+  made_once([] { return &counter("RecordedOp"); })->add();
   torch::jit::drop(stack, count);
   for (at::Tensor& result : results) stack.emplace_back(std::move(result));
 }

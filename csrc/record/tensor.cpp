@@ -7,6 +7,7 @@
 #include <tuple>
 #include <utility>
 
+#include "graph/made_once.h"
 #include "runtime/native.h"
 
 namespace kiln {
@@ -18,8 +19,7 @@ void release_buffer(void* context) {
 
 // PyTorch makes storages of no bytes without asking the allocator.
 Buffer* empty_buffer() {
-  static Buffer* const buffer = c10::make_intrusive<Buffer>(0).release();
-  return buffer;
+  return made_once([] { return c10::make_intrusive<Buffer>(0); }).get();
 }
 
 }  // namespace

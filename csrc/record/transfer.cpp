@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "graph/made_once.h"
 #include "runtime/context.h"
 #include "runtime/metrics.h"
 #include "runtime/native.h"
@@ -41,7 +42,6 @@ at::Tensor adopt(const at::Tensor& native) {
 }
 
 bool upload_into_unused(const at::Tensor& destination, const at::Tensor& source) {
-  static Timing& transfer_time = timing("TransferToDeviceTime");
   const TensorView view = view_of(destination);
   Context& context = Context::instance();
   {
@@ -50,7 +50,7 @@ bool upload_into_unused(const at::Tensor& destination, const at::Tensor& source)
     context.cut_if_too_large(lock, /*is_boundary=*/true);
     view.buffer->memory = context.target().allocate(view.buffer->bytes());
   }
-  const Stopwatch stopwatch(transfer_time);
+  const Stopwatch stopwatch(*made_once([] { return &timing("TransferToDeviceTime"); }));
   const NativeScope scope;
   over_memory(view).copy_(source);
   return true;

@@ -5,6 +5,7 @@
 #include <limits>
 #include <string>
 
+#include "graph/made_once.h"
 #include "graph/operator.h"
 #include "graph/trace.h"
 
@@ -82,8 +83,7 @@ int Lowering::baked_case(const c10::IValue& scalar) const {
 }
 
 std::span<const Lowering> all_lowerings() {
-  static const auto* const all = new std::vector<Lowering>(collect_lowerings());
-  return *all;
+  return made_once([] { return collect_lowerings(); });
 }
 
 const Lowering* find_lowering(std::string_view name, std::string_view overload, size_t arg_count) {
