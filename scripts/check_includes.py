@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# The folders that each may include from, besides itself.
+# The folders that each may include from, besides itself and support.
 BELOW = {
     "python": {"embedding", "device", "record", "runtime", "compiler", "graph"},
     "embedding": {"cpu"},
@@ -15,6 +15,7 @@ BELOW = {
     "cpu": {"compiler", "graph"},
     "compiler": {"graph"},
     "graph": set(),
+    "support": set(),
 }
 # Headers from outside that belong to one folder.
 OWNERS = {r"llvm/": "cpu", r"Python\.h|pybind11/|torch/csrc/utils/pybind": "python"}
@@ -27,8 +28,9 @@ def faults(root: Path) -> Iterator[str]:
         if folder not in BELOW:
             yield f"{name}: {folder} is not in the table of {Path(__file__).name}"
             continue
+        allowed = {folder, "support", *BELOW[folder]}
         for mark, header in re.findall(r'^#include ([<"])([^>"]+)', path.read_text(), re.MULTILINE):
-            is_upward = mark == '"' and header.split("/")[0] not in {folder, *BELOW[folder]}
+            is_upward = mark == '"' and header.split("/")[0] not in allowed
             is_foreign = any(re.match(each, header) and OWNERS[each] != folder for each in OWNERS)
             if is_upward or is_foreign:
                 yield f"{name}: {folder} must not include {header}"

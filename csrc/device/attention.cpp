@@ -20,7 +20,7 @@
 
 #include "compiler/philox.h"
 #include "device/kernels.h"
-#include "graph/made_once.h"
+#include "support/made_once.h"
 
 namespace kiln {
 namespace {
@@ -30,7 +30,7 @@ using OptionalTensor = std::optional<Tensor>;
 using Gradients = std::tuple<Tensor, Tensor, Tensor>;
 
 // The arguments that attention and its gradient share.
-struct Settings {
+struct AttentionOptions {
   double dropout;
   bool is_causal;
   OptionalTensor mask;
@@ -43,20 +43,20 @@ struct Settings {
 class PlainAttention {
  public:
   PlainAttention(const Tensor& query, const Tensor& key, const Tensor& value,
-                 const Settings& settings)
+                 const AttentionOptions& options)
       : group_(query.size(1) / key.size(1)),
-        scale_(settings.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))))),
+        scale_(options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))))),
         query_(query),
         key_(key.repeat_interleave(group_, 1)),
         value_(value.repeat_interleave(group_, 1)),
         scores_(at::matmul(query, key_.mT()) * scale_) {
-    if (settings.mask && settings.mask->defined()) scores_ = scores_ + *settings.mask;
-    if (settings.is_causal) {
+    if (options.mask && options.mask->defined()) scores_ = scores_ + *options.mask;
+    if (options.is_causal) {
       const Tensor is_later = query.new_ones(scores_.sizes().slice(2), at::kBool).triu(1);
       scores_ = scores_.masked_fill(is_later, -std::numeric_limits<double>::infinity());
     }
     weights_ = at::_safe_softmax(scores_, -1);
-    factors_ = draw(settings).to(query.device());
+    factors_ = draw(options).to(query.device());
   }
 
   std::tuple<Tensor, Tensor> forward() const {
@@ -77,9 +77,9 @@ class PlainAttention {
   }
 
  private:
-  Tensor draw(const Settings& settings) const {
-    const auto stream = settings.seed.view(at::kLong).item<int64_t>();
-    const auto kept = static_cast<float>(1 - settings.dropout);
+  Tensor draw(const AttentionOptions& options) const {
+    const auto stream = options.seed.view(at::kLong).item<int64_t>();
+    const auto kept = static_cast<float>(1 - options.dropout);
     Tensor factors = at::empty(scores_.sizes(), at::kFloat);
     auto* const data = factors.mutable_data_ptr<float>();
     for (int64_t index = 0; index < factors.numel(); ++index) {

@@ -9,7 +9,7 @@
 #include "record/generator.h"
 #include "record/tensor.h"
 #include "runtime/context.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {

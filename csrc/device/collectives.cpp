@@ -12,7 +12,7 @@
 #include "record/compound.h"
 #include "record/signature.h"
 #include "record/transfer.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 #include "runtime/native.h"
 
 namespace kiln {

@@ -1,9 +1,9 @@
 #include "device/kernels.h"
-#include "graph/made_once.h"
+#include "support/made_once.h"
 #include "record/recorder.h"
 #include "record/transfer.h"
 #include "runtime/context.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 #include "runtime/native.h"
 
 namespace kiln {

@@ -53,7 +53,7 @@ bool is_recorded(const c10::OperatorHandle& handle) {
          (handle.hasKernelForDispatchKey(DispatchKey::CPU) && !effects.has(Effects::Decompose));
 }
 
-void register_recording(torch::Library& library, std::span<const c10::OperatorHandle> operators) {
+void record_each(torch::Library& library, std::span<const c10::OperatorHandle> operators) {
   for (const c10::OperatorHandle& handle : operators) {
     if (!is_recorded(handle)) continue;
     library.impl(
@@ -159,8 +159,8 @@ void register_operators() {
   register_attention(aten);
 
   const std::vector<c10::OperatorHandle> operators = operators_in("aten");
-  register_recording(aten, operators);
-  register_recording(new_library("_kiln", DispatchKey::PrivateUse1), operators_in("_kiln"));
+  record_each(aten, operators);
+  record_each(new_library("_kiln", DispatchKey::PrivateUse1), operators_in("_kiln"));
   new_library("_", DispatchKey::PrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<run_other_operator>());
   new_library("_", DispatchKey::QuantizedPrivateUse1)

@@ -7,7 +7,7 @@
 
 #include "compiler/lowering/lowering.h"
 #include "device/device.h"
-#include "graph/made_once.h"
+#include "support/made_once.h"
 #include "python/capture.h"
 #include "python/embedding.h"
 #include "python/user_line.h"
@@ -16,7 +16,7 @@
 #include "record/probe.h"
 #include "runtime/context.h"
 #include "runtime/explain/journal.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 #include "runtime/region.h"
 
 namespace kiln {

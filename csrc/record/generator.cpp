@@ -9,7 +9,7 @@
 #include <cstring>
 #include <utility>
 
-#include "graph/made_once.h"
+#include "support/made_once.h"
 #include "record/tensor.h"
 
 namespace kiln {

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "graph/made_once.h"
+#include "support/made_once.h"
 #include "record/compound.h"
 #include "runtime/context.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 #include "runtime/native.h"
 
 namespace kiln {

@@ -9,13 +9,13 @@
 #include <utility>
 
 #include "compiler/lowering/lowering.h"
-#include "graph/made_once.h"
+#include "support/made_once.h"
 #include "record/generator.h"
 #include "record/immediate.h"
 #include "record/probe.h"
 #include "record/transfer.h"
 #include "runtime/context.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {

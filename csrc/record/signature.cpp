@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "compiler/lowering/lowering.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {

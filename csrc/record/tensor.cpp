@@ -7,7 +7,7 @@
 #include <tuple>
 #include <utility>
 
-#include "graph/made_once.h"
+#include "support/made_once.h"
 #include "runtime/native.h"
 
 namespace kiln {

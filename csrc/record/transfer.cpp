@@ -2,9 +2,9 @@
 
 #include <utility>
 
-#include "graph/made_once.h"
+#include "support/made_once.h"
 #include "runtime/context.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 #include "runtime/native.h"
 
 namespace kiln {

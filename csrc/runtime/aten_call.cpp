@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "graph/operator.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 #include "runtime/native.h"
 #include "runtime/random_fill.h"
 

@@ -10,7 +10,7 @@
 #include "runtime/executor.h"
 #include "runtime/explain/journal.h"
 #include "runtime/guards.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 
 #include "runtime/recovery.h"
 #include "runtime/region.h"

@@ -8,7 +8,7 @@
 #include "runtime/aten_call.h"
 #include "runtime/explain/journal.h"
 #include "runtime/guards.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 #include "runtime/native.h"
 #include "runtime/recovery.h"
 

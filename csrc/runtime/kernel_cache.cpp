@@ -2,18 +2,18 @@
 
 #include <iostream>
 
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {
 
 constexpr size_t kMaxKernels = 4096;
-constexpr size_t kMaxKeyWords = size_t{2} << 20;
+constexpr size_t kMaxKernelKeyWords = size_t{2} << 20;
 
 }  // namespace
 
 KernelCache::KernelCache(Target& target, const Settings& settings)
-    : target_(target), settings_(settings), kernels_(kMaxKernels, kMaxKeyWords) {
+    : target_(target), settings_(settings), kernels_(kMaxKernels, kMaxKernelKeyWords) {
   disk_.move_to(settings.cache_folder, /*is_read_only=*/false);
 }
 

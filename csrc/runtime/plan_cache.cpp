@@ -5,7 +5,7 @@
 
 #include "compiler/passes.h"
 #include "runtime/guards.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {

@@ -14,7 +14,7 @@
 #include "record/tensor.h"
 #include "runtime/context.h"
 #include "runtime/explain/journal.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {

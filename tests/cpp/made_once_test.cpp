@@ -1,4 +1,4 @@
-#include "graph/made_once.h"
+#include "support/made_once.h"
 
 #include <gtest/gtest.h>
 #include <sys/wait.h>

@@ -73,7 +73,7 @@ Value hardswish_backward(In x) {
 // An in-place activation with a negative slope has no gradient; the probe raises eager's error.
 bool keeps_sign(const Numbers& slope) { return slope.first >= 0; }
 
-constexpr auto kOperators = std::to_array<Pointwise>({
+constexpr auto kActivations = std::to_array<Pointwise>({
     {"relu", "x", OnNumbers, [](In x) { return maximum(x[0], 0); }},
     {"threshold", "xpf", OnNumbers, [](In x) { return select(x[0] <= x[1], x[2], x[0]); }},
     {"threshold_backward", "xxp", OnFloats, [](In x) { return select(x[1] <= x[2], 0, x[0]); }},
@@ -108,6 +108,6 @@ constexpr auto kOperators = std::to_array<Pointwise>({
 
 }  // namespace
 
-std::span<const Pointwise> activation_operators() { return kOperators; }
+std::span<const Pointwise> activation_operators() { return kActivations; }
 
 }  // namespace kiln

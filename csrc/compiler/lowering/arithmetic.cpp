@@ -113,7 +113,7 @@ Value clamp_between(In x) {
 constexpr int kBitwise = OnIntegers | OnBool | Promotes;
 constexpr int kDivision = OnNumbers | Promotes | Divides;
 
-constexpr auto kOperators = std::to_array<Pointwise>({
+constexpr auto kArithmetic = std::to_array<Pointwise>({
     {"add", "xxp", OnAll | Promotes, [](In x) { return mul_add(x[1], alpha(x), x[0]); }},
     {"sub", "xxp", OnNumbers | Promotes | NoBoolOperand,
      [](In x) { return mul_add(x[1], -alpha(x), x[0]); }},
@@ -185,6 +185,6 @@ constexpr auto kOperators = std::to_array<Pointwise>({
 
 }  // namespace
 
-std::span<const Pointwise> arithmetic_operators() { return kOperators; }
+std::span<const Pointwise> arithmetic_operators() { return kArithmetic; }
 
 }  // namespace kiln

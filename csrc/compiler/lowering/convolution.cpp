@@ -160,13 +160,13 @@ bool convolution_backward(Lowerer& lowerer) {
   return true;
 }
 
-constexpr auto kOperators = std::to_array<Lowering>({
+constexpr auto kConvolutions = std::to_array<Lowering>({
     {"convolution", convolution},
     {"convolution_backward", convolution_backward},
 });
 
 }  // namespace
 
-std::span<const Lowering> convolution_operators() { return kOperators; }
+std::span<const Lowering> convolution_operators() { return kConvolutions; }
 
 }  // namespace kiln

@@ -35,7 +35,7 @@ Value normal(In x) {
   return radius * unary(Prim::Cos, angle) * x[2] + x[1];
 }
 
-constexpr auto kOperators = std::to_array<Pointwise>({
+constexpr auto kFills = std::to_array<Pointwise>({
     {"copy", "wv-", OnAll, [](In x) { return x[1]; }},
     {"fill", "wf", OnAll, [](In x) { return x[1]; }},
     {"zero", "w", OnAll, zero},
@@ -49,6 +49,6 @@ constexpr auto kOperators = std::to_array<Pointwise>({
 
 }  // namespace
 
-std::span<const Pointwise> fill_operators() { return kOperators; }
+std::span<const Pointwise> fill_operators() { return kFills; }
 
 }  // namespace kiln

@@ -140,7 +140,7 @@ bool assertion(Lowerer& lowerer) {
   return true;
 }
 
-constexpr auto kOperators = std::to_array<Lowering>({
+constexpr auto kIndexing = std::to_array<Lowering>({
     {"cat", cat},
     {"arange.start_out", arange},
     {"tril", triangle<true>},
@@ -156,6 +156,6 @@ constexpr auto kOperators = std::to_array<Lowering>({
 
 }  // namespace
 
-std::span<const Lowering> indexing_operators() { return kOperators; }
+std::span<const Lowering> indexing_operators() { return kIndexing; }
 
 }  // namespace kiln

@@ -127,7 +127,7 @@ bool log_sigmoid_backward(Lowerer& lowerer) {
   return true;
 }
 
-View batched(const View& scores) { return scores.unsqueezed(scores.rank() == 1 ? dim_bit(0) : 0); }
+View as_samples(const View& scores) { return scores.unsqueezed(scores.rank() == 1 ? dim_bit(0) : 0); }
 
 // A sample's class and that class's weight. An ignored sample has class 0 and weight 0.
 struct Label {
@@ -150,7 +150,7 @@ Label load_label(Lowerer& lowerer, int first, DType dtype) {
 
 // (self, target, weight?, reduction, ignore_index) -> (output, total_weight)
 bool nll_loss(Lowerer& lowerer) {
-  const View input = batched(lowerer.tensor(0));
+  const View input = as_samples(lowerer.tensor(0));
   if (lowerer.tensor(2).rank() > 1) return false;
   // Eager gives a lone sample's weight as the total, whatever the reduction.
   const bool is_lone = lowerer.tensor(0).rank() == 1;
@@ -176,7 +176,7 @@ bool nll_loss(Lowerer& lowerer) {
 
 // (grad, self, target, weight?, reduction, ignore_index, total_weight)
 bool nll_loss_backward(Lowerer& lowerer) {
-  const View result = batched(lowerer.result());
+  const View result = as_samples(lowerer.result());
   if (lowerer.tensor(3).rank() > 1) return false;
   const int64_t reduction = lowerer.integer(4);
   const DType dtype = math_dtype(result.dtype);
@@ -195,7 +195,7 @@ bool nll_loss_backward(Lowerer& lowerer) {
   return true;
 }
 
-constexpr auto kOperators = std::to_array<Lowering>({
+constexpr auto kLosses = std::to_array<Lowering>({
     {"mse_loss", elementwise_loss<squared, 2>},
     {"mse_loss_backward", elementwise_loss_backward<squared_slope, 3>},
     {"smooth_l1_loss", elementwise_loss<smooth_l1, 2>},
@@ -214,6 +214,6 @@ constexpr auto kOperators = std::to_array<Lowering>({
 
 }  // namespace
 
-std::span<const Lowering> loss_operators() { return kOperators; }
+std::span<const Lowering> loss_operators() { return kLosses; }
 
 }  // namespace kiln

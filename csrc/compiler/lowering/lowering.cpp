@@ -5,7 +5,7 @@
 #include <limits>
 #include <string>
 
-#include "graph/made_once.h"
+#include "support/made_once.h"
 #include "graph/operator.h"
 #include "graph/trace.h"
 

@@ -190,7 +190,7 @@ bool batch_norm_backward(Lowerer& lowerer) {
   return true;
 }
 
-constexpr auto kOperators = std::to_array<Lowering>({
+constexpr auto kNormalizations = std::to_array<Lowering>({
     {"_softmax", softmax<false>},
     {"_log_softmax", softmax<true>},
     {"_softmax_backward_data", softmax_backward<false>},
@@ -203,6 +203,6 @@ constexpr auto kOperators = std::to_array<Lowering>({
 
 }  // namespace
 
-std::span<const Lowering> normalization_operators() { return kOperators; }
+std::span<const Lowering> normalization_operators() { return kNormalizations; }
 
 }  // namespace kiln

@@ -214,7 +214,7 @@ bool average_pool_backward(Lowerer& lowerer) {
   return true;
 }
 
-constexpr auto kOperators = std::to_array<Lowering>({
+constexpr auto kPoolings = std::to_array<Lowering>({
     {"avg_pool2d", average_pool},
     {"avg_pool2d_backward", average_pool_backward},
     {"max_pool2d_with_indices", max_pool},
@@ -223,6 +223,6 @@ constexpr auto kOperators = std::to_array<Lowering>({
 
 }  // namespace
 
-std::span<const Lowering> pooling_operators() { return kOperators; }
+std::span<const Lowering> pooling_operators() { return kPoolings; }
 
 }  // namespace kiln

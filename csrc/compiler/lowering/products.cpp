@@ -97,7 +97,7 @@ bool attention_backward(Lowerer& lowerer) {
   return begin_attention(lowerer, Routine::Kind::AttentionBackward, {1, 6}, read, 3);
 }
 
-constexpr auto kOperators = std::to_array<Lowering>({
+constexpr auto kProducts = std::to_array<Lowering>({
     {"mm", product<0>},
     {"mm.out", product<0>},
     {"bmm", product<0>},
@@ -113,6 +113,6 @@ constexpr auto kOperators = std::to_array<Lowering>({
 
 }  // namespace
 
-std::span<const Lowering> product_operators() { return kOperators; }
+std::span<const Lowering> product_operators() { return kProducts; }
 
 }  // namespace kiln

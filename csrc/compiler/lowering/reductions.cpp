@@ -55,7 +55,7 @@ Value position_of(Lowerer& lowerer, Value x, Value best, const View& input, DimM
                         select(is_best, position, lowerer.number(count, DType::Long)));
 }
 
-constexpr auto kOperators = std::to_array<Reduction>({
+constexpr auto kReductions = std::to_array<Reduction>({
     {"sum.dim_IntList", 1, 2, 3, Widened, reduce<Prim::ReduceSum>},
     {"mean.dim", 1, 2, 3, Floats, [](Lowerer& lowerer, Value x) { return lowerer.mean(x); }},
     {"prod", -1, -1, 1, Widened, reduce<Prim::ReduceProd>},
@@ -82,7 +82,7 @@ constexpr auto kOperators = std::to_array<Reduction>({
 
 }  // namespace
 
-std::span<const Reduction> reduction_operators() { return kOperators; }
+std::span<const Reduction> reduction_operators() { return kReductions; }
 
 bool lower_reduction(Lowerer& lowerer) {
   const Reduction& entry = *lowerer.node().op->lowering->reduction;

@@ -8,7 +8,7 @@ namespace kiln {
 namespace {
 
 // Each has a number for each axis, or one for all.
-struct Window {
+struct Sliding {
   Dims size;
   Dims stride;
   Dims padding;
@@ -16,7 +16,7 @@ struct Window {
   bool rounds_up = false;
 };
 
-std::optional<Dims> slide(const at::Tensor& input, int64_t channels, Window window) {
+std::optional<Dims> slide(const at::Tensor& input, int64_t channels, Sliding window) {
   const size_t axes = input.sizes().size() - 2;
   for (Dims* numbers : {&window.size, &window.stride, &window.padding, &window.dilation}) {
     if (numbers->size() == 1) numbers->resize(axes, int64_t{numbers->front()});
@@ -103,7 +103,7 @@ bool convolution_backward(ShapeCall& call) {
 // maximum, and (ceil_mode, count_include_pad, divisor_override?) for the average.
 std::optional<Dims> pooled_sizes(const ShapeCall& call, size_t first, bool averages) {
   const at::Tensor& input = call.tensor(first);
-  Window window{call.integers(first + 1), call.integers(first + 2), call.integers(first + 3),
+  Sliding window{call.integers(first + 1), call.integers(first + 2), call.integers(first + 3),
                 averages ? Dims{1} : call.integers(first + 4),
                 call.flag(first + (averages ? 4 : 5))};
   if (averages && !call.args[first + 6].isNone() && call.integer(first + 6) == 0)
@@ -150,7 +150,7 @@ bool average_pool_backward(ShapeCall& call) {
          call.give(input.sizes(), input.scalar_type(), input.suggest_memory_format());
 }
 
-constexpr auto kRules = std::to_array<NamedRule>({
+constexpr auto kConvolutionRules = std::to_array<NamedRule>({
     {"avg_pool2d", average_pool},
     {"avg_pool2d_backward", average_pool_backward},
     {"convolution", convolution},
@@ -161,6 +161,6 @@ constexpr auto kRules = std::to_array<NamedRule>({
 
 }  // namespace
 
-std::span<const NamedRule> convolution_rules() { return kRules; }
+std::span<const NamedRule> convolution_rules() { return kConvolutionRules; }
 
 }  // namespace kiln

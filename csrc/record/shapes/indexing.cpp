@@ -187,7 +187,7 @@ bool multinomial(ShapeCall& call) {
 
 bool assertion(ShapeCall& call) { return call.tensor(0).numel() == 1; }
 
-constexpr auto kRules = std::to_array<NamedRule>({
+constexpr auto kIndexingRules = std::to_array<NamedRule>({
     {"cat", cat},
     {"arange.start_out", arange},
     {"tril", triangle},
@@ -209,6 +209,6 @@ constexpr auto kRules = std::to_array<NamedRule>({
 
 }  // namespace
 
-std::span<const NamedRule> indexing_rules() { return kRules; }
+std::span<const NamedRule> indexing_rules() { return kIndexingRules; }
 
 }  // namespace kiln

@@ -144,7 +144,7 @@ bool mse_loss_backward(ShapeCall& call) {
   return sizes && matches(call.tensor(0), *sizes, call.tensor(1)) && call.give_like(call.tensor(1));
 }
 
-constexpr auto kRules = std::to_array<NamedRule>({
+constexpr auto kNormalizationRules = std::to_array<NamedRule>({
     {"_softmax", softmax},
     {"_log_softmax", softmax},
     {"_softmax_backward_data", softmax_backward},
@@ -161,6 +161,6 @@ constexpr auto kRules = std::to_array<NamedRule>({
 
 }  // namespace
 
-std::span<const NamedRule> normalization_rules() { return kRules; }
+std::span<const NamedRule> normalization_rules() { return kNormalizationRules; }
 
 }  // namespace kiln

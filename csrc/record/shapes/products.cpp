@@ -103,7 +103,7 @@ bool attention_backward(ShapeCall& call) {
   return true;
 }
 
-constexpr auto kRules = std::to_array<NamedRule>({
+constexpr auto kProductRules = std::to_array<NamedRule>({
     {"mm", product<2, 0>},
     {"mm.out", product<2, 0>},
     {"bmm", product<3, 0>},
@@ -119,6 +119,6 @@ constexpr auto kRules = std::to_array<NamedRule>({
 
 }  // namespace
 
-std::span<const NamedRule> product_rules() { return kRules; }
+std::span<const NamedRule> product_rules() { return kProductRules; }
 
 }  // namespace kiln

@@ -6,7 +6,7 @@
 #include <iostream>
 
 #include "graph/operator.h"
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime/metrics.h"
+#include "support/metrics.h"
 
 #include <pthread.h>
 #include <algorithm>
