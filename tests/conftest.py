@@ -5,6 +5,9 @@ import torch
 
 import torch_kiln
 
+# In this process, and in those that it starts.
+os.environ["KILN_VERIFY"] = "1"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_caches(tmp_path_factory):

@@ -53,9 +53,13 @@ def llama():
     return transformers.LlamaForCausalLM(config)
 
 
-def resnet18():
+def resnet18(activation="relu"):
     config = transformers.ResNetConfig(
-        layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=10
+        layer_type="basic",
+        depths=[2, 2, 2, 2],
+        hidden_sizes=[64, 128, 256, 512],
+        num_labels=10,
+        hidden_act=activation,
     )
     return transformers.ResNetForImageClassification(config)
 

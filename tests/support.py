@@ -16,6 +16,7 @@ from torch_kiln import metrics
 from torch_kiln._extension import core
 
 ROOT = Path(__file__).parent.parent
+EXACT = {"rtol": 0, "atol": 0}
 
 
 def count(name):
@@ -54,6 +55,24 @@ def check(function, *inputs, **tolerances):
     actual = function(*on(torch_kiln.device(), inputs))
     assert_same(actual, expected, **tolerances)
     return actual
+
+
+def integers(*sizes, grad=False):
+    return torch.randint(-3, 4, sizes).float().requires_grad_(grad)
+
+
+def with_gradients(function):
+    def run(*inputs):
+        result = function(*inputs)
+        seed = (torch.arange(result.numel()) % 5 - 2.0).view(result.shape).to(result.device)
+        leaves = [each for each in inputs if each is not None and each.requires_grad]
+        return result, torch.autograd.grad(result, leaves, seed)
+
+    return run
+
+
+def leaves(*inputs):
+    return [each.requires_grad_() for each in inputs]
 
 
 def peak_bytes(work):

@@ -215,6 +215,7 @@ def test_metrics(x):
         "ExecuteComputation": 1,
         "UncachedCompile": 1,
         "PlanBuild": 1,
+        "PlanVerify": 1,
         "KernelCompile": 1,
         "KernelLaunch": 1,
         "unfused::cumsum": 1,

@@ -155,6 +155,67 @@ def test_a_bad_batch_leaves_the_last_good_weights(name, bad_step, is_pending, de
     assert_same(model.state_dict(), reference.state_dict())
 
 
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.ones(4))
+        self.frozen = nn.Parameter(torch.ones(4), requires_grad=False)
+
+    def forward(self, x):
+        self.average.lerp_(x.detach().mean(0), 0.5)
+        self.frozen.add_(self.average)
+        return x
+
+
+def with_buffers():
+    return nn.Sequential(nn.Embedding(10, 4), nn.BatchNorm1d(4), Averaging())
+
+
+def built_there(model, device):
+    with device:
+        built = with_buffers()
+    built.load_state_dict(model.state_dict())
+    return built
+
+
+def assigned(model, device):
+    values = {name: value.to(device) * 1 for name, value in model.state_dict().items()}
+    built = with_buffers()
+    built.load_state_dict(values, assign=True)
+    return built
+
+
+WAYS_TO_BE_PENDING = {
+    "built": built_there,
+    "copied": lambda model, device: copy.deepcopy(copy.deepcopy(model).to(device)),
+    "cast": lambda model, device: copy.deepcopy(model).double().to(device).float(),
+    "assigned": assigned,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_BE_PENDING)
+def test_buffers_survive_a_bad_first_batch(way, device):
+    reference = with_buffers()
+    model = WAYS_TO_BE_PENDING[way](reference, device)
+    with pytest.raises(IndexError):
+        model(torch.tensor([1, 2, 99]).to(device)).sum().item()
+    assert_identical(model.state_dict(), reference.state_dict())
+    tokens = torch.tensor([1, 2, 3])
+    assert_same(model(tokens.to(device)), reference(tokens))
+    assert_same(model.state_dict(), reference.state_dict())
+
+
+def test_statistics_outside_a_module_survive_but_a_new_result_does_not(device):
+    mean, variance, total = (torch.ones(4, device=device) for _ in range(3))
+    failed = torch.ones(5, 4).to(device)[torch.tensor([1, 9])]
+    total += failed.sum(0)
+    with pytest.raises(IndexError):
+        nn.functional.batch_norm(failed, mean, variance, training=True).cpu()
+    assert mean.tolist() == variance.tolist() == [1] * 4
+    with pytest.raises(IndexError):
+        total.cpu()
+
+
 def test_running_out_of_memory_leaves_no_half_of_an_update():
     run_script("""
         import resource, pytest

@@ -125,6 +125,8 @@ def test_random_programs_on_each_instruction_set(isa):
     arguments = ("--programs", "400", "--seed", str(ISAS.index(isa)))
     result = run_python("-m", "tests.fuzz", *arguments, KILN_MAX_ISA=isa)
     assert result.stdout.startswith("400 programs agree"), result.stderr
+    # Kernels, Winograd's method and the verifier all ran.
+    assert " 0 " not in result.stdout
 
 
 @pytest.mark.parametrize("isa", ISAS[: ISAS.index(core.host_isa())])
@@ -133,6 +135,8 @@ def test_this_file_and_the_models_on_each_lesser_instruction_set(isa):
         "tests/test_kernels.py",
         "tests/test_models.py",
         "tests/test_routines.py",
+        "tests/test_attention.py",
+        "tests/test_winograd.py",
         "-k",
         "not instruction_set and not pretrained and not resnet",
     )

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
 from tests import models
 from tests.support import assert_identical, assert_same, count, on, unfused
@@ -54,6 +55,29 @@ def test_training_with_adam_matches_eager(name, device):
 
     # Llama's norms and every language model's loss compute in float32, whatever the weights are.
     compare_training(models.CASES[name], device, adam, torch.float64, rtol=1e-5, atol=1e-5)
+
+
+def test_resnet_trains_in_float32_as_accurately_as_eager(device):
+    """In float64 ATen runs the convolutions. With a smooth activation no rounding flips a unit, so
+    the two float32 runs can be held against the float64 one."""
+    model, batches = models.resnet18("silu"), [models.images() for _ in range(2)]
+
+    def run(place, dtype):
+        moved = copy.deepcopy(model).to(place, dtype)
+        pixels = [{"pixel_values": batch["pixel_values"].to(dtype)} for batch in batches]
+        cast = on(place, list(map(dict.__or__, batches, pixels)))
+        results = train(moved, torch.optim.SGD(moved.parameters(), lr=1e-3, momentum=0.9), cast)
+        return [each.detach().cpu().double() for each in tree_leaves(results)]
+
+    exact, eager, own = (
+        run("cpu", torch.float64),
+        run("cpu", torch.float32),
+        run(device, torch.float32),
+    )
+    for truth, eagers, mine in zip(exact, eager, own, strict=True):
+        assert (mine - truth).norm() <= max(2 * (eagers - truth).norm(), 2**-17 * truth.norm())
+    assert count("WinogradConvolution") > 0 < count("WinogradFilterGradient")
+    assert not unfused().keys() & {"convolution", "convolution_backward"}
 
 
 @pytest.mark.parametrize("name", models.CASES)

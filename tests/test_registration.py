@@ -19,6 +19,7 @@ def test_the_import_changes_nothing():
                 torch._C._dispatch_dump_table("aten::add.Tensor"), torch.get_rng_state().tolist(),
                 torch.autograd.is_multithreading_enabled(), torch.get_num_threads(),
                 len(optimizer._global_optimizer_post_hooks), torch.UntypedStorage.byteswap,
+                optimizer.Optimizer.profile_hook_step, torch.nn.Module._apply,
                 signal.getsignal(signal.SIGINT), hasattr(torch, "kiln"), dict(os.environ),
             )
         before = state()
@@ -62,7 +63,8 @@ def test_another_version_of_pytorch_gets_one_sentence():
 def test_a_bad_setting_is_named_and_registers_nothing():
     run_script("""
         import os, pytest
-        for name in ("KILN_FUSION", "KILN_DEBUG", "KILN_MAX_ISA", "KILN_DUMP", "KILN_GUARDS"):
+        for name in ("FUSION", "DEBUG", "MAX_ISA", "DUMP", "GUARDS", "VERIFY"):
+            name = "KILN_" + name
             os.environ[name] = "yes"
             with pytest.raises((ValueError, RuntimeError), match=name + ".*'yes'"):
                 torch_kiln.device()

@@ -1,4 +1,4 @@
-"""Products, attention and convolutions, on every path that sizes and strides can choose.
+"""Products, convolutions and pooling, on every path that sizes and strides can choose.
 
 Inputs of products are small integers, so that every order of summing gives the same bits.
 """
@@ -12,36 +12,18 @@ from torch.nn import functional as F
 
 import torch_kiln
 from tests.support import (
+    EXACT,
     assert_identical,
     assert_same,
     check,
     count,
-    fusion,
+    integers,
+    leaves,
     on,
     peak_bytes,
     unfused,
+    with_gradients,
 )
-
-EXACT = {"rtol": 0, "atol": 0}
-
-
-def integers(*sizes, grad=False):
-    return torch.randint(-3, 4, sizes).float().requires_grad_(grad)
-
-
-def with_gradients(function):
-    def run(*inputs):
-        result = function(*inputs)
-        seed = (torch.arange(result.numel()) % 5 - 2.0).view(result.shape).to(result.device)
-        leaves = [each for each in inputs if each is not None and each.requires_grad]
-        return result, torch.autograd.grad(result, leaves, seed)
-
-    return run
-
-
-def leaves(*inputs):
-    return [each.requires_grad_() for each in inputs]
-
 
 LAYOUTS = {
     "dense": lambda rows, columns: (integers(rows, columns), lambda x: x),
@@ -200,85 +182,6 @@ def test_convolutions_and_their_gradients(channels, filters, side, taps, setting
     assert not unfused()
 
 
-def nonzero_integers(*sizes):
-    """A filter with a zero counts as masked, and is not run by tiles."""
-    values = integers(*sizes)
-    return values.masked_fill(values == 0, 1)
-
-
-# All are large enough for Winograd's method.
-TILED = [
-    # batch, channels, filters, height, width, padding
-    (2, 32, 32, 14, 14, 1),
-    (3, 48, 80, 13, 15, 1),
-    (1, 80, 48, 20, 33, 0),
-    (2, 64, 144, 9, 16, (2, 3)),
-    (2, 576, 208, 12, 11, 1),
-    (30, 32, 64, 2, 6, 1),
-    (3, 32, 48, 40, 42, (0, 1)),
-]
-
-
-@pytest.mark.parametrize("sizes", TILED, ids=str)
-def test_convolutions_by_tiles_and_their_gradients(sizes):
-    batch, channels, filters, height, width, padding = sizes
-    formats = (torch.contiguous_format, torch.channels_last)
-    for image_format, filter_format in itertools.product(formats, repeat=2):
-        image = integers(batch, channels, height, width).to(memory_format=image_format)
-        weight = nonzero_integers(filters, channels, 3, 3).to(memory_format=filter_format)
-        inputs = leaves(image, weight, integers(filters))
-        check(with_gradients(lambda *x: F.conv2d(*x, padding=padding).relu()), *inputs, **EXACT)
-    assert not unfused()
-
-
-@pytest.mark.parametrize("value", [torch.inf, torch.nan])
-@pytest.mark.parametrize("where", range(3), ids=["image", "filter", "gradient"])
-def test_tiles_keep_infinities_and_nan_where_plain_sums_have_them(value, where):
-    inputs = [
-        nonzero_integers(*sizes) for sizes in ((2, 32, 18, 19), (48, 32, 3, 3), (2, 48, 16, 17))
-    ]
-    inputs[where][1, 5, 2, 1] = value
-
-    def convolve(image, weight, grad):
-        result = F.conv2d(*(wanted := leaves(image, weight)))
-        return [result.detach(), *torch.autograd.grad(result, wanted, grad)]
-
-    expected = convolve(*inputs)
-    if where == 1:
-        # The weight meets the zeros around the gradient, and only its own channel differs.
-        _, weight, grad = inputs
-        padded = F.conv2d(F.pad(grad, [2] * 4), weight.flip(2, 3).transpose(0, 1))
-        expected[1][:, 5] = padded[:, 5]
-    actual = on("cpu", convolve(*on(torch_kiln.device(), inputs)))
-    torch.testing.assert_close(actual, expected, equal_nan=True, **EXACT)
-
-
-def test_a_causal_filter_hides_later_pixels_exactly():
-    image, weight = torch.randn(2, 32, 16, 16), torch.randn(32, 32, 3, 3)
-    weight[:, :, 2] = 0
-    changed = image.clone()
-    changed[:, :, 7:] = 1e6
-    before, after, weight = on(torch_kiln.device(), (image, changed, weight))
-    results = [F.conv2d(each, weight, padding=1).cpu() for each in (before, after)]
-    assert_identical(*[each[:, :, :7] for each in results])
-
-
-def test_tiles_are_about_as_accurate_as_eager():
-    convolve = with_gradients(lambda *x: F.conv2d(*x, padding=1))
-    inputs = torch.rand(4, 128, 20, 20), torch.randn(96, 128, 3, 3)
-
-    def results(target):
-        result, gradients = convolve(*leaves(*[each.to(target, copy=True) for each in inputs]))
-        return [each.detach().cpu() for each in (result, *gradients)]
-
-    for exact, eager, own in zip(
-        *map(results, (torch.float64, "cpu", torch_kiln.device())), strict=True
-    ):
-        assert (own - exact).abs().max() <= max(
-            2 * (eager - exact).abs().max(), exact.abs().max() * 2**-21
-        )
-
-
 @pytest.mark.parametrize(("channels", "filters", "side", "taps", "settings"), CONVOLUTIONS)
 def test_depthwise_convolutions_and_their_gradients(channels, filters, side, taps, settings):
     channels += filters
@@ -378,6 +281,36 @@ def test_the_layout_between_convolutions_cannot_be_seen(between):
     check(with_gradients(network), *leaves(*inputs), rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_upsampling_between_convolutions_takes_eagers_pixels(mode, dtype):
+    """ATen has a kernel for each layout, and chooses by the sizes too."""
+
+    def network(x, first, second):
+        return F.conv2d(F.interpolate(F.conv2d(x, first), mode=mode, **amount), second)
+
+    scales = [{"scale_factor": scale} for scale in (2, 2.02, 1, 1.01, 0.5, 0.51, 3, (2, 2.02))]
+    for amount, width in itertools.product([*scales, {"size": (98, 147)}], (20, 49, 70)):  # noqa: B007
+        inputs = integers(1, 4, 20, width), integers(4, 4, 1, 1), integers(2, 4, 1, 1)
+        x, first, second = (each.to(dtype) for each in inputs)
+        check(with_gradients(network), *leaves(x), first, second, rtol=1e-5, atol=2e-3)
+
+
+def test_upsampling_by_two_keeps_the_layout_between_convolutions(device):
+    """A convolution would copy an image that is not channels last."""
+    x, weight = on(device, (integers(1, 8, 64, 64), integers(8, 8, 1, 1)))
+    results = []
+
+    def peak(scale):
+        def network():
+            large = F.interpolate(F.conv2d(x, weight), scale_factor=scale)
+            results.append(F.conv2d(large, weight[:1]))
+
+        return peak_bytes(network)
+
+    assert peak(2) + 3 * x.nbytes < peak(2.001)
+
+
 def test_work_after_a_failure_reads_images_in_their_planned_layout():
     x, first, second, *_ = on(torch_kiln.device(), inputs := residual_inputs())
     hidden = F.conv2d(x, first)
@@ -387,117 +320,6 @@ def test_work_after_a_failure_reads_images_in_their_planned_layout():
     with pytest.raises(IndexError):
         bad.cpu()
     assert_same(result, F.conv2d(F.conv2d(*inputs[:2]), inputs[2]))
-
-
-def attention_inputs(heads, key_heads, length, keys, width):
-    def heads_inside(number, rows):
-        return torch.randn(2, rows, number, width).transpose(1, 2)
-
-    return leaves(
-        heads_inside(heads, length), heads_inside(key_heads, keys), heads_inside(key_heads, keys)
-    )
-
-
-ATTENTION_SIZES = [
-    (3, 3, 70, 70, 32),
-    (4, 2, 5, 131, 80),
-    (6, 2, 1, 37, 64),
-    (8, 1, 1, 37, 5),
-    (1, 1, 130, 600, 16),
-    (2, 2, 50, 1, 1),
-]
-MASKS = {
-    "plain": lambda length, keys: {},
-    "causal": lambda length, keys: {"is_causal": True},
-    "padding": lambda length, keys: {"attn_mask": torch.rand(2, 1, 1, keys) < 0.7},
-    "bias": lambda length, keys: {"attn_mask": torch.randn(keys, length).T.contiguous()},
-    "empty rows": lambda length, keys: {"attn_mask": torch.rand(2, 1, length, 1) < 0.5},
-    "scaled": lambda length, keys: {"scale": -0.1},
-}
-
-
-def attention(settings):
-    def attend(query, key, value):
-        moved = on(query.device, settings)
-        return F.scaled_dot_product_attention(query, key, value, enable_gqa=True, **moved)
-
-    return attend
-
-
-@pytest.mark.parametrize("sizes", ATTENTION_SIZES, ids=str)
-@pytest.mark.parametrize("mask", MASKS)
-def test_attention_and_its_gradients(sizes, mask):
-    settings = MASKS[mask](*sizes[2:4])
-    check(with_gradients(attention(settings)), *attention_inputs(*sizes), rtol=1e-5, atol=2e-5)
-    assert not unfused()
-
-
-def test_attention_passes_nan_on():
-    query, key, value = (each.detach() for each in attention_inputs(2, 2, 30, 30, 8))
-    query[0, 0, 3, 1] = key[1, 1, 20, 0] = torch.nan
-    for settings in ({}, {"is_causal": True}):
-        check(attention(settings), query, key, value)
-
-
-@pytest.mark.parametrize("sizes", ATTENTION_SIZES[:4], ids=str)
-@pytest.mark.parametrize("mask", ["plain", "causal", "padding"])
-def test_attention_with_dropout_does_not_depend_on_fusion(sizes, mask):
-    inputs = on(torch_kiln.device(), attention_inputs(*sizes))
-    run = with_gradients(attention(MASKS[mask](*sizes[2:4]) | {"dropout_p": 0.3}))
-    torch.manual_seed(1)
-    fused = on("cpu", run(*inputs))
-    assert not unfused()
-    with fusion(False):
-        torch.manual_seed(1)
-        assert_same(run(*inputs), fused, rtol=1e-5, atol=2e-5)
-
-
-def test_attention_with_dropout_equals_eager_with_the_same_mask():
-    """With the identity for values, the result shows the mask."""
-    query, key, value = attention_inputs(2, 2, 64, 64, 64)
-    device = torch_kiln.device()
-
-    def on_device(*inputs):
-        torch.manual_seed(2)
-        return attention({"dropout_p": 0.25})(*inputs)
-
-    identity = torch.eye(64).expand_as(value)
-    kept = on_device(*on(device, (query, key, identity))).cpu() != 0
-    assert kept.float().mean() == pytest.approx(0.75, abs=0.015)
-    assert not torch.equal(kept[0], kept[1])
-
-    def on_cpu(query, key, value):
-        return ((query @ key.mT / 8).softmax(-1) * kept / 0.75) @ value
-
-    def second_order(attend, *inputs):
-        (grad,) = torch.autograd.grad(attend(*inputs).square().sum(), inputs[0], create_graph=True)
-        return torch.autograd.grad(grad.square().mean(), inputs)
-
-    inputs, moved = (query, key, value), on(device, (query, key, value))
-    assert_same(with_gradients(on_device)(*moved), with_gradients(on_cpu)(*inputs))
-    assert_same(second_order(on_device, *moved), second_order(on_cpu, *inputs))
-
-
-@pytest.mark.filterwarnings("error")
-def test_attention_with_dropout_draws_anew_on_each_turn_of_a_pure_scan():
-    def turn(query, _):
-        return attention({"dropout_p": 0.5})(query, key, value), None
-
-    def run(is_pure):
-        torch.manual_seed(3)
-        steps = torch.empty(3, device=query.device)
-        last, _ = torch_kiln.scan(turn, query.contiguous(), steps, is_fn_pure=is_pure)
-        return on("cpu", (last, torch.autograd.grad(last.sum(), (query, key, value))))
-
-    query, key, value = on(torch_kiln.device(), attention_inputs(2, 2, 9, 9, 8))
-    assert_same(run(is_pure=True), run(is_pure=False))
-
-
-def test_attention_with_dropout_stores_no_scores():
-    inputs = on(torch_kiln.device(), attention_inputs(1, 1, 1024, 1024, 8))
-    run = with_gradients(attention({"dropout_p": 0.1, "is_causal": True}))
-    results = []
-    assert peak_bytes(lambda: results.append(run(*inputs))) < 1024 * 1024
 
 
 def test_cross_entropy_and_its_gradient_lie_over_the_scores():

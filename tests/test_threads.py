@@ -107,6 +107,24 @@ def test_data_loader_workers_start_while_work_is_pending(method, device):
     assert total.item() == 29
 
 
+def test_a_forked_child_runs_large_work_that_was_pending():
+    run_script("""
+        import os, signal
+        torch.set_num_threads(2)
+        x = torch.randn(600, 600).to(torch_kiln.device())
+        # Kiln's parallel loops, and ATen's.
+        work = lambda: (x @ x).tanh().sort().values.double().mm(x.double()).sum()
+        expected, pending = work().item(), work()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            is_right = (torch.ones(2, device="kiln") + 1).sum().item() == 4
+            is_right &= torch.get_num_threads() == 2
+            os._exit(int(not is_right or abs(pending.item() / expected - 1) > 1e-9))
+        assert os.waitpid(child, 0)[1] == 0
+        assert pending.item() == expected
+    """)
+
+
 def test_fork_while_another_thread_is_busy():
     run_script("""
         import os, threading

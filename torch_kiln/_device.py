@@ -12,6 +12,7 @@ from torch_kiln import (
     _device_module,
     _distributed,
     _frameworks,
+    _module_state,
     _optimizers,
     _storage,
 )
@@ -37,6 +38,7 @@ def _register() -> None:
     # A script usually seeds before it asks for a device.
     manual_seed(torch.initial_seed())
     _optimizers.register_hooks()
+    _module_state.mark_module_state()
     _storage.guard_byteswap()
     _default_backend.route_kiln_graphs()
     _distributed.register_gloo()

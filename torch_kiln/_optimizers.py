@@ -1,8 +1,10 @@
 """Hooks around an optimizer's step: the cut that gives a training loop the same graph on every
 turn, and what keeps an update whole."""
 
+import functools
 import sys
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +23,50 @@ _failures_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDicti
 def register_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+    # No hook sees a step that raises. PyTorch wraps a class's step for its first instance.
+    with_hooks = Optimizer.profile_hook_step
+    Optimizer.profile_hook_step = staticmethod(  # type: ignore[method-assign, assignment]
+        lambda step: _undoing_failures(with_hooks(step))
+    )
+    for kind in _subclasses_of(Optimizer):
+        if getattr(vars(kind).get("step"), "hooked", False):
+            kind.step = _undoing_failures(kind.step)  # type: ignore[method-assign]
+
+
+def _subclasses_of(kind: type[Optimizer]) -> set[type[Optimizer]]:
+    return {kind}.union(*map(_subclasses_of, kind.__subclasses__()))
+
+
+def _undoing_failures(step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def run(self: Optimizer, *args: object, **kwargs: object) -> object:
+        # A closure is the user's own code, and its writes are no part of the update.
+        if not _is_ours(self) or _has_closure(args, kwargs):
+            return step(self, *args, **kwargs)
+        begun = set(self.state)
+        core.begin_update()
+        try:
+            return step(self, *args, **kwargs)
+        except (MemoryError, RuntimeError) as error:
+            if _is_out_of_memory(error):
+                for parameter in self.state.keys() - begun:
+                    del self.state[parameter]
+                core.undo_update()
+            raise
+        finally:
+            core.end_update()
+
+    return run
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator raises a plain RuntimeError."""
+    is_named = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_named or any(text in str(error) for text in ("can't allocate memory", "bad_alloc"))
+
+
+def _has_closure(args: Sequence[object], kwargs: dict[str, Any]) -> bool:
+    return any(map(callable, (*args, *kwargs.values())))
 
 
 def _is_ours(optimizer: Optimizer) -> bool:
@@ -35,7 +81,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         return
     _forget_failed_state(optimizer)
     # A closure is the user's own code, and may run for long.
-    if not any(map(callable, (*args[1:], *kwargs.values()))):
+    if not _has_closure(args[1:], kwargs):
         _interrupts.hold_inside(sys._getframe(1).f_code)
 
 
@@ -43,6 +89,7 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
     if not _is_ours(optimizer):
         return
     try:
+        core.end_update()
         core.end_optimizer_step()
     finally:
         _forget_failed_state(optimizer)

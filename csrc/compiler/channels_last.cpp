@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <string_view>
 #include <utility>
 
 #include "compiler/lowering/lowering.h"
 #include "graph/operator.h"
+#include "graph/trace.h"
 
 namespace kiln {
 namespace {
@@ -23,15 +25,53 @@ constexpr auto kConvolutions = std::to_array<Convolution>({
     {"convolution_backward", 2, 1},
 });
 
-// ATen runs these, in the layout that it is given.
-constexpr auto kFollowers = std::to_array<std::string_view>({
-    "_adaptive_avg_pool2d",
-    "_adaptive_avg_pool2d_backward",
-    "upsample_bilinear2d",
-    "upsample_bilinear2d_backward",
-    "upsample_nearest2d",
-    "upsample_nearest2d_backward",
+// ATen runs these, in the layout that it is given. It has a kernel for each layout, and the two
+// may take other pixels unless the resampling is of this kind.
+struct Follower {
+  enum class Resampling : uint8_t {
+    Any,
+    AsSizes,  // a scale, if one is given, is the ratio of the sizes
+    Exact,    // and that ratio is a power of two, so that no position is rounded
+  };
+
+  std::string_view name;
+  Resampling resampling = Resampling::Any;
+  bool is_gradient = false;
+};
+
+constexpr auto kFollowers = std::to_array<Follower>({
+    {"aten::_adaptive_avg_pool2d"},
+    {"aten::_adaptive_avg_pool2d_backward"},
+    {"aten::upsample_bilinear2d", Follower::Resampling::AsSizes},
+    {"aten::upsample_bilinear2d_backward", Follower::Resampling::AsSizes, true},
+    {"aten::upsample_nearest2d", Follower::Resampling::Exact},
+    {"aten::upsample_nearest2d_backward", Follower::Resampling::Exact, true},
 });
+
+// The last two arguments are the scales of the height and the width, which are in the plan's key.
+bool resamples_alike(const Trace& trace, const Node& node, const Follower& follower) {
+  const Graph& graph = trace.graph;
+  IntArrayRef input = graph.sizes(graph.operands_of(node).front());
+  IntArrayRef output = graph.sizes(graph.operands_of(node).back());
+  if (follower.is_gradient) std::swap(input, output);
+  return std::ranges::all_of(std::array<size_t, 2>{0, 1}, [&](size_t axis) {
+    const double ratio =
+        static_cast<double>(output[2 + axis]) / static_cast<double>(input[2 + axis]);
+    const c10::IValue& scale = trace.bindings.values[graph.args_of(node).last(2)[axis].index];
+    int exponent = 0;
+    return (scale.isNone() || scale.toDouble() == ratio) &&
+           (follower.resampling != Follower::Resampling::Exact ||
+            std::frexp(ratio, &exponent) == 0.5);
+  });
+}
+
+bool follows_layout(const Trace& trace, const Node& node) {
+  const auto* follower = std::ranges::find(kFollowers, node.op->name, &Follower::name);
+  return follower != kFollowers.end() &&
+         c10::isFloatingType(trace.graph.operands_of(node).front().dtype) &&
+         (follower->resampling == Follower::Resampling::Any ||
+          resamples_alike(trace, node, *follower));
+}
 
 const Convolution* find_convolution(const Node& node) {
   const auto* found = std::ranges::find(kConvolutions, node.op->short_name, &Convolution::name);
@@ -39,9 +79,9 @@ const Convolution* find_convolution(const Node& node) {
 }
 
 // Its lowering does, and so must ATen, which may yet run the node. ATen's attention does not.
-bool takes_any_layout(const Node& node) {
+bool takes_any_layout(const Trace& trace, const Node& node) {
   const Lowering* lowering = node.op->lowering;
-  if (lowering == nullptr) return std::ranges::count(kFollowers, node.op->short_name) > 0;
+  if (lowering == nullptr) return follows_layout(trace, node);
   return !lowering->is_heavy || find_convolution(node) != nullptr;
 }
 
@@ -60,8 +100,9 @@ void for_each_image(const Graph& graph, const Node& node, const Visit& visit) {
 }
 
 // The temporaries that are only ever seen whole, as the same row-major batch of images.
-std::vector<bool> find_movable(const Graph& graph, const std::vector<bool>& live,
+std::vector<bool> find_movable(const Trace& trace, const std::vector<bool>& live,
                                const std::vector<bool>& kept) {
+  const Graph& graph = trace.graph;
   std::vector<bool> is_movable(graph.buffers.size());
   for (size_t buffer = 0; buffer < is_movable.size(); ++buffer) {
     is_movable[buffer] = !kept[buffer] && !graph.buffers[buffer].is_input;
@@ -70,7 +111,7 @@ std::vector<bool> find_movable(const Graph& graph, const std::vector<bool>& live
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     if (!live[index]) continue;
     const Node& node = graph.nodes[index];
-    const bool is_indifferent = takes_any_layout(node);
+    const bool is_indifferent = takes_any_layout(trace, node);
     for (const Operand& operand : graph.operands_of(node)) {
       if (!operand.defined() || !is_movable[operand.buffer]) continue;
       const IntArrayRef sizes = graph.sizes(operand);
@@ -87,8 +128,9 @@ std::vector<bool> find_movable(const Graph& graph, const std::vector<bool>& live
 
 }  // namespace
 
-std::vector<bool> choose_channels_last(const Graph& graph, const std::vector<bool>& live,
+std::vector<bool> choose_channels_last(const Trace& trace, const std::vector<bool>& live,
                                        const std::vector<bool>& kept) {
+  const Graph& graph = trace.graph;
   std::vector<bool> chosen(graph.buffers.size());
   std::vector<int32_t> pending;  // nodes whose images are to be chosen
   for (int32_t node = 0; std::cmp_less(node, graph.nodes.size()); ++node) {
@@ -96,7 +138,7 @@ std::vector<bool> choose_channels_last(const Graph& graph, const std::vector<boo
   }
   if (pending.empty()) return chosen;
 
-  const std::vector<bool> is_movable = find_movable(graph, live, kept);
+  const std::vector<bool> is_movable = find_movable(trace, live, kept);
   std::vector<c10::SmallVector<int32_t, 4>> users(graph.buffers.size());
   for (int32_t node = 0; std::cmp_less(node, graph.nodes.size()); ++node) {
     if (!live[node]) continue;

@@ -4,12 +4,12 @@
 
 #include <vector>
 
-#include "graph/graph.h"
-
 namespace kiln {
 
+class Trace;
+
 // For each buffer, whether its operands take channels_last_strides() in place of their own.
-std::vector<bool> choose_channels_last(const Graph& graph, const std::vector<bool>& live,
+std::vector<bool> choose_channels_last(const Trace& trace, const std::vector<bool>& live,
                                        const std::vector<bool>& kept);
 
 }  // namespace kiln

@@ -66,7 +66,7 @@ void Fuser::add_piece(Group piece) {
     if (access.buffer >= 0) use(access.buffer, access.prim == Prim::Store, dependencies);
   }
   for (const Array& array : piece.arrays()) {
-    if (array) use(array.address.buffer, array.is_written, dependencies);
+    if (array) use(array.address.buffer, array.address.is_written, dependencies);
   }
   if (piece.stands_alone()) {
     add_closed({.group = std::move(piece)}, dependencies);

@@ -54,7 +54,7 @@ void pass_group(const Graph& graph, const Group& group, Needs& needs) {
     if (access.prim == Prim::Load || access.prim == Prim::Gather) needs.read(access.buffer);
   }
   for (const Array& array : group.arrays()) {
-    if (array && !array.is_written) needs.read(array.address.buffer);
+    if (array && !array.address.is_written) needs.read(array.address.buffer);
   }
 }
 

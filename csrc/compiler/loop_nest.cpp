@@ -153,7 +153,8 @@ KernelSpec make_loop_nest(Group group, Step& step) {
   step.addresses.reserve(group.accesses.size() + group.arrays().size());
   for (const Access& access : group.accesses) {
     spec.accesses.push_back({classify(access, loops.back()), group.spans_reduced(access)});
-    step.addresses.push_back({access.buffer, access.operand, access.extra_bytes});
+    step.addresses.push_back(
+        {access.buffer, access.operand, access.extra_bytes, access.prim == Prim::Store});
   }
   for (const Array& array : group.arrays()) step.addresses.push_back(array.address);
   find_overlays(group, step);

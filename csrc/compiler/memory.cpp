@@ -109,6 +109,43 @@ bool can_overlay(const Graph& graph, const Plan& plan, int32_t step, const Overl
          is_whole(overlay.loaded) && is_whole(overlay.stored);
 }
 
+int64_t result_bytes(const Graph& graph, const Plan& plan) {
+  int64_t bytes = 0;
+  for (size_t buffer = 0; buffer < graph.buffers.size(); ++buffer) {
+    const Place place = plan.placements[buffer].place;
+    if (place == Place::Kept || place == Place::Adopted) bytes += graph.buffers[buffer].bytes;
+  }
+  return bytes;
+}
+
+bool allocates(const Graph& graph, const Step& step) {
+  if (step.is_call()) return graph.nodes[step.nodes.front()].op->allocates;
+  return step.routine ? step.routine->may_allocate() : step.kernel->allocates(step.geometry);
+}
+
+// The nodes before a failure still run, so a write precedes it in the plan's order or the graph's.
+void find_input_writes(const Graph& graph, Plan& plan) {
+  int32_t last_node = -1;
+  const Step* end = plan.steps.data();
+  for (const Step& step : plan.steps) {
+    if (!allocates(graph, step)) continue;
+    end = &step + 1;
+    last_node = std::max(last_node, step.nodes.back());
+  }
+  for (const Step& step : plan.steps) {
+    for (const int32_t node : step.nodes) {
+      for (uint32_t index = graph.nodes[node].first_operand; index < graph.nodes[node].first_result;
+           ++index) {
+        const Operand& operand = graph.operands[index];
+        if (operand.writes() && graph.buffers[operand.buffer].is_input) {
+          plan.input_writes.push_back(
+              {node, static_cast<int32_t>(index), &step < end || node <= last_node});
+        }
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void plan_memory(const Graph& graph, const std::vector<bool>& kept, int64_t guard_bytes,
@@ -154,6 +191,8 @@ void plan_memory(const Graph& graph, const std::vector<bool>& kept, int64_t guar
     });
   }
   plan.arena_bytes = arena.size();
+  plan.new_bytes = plan.arena_bytes + result_bytes(graph, plan);
+  find_input_writes(graph, plan);
 }
 
 }  // namespace kiln

@@ -21,7 +21,7 @@ Plan make_plan(const Trace& trace, const std::vector<bool>& kept, const PlanOpti
   const std::vector<bool> live = live_nodes(graph, kept);
 
   // 2. Choose the layout of the images between convolutions.
-  plan.is_channels_last = options.fuse ? choose_channels_last(graph, live, kept)
+  plan.is_channels_last = options.fuse ? choose_channels_last(trace, live, kept)
                                        : std::vector<bool>(graph.buffers.size());
 
   // 3. Lower each node to pieces, and 4. fuse them as they come.

@@ -56,6 +56,13 @@ struct Placement {
   int32_t last_step = -1;
 };
 
+// A node's write to a tensor that existed before the trace.
+struct InputWrite {
+  int32_t node = 0;
+  int32_t operand = 0;
+  bool precedes_allocation = false;  // the run may yet run out of memory
+};
+
 struct Plan {
   std::vector<OffsetGuard> guards;
   std::vector<Step> steps;
@@ -63,6 +70,9 @@ struct Plan {
   // The buffers that are laid out with their channels innermost, whatever the graph's strides say.
   std::vector<bool> is_channels_last;
   int64_t arena_bytes = 0;
+  // The arena, and the results that have memory of their own.
+  int64_t new_bytes = 0;
+  std::vector<InputWrite> input_writes;
 
   bool accepts(std::span<const int64_t> byte_offsets) const;
 };

@@ -12,6 +12,7 @@ struct Address {
   int32_t buffer = -1;  // none for an Index or a Product, and for an absent array
   int32_t operand = -1;
   int64_t extra_bytes = 0;
+  bool is_written = false;
 };
 
 // A view that a routine uses at any position. Its elements are floats, unless its routine says so.
@@ -19,7 +20,6 @@ struct Array {
   Address address;
   Dims sizes;
   Dims strides;
-  bool is_written = false;
 
   explicit operator bool() const { return address.buffer >= 0; }
 };
@@ -72,6 +72,8 @@ struct Routine {
   bool is_causal = false;
 
   bool is_product() const { return kind <= Kind::DepthwiseGradient; }
+  // A matmul must not: an optimizer's update fuses into it, and would have to be saved first.
+  bool may_allocate() const { return kind != Kind::Matrices && kind != Kind::SumRows; }
 };
 
 }  // namespace kiln

@@ -36,6 +36,8 @@ class Kernel {
   // Returns false if a Check failed.
   virtual bool launch(const Geometry& geometry, std::span<const int64_t> addresses,
                       std::span<const int64_t> params) const = 0;
+  // Whether a launch may ask for memory.
+  virtual bool allocates(const Geometry& geometry) const = 0;
 };
 
 struct MemoryUse {
@@ -58,7 +60,8 @@ class Target {
   virtual c10::DataPtr allocate(int64_t bytes) = 0;
   // Takes charge of memory that ATen allocated.
   virtual c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) = 0;
-  // Memory for a run's temporaries. It must be dropped before any other run, or release, begins.
+  // Memory for a run's temporaries. Also reserves what its launches need, unless they say that they
+  // allocate. It must be dropped before any other run, or release, begins.
   virtual c10::DataPtr arena(int64_t bytes) = 0;
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
   virtual void release_unused_memory() = 0;

@@ -9,6 +9,7 @@
 #include "cpu/launch.h"
 #include "cpu/memory_pool.h"
 #include "cpu/routines/routines.h"
+#include "cpu/threads.h"
 
 namespace kiln::cpu {
 namespace {
@@ -45,7 +46,10 @@ class CpuTarget final : public Target {
   c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) override {
     return pool_.adopt(std::move(memory), bytes);
   }
-  c10::DataPtr arena(int64_t bytes) override { return pool_.arena(bytes); }
+  c10::DataPtr arena(int64_t bytes) override {
+    Scratch::reserve();
+    return pool_.arena(bytes);
+  }
   void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
   void release_unused_memory() override { pool_.release_unused(); }
   MemoryUse memory_use() override { return pool_.use(); }

@@ -242,6 +242,13 @@ int64_t CpuKernel::lay_out_scratch(Tile& tile) const {
   return tile.slot_bytes * slot_count_;
 }
 
+bool CpuKernel::allocates(const Geometry& geometry) const {
+  const IntArrayRef loops = IntArrayRef(geometry.sizes).slice(geometry.sizes.size() - 2);
+  const bool has_columns = kind_ == LoopKind::Columns;
+  Tile tile{.middle = loops[0], .inner = has_columns ? kMaxColumnTile : loops[1]};
+  return lay_out_scratch(tile) * (has_columns ? 1 + kMaxChunks : 1) > Scratch::kReservedBytes;
+}
+
 bool CpuKernel::launch(const Geometry& geometry, std::span<const int64_t> addresses,
                        std::span<const int64_t> params) const {
   return Launch(*this, geometry, addresses, params).run();

@@ -15,6 +15,7 @@ class CpuKernel final : public Kernel {
 
   bool launch(const Geometry& geometry, std::span<const int64_t> addresses,
               std::span<const int64_t> params) const override;
+  bool allocates(const Geometry& geometry) const override;
 
   KernelEntry entry() const { return entry_; }
 

@@ -5,15 +5,33 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
+#include <span>
+#include <utility>
+#include <vector>
 
 #include "graph/layout.h"
 
 namespace kiln::cpu {
 namespace {
 
-constexpr int64_t kMaxKeptScratch = int64_t{8} << 20;
 // Threads take tiny tasks several at a time, or they would queue for the counter.
 constexpr int64_t kMaxTurnsOfThread = 32;
+
+// A block for each thread that works for this one. The first is its own.
+thread_local std::vector<Scratch::Memory> team_scratch;
+// The block that this thread uses, or null.
+thread_local std::byte* current_scratch = nullptr;
+
+std::byte* bytes_in(const Scratch::Memory& memory) {
+  return reinterpret_cast<std::byte*>(memory.get());
+}
+
+// Its pages cost nothing until they are touched.
+Scratch::Memory untouched_memory(int64_t bytes) {
+  using Lines = Scratch::Memory::element_type[];  // NOLINT(modernize-avoid-c-arrays)
+  return std::make_unique_for_overwrite<Lines>(divide_up(bytes, sizeof(Scratch::CacheLine)));
+}
 
 }  // namespace
 
@@ -28,11 +46,28 @@ void for_ranges(int64_t count, bool in_parallel, c10::function_ref<void(int64_t,
     body(0, count);
     return;
   }
-  const auto call = [](int64_t begin, int64_t end, void* context) {
-    (*static_cast<decltype(body)*>(context))(begin, end);
+  // PyTorch's C function would reduce an exception to an error code.
+  std::atomic_flag has_failed;
+  std::exception_ptr error;
+  const std::span<const Scratch::Memory> blocks = team_scratch;
+  auto guarded = [&](int64_t begin, int64_t end) {
+    uint32_t thread = 0;
+    torch_get_thread_idx(&thread);
+    std::byte* const outer =
+        std::exchange(current_scratch, thread < blocks.size() ? bytes_in(blocks[thread]) : nullptr);
+    try {
+      body(begin, end);
+    } catch (...) {
+      if (!has_failed.test_and_set()) error = std::current_exception();
+    }
+    current_scratch = outer;
   };
-  TORCH_CHECK(torch_parallel_for(0, count, 1, call, &body) == AOTI_TORCH_SUCCESS,
-              "kiln: a kernel's thread ran out of memory");
+  const auto call = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<decltype(guarded)*>(context))(begin, end);
+  };
+  TORCH_CHECK(torch_parallel_for(0, count, 1, call, &guarded) == AOTI_TORCH_SUCCESS,
+              "kiln: PyTorch could not start a parallel loop");
+  if (error) std::rethrow_exception(error);
 }
 
 void for_tasks(int64_t count, bool in_parallel, c10::function_ref<void(int64_t)> body) {
@@ -50,11 +85,16 @@ void for_tasks(int64_t count, bool in_parallel, c10::function_ref<void(int64_t)>
   });
 }
 
-Scratch::Scratch(int64_t bytes) {
-  thread_local std::vector<CacheLine> kept;
-  std::vector<CacheLine>& lines = bytes <= kMaxKeptScratch ? kept : own_;
-  lines.resize(std::max<size_t>(lines.size(), divide_up(bytes, sizeof(CacheLine))));
-  data_ = reinterpret_cast<std::byte*>(lines.data());
+void Scratch::reserve() {
+  while (std::ssize(team_scratch) < thread_count())
+    team_scratch.push_back(untouched_memory(kReservedBytes));
+  current_scratch = bytes_in(team_scratch.front());
+}
+
+Scratch::Scratch(int64_t bytes) : data_(current_scratch) {
+  if (data_ != nullptr && bytes <= kReservedBytes) return;
+  own_ = untouched_memory(bytes);
+  data_ = bytes_in(own_);
 }
 
 }  // namespace kiln::cpu

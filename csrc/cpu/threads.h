@@ -6,32 +6,38 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <vector>
+#include <memory>
 
 namespace kiln::cpu {
 
 int64_t thread_count();
 
-// Calls body(begin, end) once on each thread, for equal parts of [0, count).
+// Calls body(begin, end) once on each thread, for equal parts of [0, count). Rethrows the first
+// exception.
 void for_ranges(int64_t count, bool in_parallel, c10::function_ref<void(int64_t, int64_t)> body);
 
 // Calls body(task) for each of [0, count). A thread takes more whenever it is free, so one that
 // shares its core does not hold up the rest.
 void for_tasks(int64_t count, bool in_parallel, c10::function_ref<void(int64_t)> body);
 
-// Memory for one task. A thread has one at a time, and keeps what ordinary tasks need.
+// Memory for one task. A thread has one at a time.
 class Scratch {
  public:
+  struct alignas(64) CacheLine {
+    std::array<std::byte, 64> bytes;
+  };
+  using Memory = std::unique_ptr<CacheLine[]>;  // NOLINT(modernize-avoid-c-arrays)
+
+  // After reserve(), tasks of this thread and its parallel loops get this much without allocating.
+  static constexpr int64_t kReservedBytes = int64_t{8} << 20;
+  static void reserve();
+
   explicit Scratch(int64_t bytes);
 
   std::byte* data() const { return data_; }
 
  private:
-  struct alignas(64) CacheLine {
-    std::array<std::byte, 64> bytes;
-  };
-
-  std::vector<CacheLine> own_;
+  Memory own_;
   std::byte* data_;
 };
 

@@ -1,6 +1,8 @@
 // torch.autocast, with the CPU's choice of precision for each operator.
+#include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/lstm_native.h>
 
 #include <algorithm>
 
@@ -18,8 +20,6 @@ constexpr auto kInLowPrecision = std::to_array<std::string_view>({
     "_addmm_activation",
     "_convolution",
     "_native_multi_head_attention",
-    "_thnn_fused_gru_cell",
-    "_thnn_fused_lstm_cell",
     "addbmm",
     "addmm",
     "baddbmm",
@@ -76,6 +76,38 @@ class CastingKernel final : public c10::OperatorKernel {
   bool is_widest_;
 };
 
+bool onednn_runs_lstm(const at::Tensor& input) {
+  const auto cpu_has = [](const char* name) {
+    const std::optional<c10::OperatorHandle> query =
+        c10::Dispatcher::singleton().findSchema({name, ""});
+    torch::jit::Stack stack;
+    if (query) query->callBoxed(stack);
+    return query && stack.back().toBool();
+  };
+  if (!at::Context::hasMKLDNN() || !at::globalContext().userEnabledMkldnn() || input.numel() == 0)
+    return false;
+  const DType dtype = input.scalar_type();
+  return dtype == DType::Float ||
+         (dtype == DType::BFloat16 && cpu_has("mkldnn::_is_mkldnn_bf16_supported")) ||
+         (dtype == DType::Half && !c10::GradMode::is_enabled() &&
+          cpu_has("mkldnn::_is_mkldnn_fp16_supported"));
+}
+
+// Recurrent layers cast only for their matmuls, so their state keeps its dtype. But the CPU gives
+// an LSTM without a projection to oneDNN, and autocast then casts the state too.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> lstm(const at::Tensor& input, at::TensorList state,
+                                                    at::TensorList weights, bool has_biases,
+                                                    int64_t layers, double dropout, bool trains,
+                                                    bool is_bidirectional, bool is_batch_first) {
+  std::vector<at::Tensor> cast = state.vec();
+  if (state.size() == 2 && state[0].sizes() == state[1].sizes() && onednn_runs_lstm(input)) {
+    for (at::Tensor& part : cast)
+      part = at::autocast::cached_cast(at::autocast::get_autocast_dtype(kKiln), part, kKiln);
+  }
+  return at::native::lstm(input, cast, weights, has_biases, layers, dropout, trains,
+                          is_bidirectional, is_batch_first);
+}
+
 }  // namespace
 
 void register_autocast() {
@@ -83,12 +115,10 @@ void register_autocast() {
   new_library("_", DispatchKey::AutocastPrivateUse1)
       .fallback(torch::CppFunction::makeFallthrough());
   torch::Library& aten = new_library("aten", DispatchKey::AutocastPrivateUse1);
+  aten.impl("lstm.input", TORCH_FN(lstm));
   for (const c10::OperatorHandle& handle : operators_in("aten")) {
     const std::string_view name = without_namespace(handle.schema().name());
-    // The CPU has a recurrent kernel of its own in place of these cells.
-    const bool is_cell = name.starts_with("_thnn_fused") && name.ends_with("cell") &&
-                         handle.schema().overload_name().empty();
-    if (!is_cell && !handle.hasKernelForDispatchKey(DispatchKey::AutocastCPU)) continue;
+    if (!handle.hasKernelForDispatchKey(DispatchKey::AutocastCPU)) continue;
     aten.impl(c10::toString(handle.operator_name()).c_str(),
               torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CastingKernel>(name)));
   }

@@ -12,8 +12,8 @@
 #include "record/compound.h"
 #include "record/signature.h"
 #include "record/transfer.h"
-#include "support/metrics.h"
 #include "runtime/native.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {

@@ -1,10 +1,10 @@
 #include "device/kernels.h"
-#include "support/made_once.h"
 #include "record/recorder.h"
 #include "record/transfer.h"
 #include "runtime/context.h"
-#include "support/metrics.h"
 #include "runtime/native.h"
+#include "support/made_once.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {
@@ -34,6 +34,9 @@ void download(const Tensor& destination, const Tensor& source) {
 
 Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
   if (self.is_same(source) || self.is_meta()) return self;
+  TORCH_CHECK(!self._is_zerotensor(),
+              "ZeroTensors are immutable. Please materialize the tensor using `.clone()`, if you "
+              "want a mutable zero tensor.");
   if (!is_kiln(self)) {
     download(self, source);
   } else if (is_kiln(source)) {

@@ -1,6 +1,7 @@
 // Operators that the device runs as others: the CPU has no kernel for them, or theirs fuse better.
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/histc.h>
@@ -13,6 +14,7 @@
 #include <tuple>
 
 #include "device/kernels.h"
+#include "record/tensor.h"
 
 namespace kiln {
 namespace {
@@ -64,8 +66,13 @@ Tensor normal_of_each(const Tensor& mean, const Tensor& deviation, OptionalGener
       .add_(mean);
 }
 
+// On the CPU a bias is part of its matmul, and autocast casts it along with the weights.
 Tensor biased(const Tensor& gates, const std::optional<Tensor>& bias) {
-  return bias && bias->defined() ? gates + *bias : gates;
+  if (!bias || !bias->defined()) return gates;
+  TORCH_CHECK(bias->dtype() == gates.dtype() || at::autocast::is_autocast_enabled(kKiln),
+              "self and mat2 must have the same dtype, but got ", bias->scalar_type(), " and ",
+              gates.scalar_type());
+  return gates + bias->to(gates.scalar_type());
 }
 
 // Only CUDA has kernels for these two. Their last result serves only CUDA's gradient.

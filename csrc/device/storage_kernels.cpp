@@ -11,6 +11,7 @@
 
 #include "device/kernels.h"
 #include "record/tensor.h"
+#include "runtime/native.h"
 
 namespace kiln {
 namespace {
@@ -45,10 +46,12 @@ Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<DType> dty
                                            c10::dtype_or_default(dtype));
 }
 
-// PyTorch's own has no storage, and stands for zeros only where a kernel knows that.
-Tensor real_zeros(IntArrayRef sizes, optional<DType> dtype, optional<at::Layout> layout,
-                  optional<at::Device> device, optional<bool> pinned) {
-  return empty(sizes, dtype, layout, device, pinned, std::nullopt).zero_();
+// Autograd's zero tensor, whose product with NaN or an infinity is zero. The CPU's has no memory.
+// This one holds zeros too, so no kernel has to know of it.
+Tensor zero_tensor(IntArrayRef sizes, optional<DType> dtype, optional<at::Layout> layout,
+                   optional<at::Device> device, optional<bool> pinned) {
+  const Tensor zeros = empty(sizes, dtype, layout, device, pinned, std::nullopt).zero_();
+  return native_tensor(zeros.storage(), view_of(zeros), /*is_zero=*/true);
 }
 
 const Tensor& resize(const Tensor& self, IntArrayRef sizes, optional<at::MemoryFormat> format) {
@@ -101,7 +104,7 @@ bool can_swap_data(const Tensor& self, const Tensor& from) {
 void register_storage_kernels(torch::Library& library) {
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
-  library.impl("_efficientzerotensor", TORCH_FN(real_zeros));
+  library.impl("_efficientzerotensor", TORCH_FN(zero_tensor));
   library.impl("resize_", TORCH_FN(resize));
   library.impl("set_", TORCH_FN(set_empty));
   library.impl("set_.source_Storage", TORCH_FN(set_whole_storage));

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <exception>
 
 #include "cpu/threads.h"
 
@@ -15,18 +14,15 @@ int64_t threads_for(int64_t numbers) {
 
 void run_tasks(int64_t count, int64_t threads, c10::function_ref<void(int64_t)> task) {
   std::atomic<int64_t> next{0};
-  std::atomic_flag has_failed;
-  std::exception_ptr error;
   const int64_t workers = std::min(count, threads);
   cpu::for_ranges(workers, workers > 1, [&](int64_t /*begin*/, int64_t /*end*/) {
     try {
       for (int64_t index = next++; index < count; index = next++) task(index);
     } catch (...) {
       next = count;
-      if (!has_failed.test_and_set()) error = std::current_exception();
+      throw;
     }
   });
-  if (error) std::rethrow_exception(error);
 }
 
 }  // namespace kiln::embedding

@@ -43,6 +43,8 @@ class Buffer final : public c10::intrusive_ptr_target {
   // The bytes of inputs that only a pending trace keeps alive.
   static std::atomic<int64_t>& pinned_bytes();
   std::atomic<bool> is_pending_input{false};
+  // A module's parameter or buffer, which has to outlive a step that fails.
+  std::atomic<bool> is_state{false};
 
   struct PendingUse {
     Trace* trace;

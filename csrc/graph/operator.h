@@ -23,6 +23,8 @@ struct Operator {
   const c10::OperatorHandle* out_variant = nullptr;
   const Lowering* lowering = nullptr;
   Counter* unfused_count = nullptr;
+  bool is_heavy = false;  // as its lowering says
+  bool allocates = true;  // ATen's kernel may ask for memory
 };
 
 }  // namespace kiln

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/operator.h"
+
 namespace kiln {
 namespace {
 
@@ -27,12 +29,17 @@ const BufferInfo* Trace::find(const Buffer& buffer) const {
   return nullptr;
 }
 
+bool Trace::endangers(const Buffer& buffer) const {
+  const BufferInfo* info = find(buffer);
+  return info != nullptr && !info->is_input && info->first_writer < last_risky;
+}
+
 void Trace::begin_node(Node node, SourceLine line) {
   if (!line.empty()) {
     lines.resize(graph.nodes.size());
     lines.push_back(line);
   }
-  if (node.can_fail) last_fallible = static_cast<int32_t>(graph.nodes.size());
+  if (node.can_fail || node.op->is_heavy) last_risky = static_cast<int32_t>(graph.nodes.size());
   node.first_arg = graph.args.size();
   node.arg_count = 0;
   node.first_operand = node.first_result = node.end_operand = graph.operands.size();
@@ -127,7 +134,7 @@ void Trace::release_buffer(int32_t slot) {
 void Trace::clear() {
   for (int32_t slot = 0; std::cmp_less(slot, bindings.buffers.size()); ++slot) release_buffer(slot);
   lines.clear();
-  last_fallible = -1;
+  last_risky = -1;
   graph.nodes.clear();
   graph.args.clear();
   graph.operands.clear();

@@ -40,11 +40,15 @@ class Trace {
   Bindings bindings;
   // For each node, as far as they were recorded while someone watched.
   std::vector<SourceLine> lines;
-  int32_t last_fallible = -1;  // the last node that can fail
+  // The last node that can fail on its data, or is large enough to run out of memory.
+  int32_t last_risky = -1;
 
   bool empty() const { return graph.nodes.empty(); }
   // Null if no node uses the buffer.
   const BufferInfo* find(const Buffer& buffer) const;
+  // Whether the buffer gets its first contents from this trace, before a node that may fail. Only
+  // a tensor that existed before the trace keeps its value when a write to it is cancelled.
+  bool endangers(const Buffer& buffer) const;
 
   // A node is added by begin_node, an add_arg for each argument (each before its operands),
   // begin_results, and the results' operands. `node` brings the operator and the flags.

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "device/device.h"
@@ -24,11 +25,14 @@ void without_gil(c10::function_ref<void()> work) {
   work();
 }
 
+// Of forward-mode AD, which a capture would drop.
+bool has_tangent(const at::Tensor& tensor) { return tensor._fw_grad(0).defined(); }
+
 // False for an argument that no capture can take.
 bool append_to_signature(Key& key, Tensors& tensors, PyObject* arg) {
   if (THPVariable_Check(arg)) {
     const at::Tensor& tensor = THPVariable_Unpack(arg);
-    if (!is_plain(tensor)) return false;
+    if (!is_plain(tensor) || has_tangent(tensor)) return false;
     const int64_t flags =
         int64_t{tensor.is_conj()} + 2 * int64_t{tensor.is_neg()} + 4 * int64_t{tensor.is_cpu()};
     key.push_back((tensor.dim() * 256 + static_cast<int64_t>(tensor.scalar_type())) * 8 + flags);
@@ -113,6 +117,27 @@ std::vector<CapturedCall::Walk> as_walks(const Walks& tuples) {
   return walks;
 }
 
+// What Dynamo does not guard, and AOTAutograd's graph cannot take: a zero tensor, a tangent, or
+// overlap with an argument at one of the `written` positions, which are in order.
+bool suit_functional_graph(const py::tuple& args, const std::vector<size_t>& written) {
+  Tensors read;
+  Tensors changed;
+  for (size_t at = 0; at < args.size(); ++at) {
+    PyObject* arg = args[at].ptr();
+    if (!THPVariable_Check(arg)) continue;
+    const at::Tensor& tensor = THPVariable_Unpack(arg);
+    if (tensor._is_zerotensor() || has_tangent(tensor)) return false;
+    if (!written.empty())
+      (std::ranges::binary_search(written, at) ? changed : read).push_back(tensor);
+  }
+  return are_writes_apart(read, changed);
+}
+
+Region region_of(const at::Tensor& tensor) {
+  return {tensor.sizes(), tensor.strides(), tensor.element_size(),
+          tensor.storage_offset() * tensor.element_size()};
+}
+
 // The wrapper gives PyTorch's errors and warnings their Python types.
 template <typename Function>
 auto wrapped(Function function) {
@@ -182,6 +207,13 @@ void bind_capture(py::module_& module) {
              return self.cast<Replayer&>().call(self, args);
            }));
   module.def("is_plain", is_plain);
+  module.def("suit_functional_graph", suit_functional_graph);
+  module.def("has_distinct_elements", [](const at::Tensor& tensor) {
+    return has_distinct_elements(tensor.sizes(), tensor.strides());
+  });
+  module.def("same_or_disjoint", [](const at::Tensor& left, const at::Tensor& right) {
+    return same_or_disjoint(region_of(left), region_of(right));
+  });
   module.def("is_placeholder", is_placeholder);
   module.def("can_replay_at_once", can_replay_at_once);
   module.def("draw_streams", [](c10::Device device, size_t count) {

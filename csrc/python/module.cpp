@@ -7,17 +7,18 @@
 
 #include "compiler/lowering/lowering.h"
 #include "device/device.h"
-#include "support/made_once.h"
 #include "python/capture.h"
 #include "python/embedding.h"
 #include "python/user_line.h"
+#include "record/captured_call.h"
 #include "record/compound.h"
 #include "record/generator.h"
 #include "record/probe.h"
 #include "runtime/context.h"
 #include "runtime/explain/journal.h"
-#include "support/metrics.h"
 #include "runtime/region.h"
+#include "support/made_once.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {
@@ -51,6 +52,11 @@ bool holds_error(const at::Tensor& tensor) {
   return static_cast<bool>(buffer.error);
 }
 
+void mark_state(const at::Tensor& tensor) {
+  if (!is_kiln(tensor) || !is_plain(tensor) || is_placeholder(tensor)) return;
+  if (Buffer* buffer = Buffer::at_address(tensor.storage().data()).first) buffer->is_state = true;
+}
+
 void bind_device(py::module_& module) {
   // The wrappers give PyTorch's errors and warnings their Python types.
   module.def("register_device", torch::wrap_pybind_function(register_device));
@@ -61,6 +67,11 @@ void bind_device(py::module_& module) {
   module.def("end_optimizer_step", torch::wrap_pybind_function_no_gil([] {
                Context::instance().cut(Cause::Kind::OptimizerStep);
              }));
+  module.def("begin_update", [] { Context::instance().begin_update(); });
+  module.def("end_update", [] { Context::instance().end_update(); });
+  module.def("undo_update",
+             torch::wrap_pybind_function_no_gil([] { Context::instance().undo_update(); }));
+  module.def("mark_state", mark_state);
   module.def("holds_error", torch::wrap_pybind_function(holds_error));
   module.def("failure_count", [] { return Context::instance().failures(); });
   module.def("default_generator", [] { return default_generator(); });

@@ -29,6 +29,17 @@ Extent extent_of(const at::Tensor& tensor, bool is_written) {
           is_written};
 }
 
+bool are_writes_apart(c10::SmallVectorImpl<Extent>& extents) {
+  std::ranges::sort(extents, {}, [](const Extent& it) { return std::pair(it.space, it.begin); });
+  for (const Extent* first = extents.begin(); first != extents.end(); ++first) {
+    for (const Extent* next = first + 1;
+         next != extents.end() && next->space == first->space && next->begin < first->end; ++next) {
+      if (first->is_written || next->is_written) return false;
+    }
+  }
+  return true;
+}
+
 // The first element. A kiln tensor must have been materialized.
 std::byte* address_of(const at::Tensor& tensor, bool is_written) {
   if (is_kiln(tensor)) {
@@ -101,6 +112,16 @@ bool is_plain(const at::Tensor& tensor) {
          (tensor.key_set().raw_repr() & kWrappers.raw_repr()) == 0 && tensor.has_storage();
 }
 
+bool are_writes_apart(std::span<const at::Tensor> read, std::span<const at::Tensor> written) {
+  c10::SmallVector<Extent, 16> extents;
+  for (const bool is_written : {false, true}) {
+    for (const at::Tensor& tensor : is_written ? written : read) {
+      if (is_plain(tensor) && tensor.numel() > 0) extents.push_back(extent_of(tensor, is_written));
+    }
+  }
+  return are_writes_apart(extents);
+}
+
 bool can_replay_at_once(c10::Device device) {
   if (Tracer::current() != nullptr) return false;
   Context& context = Context::instance();
@@ -132,14 +153,7 @@ bool CapturedCall::accepts(std::span<const at::Tensor> inputs) const {
       extents.push_back(extent_of(inputs[at], capture_.writes(port)));
     }
   }
-  std::ranges::sort(extents, {}, [](const Extent& it) { return std::pair(it.space, it.begin); });
-  for (const Extent* first = extents.begin(); first != extents.end(); ++first) {
-    for (const Extent* next = first + 1;
-         next != extents.end() && next->space == first->space && next->begin < first->end; ++next) {
-      if (first->is_written || next->is_written) return false;
-    }
-  }
-  return true;
+  return are_writes_apart(extents);
 }
 
 void CapturedCall::check_layout(size_t input, const at::Tensor& tensor, size_t leading_dims) const {

@@ -45,6 +45,9 @@ constexpr auto kEffects = std::to_array<Effects>({
     {"convolution", RecordWhole},
     {"convolution_backward", RecordWhole},
 
+    {"dot", KeepsZero},
+    {"vdot", KeepsZero},
+
     {"mode.values", RecordWhole},
     {"_stack", Decompose},
 

@@ -22,6 +22,8 @@ struct Effects {
     RecordWhole = 16,
     // It has a CPU kernel, but the one made of other operators fuses.
     Decompose = 32,
+    // PyTorch leaves zero tensors to its kernel, which returns one if it is given one.
+    KeepsZero = 64,
   };
 
   std::string_view name;  // with its overload, without "aten::"

@@ -9,8 +9,8 @@
 #include <cstring>
 #include <utility>
 
-#include "support/made_once.h"
 #include "record/tensor.h"
+#include "support/made_once.h"
 
 namespace kiln {
 namespace {

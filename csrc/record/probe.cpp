@@ -3,13 +3,15 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <array>
+#include <limits>
 #include <utility>
 
-#include "support/made_once.h"
 #include "record/compound.h"
 #include "runtime/context.h"
-#include "support/metrics.h"
 #include "runtime/native.h"
+#include "support/made_once.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {
@@ -36,22 +38,36 @@ void append_argument(Key& key, const c10::IValue& value) {
   }
 }
 
-// A learning rate must not miss on every step. Numbers count only where they decide the sizes, as
-// they do without a tensor to read, or where they may be what made a shape rule decline.
+// Where a number lies among those that operators' checks compare with.
+int64_t range_of(const c10::Scalar& number) {
+  if (number.isComplex()) return 0;
+  constexpr std::array kBounds{-std::numeric_limits<double>::infinity(), 0.0, 1.0,
+                               std::numeric_limits<double>::infinity()};
+  const double value = number.toDouble();
+  int64_t range = 0;
+  for (const double bound : kBounds) range += int{value >= bound} + int{value > bound};
+  return range;
+}
+
+// A learning rate must not miss on every step, so a number counts only by its range. ATen still
+// checks it when the node runs. It counts exactly where it decides the sizes, as it does without a
+// tensor to read, where it may be what made a shape rule decline, and where ATen may never see it.
 Key make_key(const Signature& signature, Args args) {
   bool reads_tensor = false;
   for (size_t arg = 0; arg < args.size(); ++arg) {
     if (signature.parameters[arg].is_out) continue;
     for_each_tensor(args[arg], [&](const at::Tensor&) { reads_tensor = true; });
   }
-  const bool numbers_count = !reads_tensor || signature.rule != nullptr;
+  const bool numbers_count =
+      !reads_tensor || signature.rule != nullptr || signature.op.lowering != nullptr;
 
   Key key{reinterpret_cast<intptr_t>(&signature),
           static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
   for (size_t arg = 0; arg < args.size(); ++arg) {
     const bool is_number = signature.parameters[arg].keyed_by == KeyedBy::Nothing;
     if (is_number && !numbers_count && args[arg].isScalar()) {
-      key.push_back(static_cast<int64_t>(args[arg].toScalar().type()) + 8);
+      const c10::Scalar number = args[arg].toScalar();
+      key.insert(key.end(), {static_cast<int64_t>(number.type()) + 8, range_of(number)});
     } else {
       append_argument(key, args[arg]);
     }

@@ -1,6 +1,7 @@
 #include "record/recorder.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/_efficientzerotensor.h>
 #include <c10/core/AutogradState.h>
 #include <c10/core/GradMode.h>
 
@@ -9,12 +10,12 @@
 #include <utility>
 
 #include "compiler/lowering/lowering.h"
-#include "support/made_once.h"
 #include "record/generator.h"
 #include "record/immediate.h"
 #include "record/probe.h"
 #include "record/transfer.h"
 #include "runtime/context.h"
+#include "support/made_once.h"
 #include "support/metrics.h"
 
 namespace kiln {
@@ -44,6 +45,12 @@ bool prepare_indices(std::span<c10::IValue> args) {
     return is_kiln(index) ? index : upload(index);
   });
   return !has_mask;
+}
+
+bool keeps_zero(const Signature& signature, Args args) {
+  return signature.effects.has(Effects::KeepsZero) &&
+         std::ranges::any_of(
+             args, [](const c10::IValue& arg) { return arg.toTensor()._is_zerotensor(); });
 }
 
 class NodeRecorder {
@@ -82,11 +89,11 @@ class NodeRecorder {
 
     Context& context = Context::instance();
     const Context::Lock lock = context.lock();
-    context.cut_if_too_large(lock, /*is_boundary=*/signature_.op.lowering == nullptr ||
-                                       signature_.op.lowering->is_heavy);
+    context.cut_if_too_large(
+        lock, /*is_boundary=*/signature_.op.lowering == nullptr || signature_.op.is_heavy);
     for (const UsedView& used : views_) context.claim(lock, *used.view.buffer, used.use);
     Trace& trace = context.trace(lock);
-    if (risks_new_weights(trace)) context.cut(lock, {Cause::Kind::NewWeights});
+    if (risks_new_state(trace)) context.settle_new_state(lock);
     check_contents();
     trace.begin_node(node, Context::line(lock));
     for (size_t arg = 0; arg < args_.size(); ++arg) append_arg(trace, arg);
@@ -187,12 +194,18 @@ class NodeRecorder {
     }
   }
 
-  // Only a tensor that existed before the trace keeps its value when a write to it is cancelled.
-  bool risks_new_weights(const Trace& trace) const {
+  // Weights and statistics that are still pending would be lost if this write were cancelled.
+  bool risks_new_state(const Trace& trace) const {
     return std::ranges::any_of(views_, [&](const UsedView& used) {
-      const BufferInfo* info = used.use == Use::Read ? nullptr : trace.find(*used.view.buffer);
-      return info != nullptr && !info->is_input && info->first_writer < trace.last_fallible &&
-             !c10::GradMode::is_enabled() && used.tensor->requires_grad() && used.tensor->is_leaf();
+      if (used.use == Use::Read) return false;
+      const Buffer& buffer = *used.view.buffer;
+      // A hidden write updates running statistics.
+      const bool is_statistic = signature_.effects.hidden_writes[0] >= 0;
+      if (is_statistic && buffer.is_state && !buffer.memory && trace.find(buffer) != nullptr)
+        return true;
+      return trace.endangers(buffer) && (buffer.is_state || is_statistic ||
+                                         (!c10::GradMode::is_enabled() &&
+                                          used.tensor->requires_grad() && used.tensor->is_leaf()));
     });
   }
 
@@ -283,7 +296,12 @@ void record(const Signature& signature, torch::jit::Stack& stack) {
     return;
   }
   c10::SmallVector<at::Tensor, 3> results;
-  recorder.append(results);
+  if (keeps_zero(signature, torch::jit::last(stack, count))) {
+    const at::Tensor& like = stack.back().toTensor();
+    results.push_back(at::_efficientzerotensor({}, like.options()));
+  } else {
+    recorder.append(results);
+  }
   made_once([] { return &counter("RecordedOp"); })->add();
   torch::jit::drop(stack, count);
   for (at::Tensor& result : results) stack.emplace_back(std::move(result));

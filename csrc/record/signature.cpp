@@ -50,6 +50,9 @@ void Signature::consult_tables() {
   op.lowering =
       find_lowering(op.short_name, schema.overload_name(),
                     std::ranges::count(schema.arguments(), false, &c10::Argument::is_out));
+  op.is_heavy = op.lowering != nullptr && op.lowering->is_heavy;
+  // The fused optimizers.
+  op.allocates = !op.short_name.starts_with("_fused_") || !schema.returns().empty();
   rule = find_shape_rule(name, op.lowering);
   if (rule == nullptr && op.lowering == nullptr && !handle.hasTag(at::Tag::pointwise)) {
     effects.flags |= Effects::CanFail;
@@ -70,6 +73,8 @@ void Signature::read_schema() {
     Parameter parameter{.keyed_by = keyed_by(kind),
                         .is_generator = kind == c10::TypeKind::GeneratorType,
                         .is_out = argument.is_out()};
+    // Upsampling's scales decide the layout that it may be given.
+    if (argument.name().starts_with("scales_")) parameter.keyed_by = KeyedBy::Plan;
     if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {
       parameter.use = argument.is_out() ? Use::Write : Use::ReadWrite;
     }

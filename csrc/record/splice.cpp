@@ -96,6 +96,8 @@ std::vector<c10::Storage> splice(const Capture& capture, std::span<const at::Ten
     if (input.slot < 0) continue;
     Buffer& buffer = *substitutes[input.slot].buffer;
     context.claim(lock, buffer, capture.writes(input) ? Use::ReadWrite : Use::Read);
+    if (capture.writes(input) && buffer.is_state && context.trace(lock).endangers(buffer))
+      context.settle_new_state(lock);
     if (buffer.error) std::rethrow_exception(buffer.error);
   }
   std::vector<c10::IValue> values = from.bindings.values;

@@ -7,8 +7,8 @@
 #include <tuple>
 #include <utility>
 
-#include "support/made_once.h"
 #include "runtime/native.h"
+#include "support/made_once.h"
 
 namespace kiln {
 namespace {

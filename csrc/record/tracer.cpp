@@ -38,13 +38,16 @@ void mark_as_input(const c10::Storage& stand_in) {
   if (Buffer* buffer = buffer_of(stand_in)) buffer->memory = {buffer->address(), kiln_device()};
 }
 
-TensorView layout_of(const at::Tensor& tensor, int64_t storage_offset) {
-  return {.dtype = tensor.scalar_type(),
-          .sizes = tensor.sizes(),
-          .strides = tensor.strides(),
-          .byte_offset = storage_offset * tensor.element_size(),
-          .is_conj = tensor.is_conj(),
-          .is_neg = tensor.is_neg()};
+// A tensor like this one, over other memory.
+at::Tensor seen_in(const c10::Storage& storage, const at::Tensor& like, int64_t storage_offset) {
+  return native_tensor(storage,
+                       {.dtype = like.scalar_type(),
+                        .sizes = like.sizes(),
+                        .strides = like.strides(),
+                        .byte_offset = storage_offset * like.element_size(),
+                        .is_conj = like.is_conj(),
+                        .is_neg = like.is_neg()},
+                       like._is_zerotensor());
 }
 
 bool is_number(const at::Tensor& tensor) {
@@ -67,6 +70,14 @@ bool has_no_effect(const c10::OperatorHandle& op) {
   if (name.starts_with("profiler::")) return true;
   return name.starts_with("aten::") && name != "aten::_print" && !op.schema().is_mutable() &&
          !op.hasTag(at::Tag::nondeterministic_seeded);
+}
+
+// Arithmetic on zero tensors finds its result's sizes on the meta device, and reads no value.
+bool involves_meta(std::span<const c10::IValue> args) {
+  return std::ranges::any_of(args, [](const c10::IValue& arg) {
+    return arg.isDevice() ? arg.toDevice().is_meta()
+                          : arg.isTensor() && arg.toTensor().defined() && arg.toTensor().is_meta();
+  });
 }
 
 void set_generator_state(c10::Device device, const at::Tensor& state) {
@@ -117,10 +128,13 @@ at::Tensor Tracer::placeholder(const Shape& shape) {
 }
 
 Tracer::Entry& Tracer::entry_of(const at::Tensor& tensor) {
-  TORCH_CHECK(is_plain(tensor) && tensor.device() == device_, "a tensor is not an ordinary one on ",
-              device_);
-  const c10::StorageImpl* storage = impl_of(tensor.storage());
-  if (const auto own = by_storage_.find(storage); own != by_storage_.end()) return *own->second;
+  const c10::StorageImpl* storage = tensor.has_storage() ? impl_of(tensor.storage()) : nullptr;
+  const auto own = by_storage_.find(storage);
+  // A zero tensor that was made here has zeros behind it.
+  const bool is_own_zero = own != by_storage_.end() && tensor._is_zerotensor();
+  TORCH_CHECK(is_own_zero || (is_plain(tensor) && tensor.device() == device_),
+              "a tensor is not an ordinary one on ", device_);
+  if (own != by_storage_.end()) return *own->second;
 
   const auto is_same = [&](const at::Tensor& other) { return other.is_same(tensor); };
   if (tensor.requires_grad() && std::ranges::none_of(tracked_, is_same)) tracked_.push_back(tensor);
@@ -161,17 +175,17 @@ at::Tensor Tracer::stand_in(const at::Tensor& tensor, bool is_mutated) {
   entry.is_mutated |= is_mutated;
   // The memory of a tensor from outside starts at its first element.
   const bool is_shown = lies_in(tensor, entry.shown);
-  return native_tensor(entry.stand_in, layout_of(tensor, is_shown ? tensor.storage_offset() : 0));
+  return seen_in(entry.stand_in, tensor, is_shown ? tensor.storage_offset() : 0);
 }
 
 at::Tensor Tracer::shown(const at::Tensor& stand_in) {
-  TORCH_CHECK(is_kiln(stand_in) && is_plain(stand_in), "its result is not an ordinary tensor on ",
-              device_);
+  TORCH_CHECK(is_kiln(stand_in) && (is_plain(stand_in) || stand_in._is_zerotensor()),
+              "its result is not an ordinary tensor on ", device_);
   const auto known = by_storage_.find(impl_of(stand_in.storage()));
   const Entry& entry = known != by_storage_.end()
                            ? *known->second
                            : add_entry(Kind::Made, stand_in.storage(), stand_in.scalar_type());
-  return native_tensor(entry.shown, layout_of(stand_in, stand_in.storage_offset()));
+  return seen_in(entry.shown, stand_in, stand_in.storage_offset());
 }
 
 // An operator may have resized or transposed its argument in place.
@@ -350,8 +364,10 @@ void Tracer::check(const c10::OperatorHandle& op, std::span<const c10::IValue> a
 void Tracer::divert(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
   const std::span<c10::IValue> args = std::span(stack).last(schema.arguments().size());
-  if (!is_diverted(schema, args)) {
-    TORCH_CHECK(has_no_effect(op), "it has an effect outside ", device_);
+  const bool is_meta = involves_meta(args);
+  if (is_meta || !is_diverted(schema, args)) {
+    TORCH_CHECK(is_meta ? !schema.is_mutable() : has_no_effect(op), "it has an effect outside ",
+                device_);
     const c10::impl::ExcludeDispatchKeyGuard for_real(kKey);
     op.callBoxed(stack);
     return;

@@ -2,10 +2,10 @@
 
 #include <utility>
 
-#include "support/made_once.h"
 #include "runtime/context.h"
-#include "support/metrics.h"
 #include "runtime/native.h"
+#include "support/made_once.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {

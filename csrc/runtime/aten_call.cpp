@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "graph/operator.h"
-#include "support/metrics.h"
 #include "runtime/native.h"
 #include "runtime/random_fill.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {

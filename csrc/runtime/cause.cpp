@@ -21,7 +21,7 @@ constexpr auto kWordings = std::to_array<Wording>({
      "Call torch_kiln.sync() before handing tensors to another thread."},
     {"a compiled function or a scan needed its inputs"},
     {"a compiled function or a scan ran"},
-    {"new weights had to exist before their first update"},
+    {"new weights or buffers had to exist before their first update"},
 });
 static_assert(kWordings.size() == static_cast<size_t>(Cause::Kind::NewWeights) + 1);
 

@@ -1,5 +1,6 @@
 #include "runtime/context.h"
 
+#include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
@@ -75,11 +76,15 @@ Context::Context()
     instance().acquire().release();
     Buffer::address_mutex().lock();
   };
-  const auto give_back = [] {
+  static constexpr auto kGiveBack = [] {
     Buffer::address_mutex().unlock();
     instance().mutex_.unlock();
   };
-  pthread_atfork(take, give_back, give_back);
+  const auto inherit = [] {
+    for (Recording& each : instance().recordings_) each.is_inherited = !each.trace.empty();
+    kGiveBack();
+  };
+  pthread_atfork(take, kGiveBack, inherit);
 }
 
 Context::Lock Context::acquire() {
@@ -118,19 +123,36 @@ void Context::run(Recording& recording, const Cause& cause) {
   if (cause.count != nullptr) cause.count->add();
 
   Run run{.trace = trace, .cause = cause, .line = current_line, .start_ns = now_ns()};
-  bool has_succeeded = false;
+  // OpenMP's threads do not exist in a forked child, and a parallel loop would wait for them for
+  // ever. In eager the parent would have run this work, so the child must not hang on it.
+  const int threads = std::exchange(recording.is_inherited, false) ? at::get_num_threads() : 1;
+  if (threads > 1) at::set_num_threads(1);
   const auto finish = c10::make_scope_exit([&] {
     trace.clear();
-    if (!has_succeeded) ++failures_;
+    if (threads > 1) at::set_num_threads(threads);
   });
+  try {
+    plan_and_perform(run, recording);
+  } catch (...) {
+    ++failures_;
+    if (is_out_of_memory(std::current_exception())) recording.undo_log.undo(*target_);
+    recording.undo_log.clear();
+    throw;
+  }
+  recording.undo_log.advance();
+}
+
+void Context::plan_and_perform(Run& run, Recording& recording) {
+  Trace& trace = recording.trace;
   try {
     run.choice = plans_.plan_for(trace, is_watched_);
   } catch (...) {
     abandon(trace, std::current_exception());
   }
-  perform(run, recording,
-          [&] { execute(*run.choice.plan, trace, *target_, {settings_.guards, run.step_ns}); });
-  has_succeeded = true;
+  perform(run, recording, [&] {
+    execute(*run.choice.plan, trace, *target_,
+            {settings_.guards, run.step_ns, &recording.undo_log});
+  });
 }
 
 void Context::perform(Run& run, const Recording& recording, c10::function_ref<void()> work) {
@@ -209,6 +231,28 @@ void Context::cut(const Lock& lock, const Cause& cause) {
   run(recording, cause);
 }
 
+void Context::settle_new_state(const Lock& lock) {
+  if (diverted_to == nullptr) cut(lock, {Cause::Kind::NewWeights});
+}
+
+void Context::begin_update() {
+  const Lock lock = this->lock();
+  own().undo_log.begin_update(own().trace);
+}
+
+void Context::end_update() {
+  const Lock lock = this->lock();
+  own().undo_log.end_update(own().trace);
+}
+
+// The part that was recorded runs first, as it has to for the results of the work before it.
+void Context::undo_update() {
+  const Lock lock = this->lock();
+  Recording& recording = own();
+  run(recording, {Cause::Kind::OptimizerStep});
+  recording.undo_log.undo(*target_);
+}
+
 void Context::wait(bool is_exit) {
   const Lock lock = this->lock();
   run_others(Cause::Kind::Wait, /*only_ended=*/false);
@@ -257,6 +301,8 @@ void Context::materialize(const Lock& lock, Buffer& buffer, Use use, const Cause
   const BufferInfo* info = trace(lock).find(buffer);
   if (info != nullptr && (use != Use::Read || info->awaits_run())) cut(lock, cause);
   if (buffer.error) std::rethrow_exception(buffer.error);
+  // Such a write is not saved, and to undo only the others would split the update.
+  if (use != Use::Read) own().undo_log.clear();
   if (!buffer.memory) buffer.memory = target_->allocate(buffer.bytes());
 }
 

@@ -10,6 +10,7 @@
 #include "graph/trace.h"
 #include "runtime/cause.h"
 #include "runtime/plan_cache.h"
+#include "runtime/undo_log.h"
 
 namespace kiln {
 
@@ -78,6 +79,15 @@ class Context {
   // comes at the same place in each turn of a loop, unless the trace is far past its limits.
   void cut_if_too_large(const Lock& lock, bool is_boundary);
 
+  // Cuts, where that is allowed, so that pending weights or buffers exist before they are updated.
+  void settle_new_state(const Lock& lock);
+
+  // Around an optimizer's step. Running out of memory in between undoes all of its writes.
+  void begin_update();
+  void end_update();
+  // The host ran out of memory while it recorded the update.
+  void undo_update();
+
   // False inside a region that promises to be one graph.
   bool may_cut(const Lock& lock);
   // Runs a capture's trace `turns` times, with bind(turn) before each.
@@ -102,15 +112,18 @@ class Context {
   // What one thread has recorded. Separate traces keep a thread's graphs and errors its own.
   struct Recording {
     Trace trace;
+    UndoLog undo_log;
     std::vector<std::shared_ptr<StepRegion>> regions;  // outermost first
     std::exception_ptr error;                          // not raised yet
-    std::atomic<bool> has_ended{false};                // the thread is gone
+    bool is_inherited = false;           // the trace was pending when this process was forked
+    std::atomic<bool> has_ended{false};  // the thread is gone
   };
 
   Context();
   Lock acquire();
   Recording& own();
   void run(Recording& recording, const Cause& cause);
+  void plan_and_perform(Run& run, Recording& recording);
   void perform(Run& run, const Recording& recording, c10::function_ref<void()> work);
   void run_for_other(Recording& recording, Cause::Kind kind);
   void run_others(Cause::Kind kind, bool only_ended);

@@ -8,9 +8,10 @@
 #include "runtime/aten_call.h"
 #include "runtime/explain/journal.h"
 #include "runtime/guards.h"
-#include "support/metrics.h"
 #include "runtime/native.h"
 #include "runtime/recovery.h"
+#include "runtime/undo_log.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {
@@ -80,6 +81,7 @@ void execute(const Plan& plan, Trace& trace, Target& target, const ExecuteOption
   c10::DataPtr arena;
   try {
     arena = reserve_memory(plan, frame);
+    if (options.undo_log != nullptr) options.undo_log->save(plan, trace, target);
   } catch (...) {
     recover_unstarted(plan, frame, std::current_exception());
   }

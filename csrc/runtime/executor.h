@@ -6,10 +6,12 @@
 namespace kiln {
 
 class Trace;
+class UndoLog;
 
 struct ExecuteOptions {
   bool checks_guards = false;
   std::span<int64_t> step_ns;  // if not empty, receives each step's duration
+  UndoLog* undo_log = nullptr;
 };
 
 // If it throws, every buffer holds either a value that the program gave it, or the error.

@@ -24,10 +24,11 @@ c10::Storage native_storage(c10::DataPtr data, int64_t bytes) {
           /*resizable=*/true};
 }
 
-at::Tensor native_tensor(c10::Storage storage, const TensorView& view) {
-  const c10::DispatchKey key = c10::computeDispatchKey(view.dtype, c10::kStrided, storage.device());
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(key), c10::scalarTypeToTypeMeta(view.dtype));
+at::Tensor native_tensor(c10::Storage storage, const TensorView& view, bool is_zero) {
+  c10::DispatchKeySet keys(c10::computeDispatchKey(view.dtype, c10::kStrided, storage.device()));
+  if (is_zero) keys = keys.add(c10::DispatchKey::ZeroTensor);
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
+                                                         c10::scalarTypeToTypeMeta(view.dtype));
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   impl.set_sizes_and_strides(view.sizes, view.strides, view.byte_offset / item_bytes(view.dtype));
   if (view.is_conj) impl._set_conj(true);

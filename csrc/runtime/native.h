@@ -26,7 +26,8 @@ class NativeScope {
 
 // A kernel that resizes it moves to new memory, and leaves these bytes alone.
 c10::Storage native_storage(c10::DataPtr data, int64_t bytes);
-at::Tensor native_tensor(c10::Storage storage, const TensorView& view);
+// With `is_zero` it is one of autograd's zero tensors, and the storage must hold zeros.
+at::Tensor native_tensor(c10::Storage storage, const TensorView& view, bool is_zero = false);
 at::Generator native_generator(int64_t stream);
 
 // Whether `tensor` is `view` of the bytes at `start`.

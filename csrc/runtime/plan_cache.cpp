@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "compiler/passes.h"
+#include "compiler/verify.h"
 #include "runtime/guards.h"
 #include "support/metrics.h"
 
@@ -47,10 +48,16 @@ PlanChoice PlanCache::plan_for(Trace& trace, bool finds_nearest, const std::vect
       *plans, [&](const auto& plan) { return plan->accepts(trace.bindings.byte_offsets); });
   if (found != plans->end()) {
     choice.plan = *found;
-    return choice;
+  } else {
+    if (plans->size() == kMaxPlansOfOneKey) plans->erase(plans->begin());
+    choice.plan = plans->emplace_back(std::make_shared<const Plan>(build(trace, kept, choice)));
   }
-  if (plans->size() == kMaxPlansOfOneKey) plans->erase(plans->begin());
-  choice.plan = plans->emplace_back(std::make_shared<const Plan>(build(trace, kept, choice)));
+  // On a hit too, since the offsets are new.
+  if (settings_.verifies) {
+    static Counter& verified = counter("PlanVerify");
+    verified.add();
+    verify_plan(trace.graph, trace.bindings.byte_offsets, kept, *choice.plan);
+  }
   return choice;
 }
 

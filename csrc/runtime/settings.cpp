@@ -50,6 +50,7 @@ Settings Settings::from_environment() {
   settings.fuse = level("KILN_FUSION", 1, 1) == 1;
   settings.debug = level("KILN_DEBUG", 0, 2);
   settings.guards = level("KILN_GUARDS", 0, 1) == 1;
+  settings.verifies = level("KILN_VERIFY", 0, 1) == 1 || settings.guards;
   settings.cache_folder = find_cache_folder();
 
   const std::string dump = variable("KILN_DUMP");

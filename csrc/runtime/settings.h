@@ -12,6 +12,7 @@ struct Settings {
   bool fuse = true;                   // KILN_FUSION
   int debug = 0;                      // KILN_DEBUG
   bool guards = false;                // KILN_GUARDS
+  bool verifies = false;              // KILN_VERIFY, or KILN_GUARDS
   std::string cache_folder;           // KILN_CACHE_DIR; empty if there is none
                                       // KILN_DUMP
   bool dump_graphs = false;

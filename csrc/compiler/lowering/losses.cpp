@@ -127,7 +127,9 @@ bool log_sigmoid_backward(Lowerer& lowerer) {
   return true;
 }
 
-View as_samples(const View& scores) { return scores.unsqueezed(scores.rank() == 1 ? dim_bit(0) : 0); }
+View as_samples(const View& scores) {
+  return scores.unsqueezed(scores.rank() == 1 ? dim_bit(0) : 0);
+}
 
 // A sample's class and that class's weight. An ignored sample has class 0 and weight 0.
 struct Label {

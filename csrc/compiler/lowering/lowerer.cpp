@@ -148,10 +148,9 @@ void Lowerer::begin_routine(Routine routine) {
 
 Array Lowerer::array(const View& view, bool is_written) const {
   if (!view) return {};
-  return {{trace_.graph.operands[view.operand].buffer, view.operand, view.extra_bytes},
+  return {{trace_.graph.operands[view.operand].buffer, view.operand, view.extra_bytes, is_written},
           view.sizes,
-          view.strides,
-          is_written};
+          view.strides};
 }
 
 Value Lowerer::access(Prim prim, const View& view, Value operand) {
@@ -260,7 +259,7 @@ Value Lowerer::random(DType dtype, int draw) {
 }
 
 Value Lowerer::reduce(Prim prim, Value value) {
-  if (piece().reduced != 0) return value.apply(prim, value.dtype());
+  if (reduces()) return value.apply(prim, value.dtype());
   // A sum starts from +0, which turns a lone -0 into +0.
   return prim == Prim::ReduceSum ? value + 0 : value;
 }

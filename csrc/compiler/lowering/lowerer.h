@@ -88,6 +88,8 @@ class Lowerer {
   // Uniform in [0, 1), from the node's random stream and the element's position.
   Value random(DType dtype, int draw = 0);
 
+  // False if each result of a reduction comes from one element.
+  bool reduces() { return piece().reduced != 0; }
   Value reduce(Prim prim, Value value);
   Value sum(Value value) { return reduce(Prim::ReduceSum, value); }
   Value mean(Value value) { return sum(value) / reduced_count(value.dtype()); }

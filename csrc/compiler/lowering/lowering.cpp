@@ -5,9 +5,9 @@
 #include <limits>
 #include <string>
 
-#include "support/made_once.h"
 #include "graph/operator.h"
 #include "graph/trace.h"
+#include "support/made_once.h"
 
 namespace kiln {
 namespace {

@@ -31,6 +31,8 @@ Value variance(Lowerer& lowerer, Value x) {
 
 Value vector_norm(Lowerer& lowerer, Value x) {
   const double order = lowerer.baked();
+  // As in eager, a dimension of one element takes no power, which could overflow.
+  if (order != 0 && !lowerer.reduces() && lowerer.tensor(0).rank() > 0) return abs(x);
   if (order == 1) return lowerer.sum(abs(x));
   if (order == 2) return sqrt(lowerer.sum(square(x)));
   if (order == 0) return lowerer.sum(differs(x, 0).to(x.dtype()));
@@ -105,7 +107,12 @@ bool lower_reduction(Lowerer& lowerer) {
   };
 
   Value x = lowerer.load(input);
-  if (entry.dtype_arg >= 0) x = x.rounded_to(result(0).dtype);
+  // Eager converts the input of a sum or a product to the result's dtype. That of a mean it only
+  // converts to the dtype that it sums in.
+  if (entry.dtype_arg >= 0) {
+    const DType dtype = result(0).dtype;
+    x = x.rounded_to(entry.gives == Floats ? math_dtype(dtype) : dtype);
+  }
   const Value value = entry.formula(lowerer, x);
   if (!value) return false;
   if (entry.gives != Index) lowerer.store(result(0), value);

@@ -51,6 +51,11 @@ struct Queries {
   Range rows;
 };
 
+// What a row's scores are lowered by, so that their exponentials cannot overflow.
+float shift_for(float largest) {
+  return largest == -std::numeric_limits<float>::infinity() ? 0 : largest;
+}
+
 class Attention {
  public:
   Attention(const RoutineCall& call, bool is_forward) : call_(call), loops_(call.loops) {
@@ -202,8 +207,7 @@ class Attention {
     std::array<float, kForwardRows> shifts{};
     std::array<float, kForwardRows> totals{};
     for (int64_t at = 0; at < scores.rows; ++at) {
-      const float largest = adjust(block, block.rows.first + at, scores.data + at * line_, spare);
-      shifts[at] = largest == -std::numeric_limits<float>::infinity() ? 0 : largest;
+      shifts[at] = shift_for(adjust(block, block.rows.first + at, scores.data + at * line_, spare));
     }
     for (int64_t at = 0; at < scores.rows; ++at) {
       const int64_t row = block.rows.first + at;
@@ -278,6 +282,20 @@ class Attention {
     return sum;
   }
 
+  // ATen's operator takes the weights from the logsumexp, and so must its lowering. The one with
+  // dropout stands for eager's softmax, and normalizes again: beside a fill such as -1e9, the
+  // logsumexp has no digits left for the sum.
+  void restore_weights(const Queries& block, int64_t row, float* scores, float* spare) const {
+    const int64_t count = keys_seen(row);
+    const float largest = adjust(block, row, scores, spare);
+    if (views_[Seed].data == nullptr) {
+      loops_.exponentiate(scores, count, *views_[LogSum].at(block.batch, block.head, row), nullptr);
+      return;
+    }
+    const float total = loops_.exponentiate(scores, count, shift_for(largest), nullptr);
+    if (total != 0) loops_.scale(scores, count, 1 / total);
+  }
+
   // From the scores and the weights' gradients, to the weights and the scores' gradients.
   void differentiate_scores(const Queries& block, const Block& scores, const Block& grads,
                             float* spare) const {
@@ -286,9 +304,7 @@ class Attention {
       const int64_t count = keys_seen(row);
       float* weights = scores.data + at * line_;
       float* row_grads = grads.data + at * line_;
-      adjust(block, row, weights, spare);
-      loops_.exponentiate(weights, count, *views_[LogSum].at(block.batch, block.head, row),
-                          nullptr);
+      restore_weights(block, row, weights, spare);
       loops_.differentiate(weights, row_grads, count, mean_grad(block, row), scale_,
                            draw(block, row, spare));
       std::fill(row_grads + count, row_grads + grads.columns, 0.0F);

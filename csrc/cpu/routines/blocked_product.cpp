@@ -14,6 +14,8 @@ namespace {
 
 // A task that holds the sums of all its rows has at most this many.
 constexpr int64_t kMaxHeldRows = 768;
+// And at most this many columns, so that it fits in the reserved scratch memory.
+constexpr int64_t kMaxTaskColumns = 8192;
 constexpr int64_t kMaxSlabSteps = 16;
 // With more tasks than this, what the last one leaves idle is not worth sharing.
 constexpr int64_t kMaxSharedTasks = 32;
@@ -79,8 +81,9 @@ class BlockedProduct {
     const int64_t budget = right_budget() * (sizes_.packs_left ? 3 : 2) / 2;
     const bool tries_one_slab = (!sizes_.packs_left || sizes_.columns <= loops_.panel) &&
                                 steps_ <= kMaxSlabSteps && sizes_.depth * loops_.panel <= budget;
-    const int64_t panels = std::max<int64_t>(
-        budget / (tries_one_slab ? sizes_.depth : sizes_.depth_step) / loops_.panel, 1);
+    const int64_t panels = std::clamp<int64_t>(
+        budget / (tries_one_slab ? sizes_.depth : sizes_.depth_step) / loops_.panel, 1,
+        kMaxTaskColumns / loops_.panel);
     Parts columns{sizes_.columns, loops_.panel, 1};
     columns.count = divide_up(columns.units(), panels);
     slab_steps_ = tries_one_slab

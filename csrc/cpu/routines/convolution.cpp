@@ -143,7 +143,7 @@ class FilterGradient final : public Factors {
 bool convolve(const RoutineCall& call) {
   const DenseImages images(call, 0);
   const Convolution plain(call, images);
-  return winograd::suits(call, plain.sizes.columns) && !winograd::looks_masked(call)
+  return winograd::suits(call, plain.sizes.columns) && !winograd::may_be_masked(call)
              ? winograd::convolve(call, images, plain)
              : multiply_in_blocks(call, plain);
 }

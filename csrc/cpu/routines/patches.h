@@ -16,6 +16,20 @@ class DenseImages {
   const float* data() const { return data_; }
   // A row for each pixel.
   Matrix matrix() const { return {data_, channels, 1}; }
+  // The channels of a pixel, or null outside the image.
+  const float* pixel(int64_t image, int64_t y, int64_t x) const {
+    if (y < 0 || y >= height || x < 0 || x >= width) return nullptr;
+    return data_ + ((image * height + y) * width + x) * channels;
+  }
+  // The pixel that one tap of a window sees from a position of the result.
+  const float* tap(const Window& window, int64_t image, Window::Pair position,
+                   Window::Pair tap) const {
+    const auto along = [&](size_t axis) {
+      return position[axis] * window.stride[axis] + window.origin[axis] +
+             tap[axis] * window.dilation[axis];
+    };
+    return pixel(image, along(0), along(1));
+  }
 
   int64_t count;
   int64_t channels;

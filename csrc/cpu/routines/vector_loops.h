@@ -83,10 +83,24 @@ struct Squares {
   int64_t next;
 };
 
-// Maps each square to one of another size. `channels` is a multiple of kMaxLanes. Those that
-// shrink a square return whether all that they wrote is finite, and the others return true.
-using Transform = bool (*)(const Squares<const float>& from, const Squares<float>& to,
-                           int64_t count, int64_t channels);
+// Maps each square to a larger one. `channels` is a multiple of kMaxLanes.
+using Spread = void (*)(const Squares<const float>& from, const Squares<float>& to, int64_t count,
+                        int64_t channels);
+
+// A result that is far smaller than what it was summed from, so that it may be all rounding error.
+struct Doubt {
+  float* result;
+  float magnitude;  // the sum of its summands' absolute values
+  int32_t square;
+  int32_t channel;
+  int16_t down;
+  int16_t across;
+};
+
+// Maps each square to a smaller one, and returns the number of doubts that it has listed. Returns
+// -1 if they are more than `capacity`, or if a result is not finite.
+using Collect = int64_t (*)(const Squares<const float>& from, const Squares<float>& to,
+                            int64_t count, int64_t channels, Doubt* doubts, int64_t capacity);
 
 struct VectorLoops {
   int64_t lanes;
@@ -107,11 +121,13 @@ struct VectorLoops {
 
   // Winograd's transforms: to 4x4 from as many pixels, 3x3 taps and 2x2 gradients, and back from
   // 4x4 to 2x2 results and 3x3 taps.
-  Transform spread_pixels;
-  Transform spread_taps;
-  Transform spread_grads;
-  Transform collect_results;
-  Transform collect_taps;
+  Spread spread_pixels;
+  Spread spread_taps;
+  Spread spread_grads;
+  Collect collect_results;
+  Collect collect_taps;
+
+  bool (*has_zero)(const float* values, int64_t count);
 
   // These two write nothing past the last column.
   void (*copy)(const Matrix& from, const Block& to);

@@ -104,8 +104,8 @@ bool convolution_backward(ShapeCall& call) {
 std::optional<Dims> pooled_sizes(const ShapeCall& call, size_t first, bool averages) {
   const at::Tensor& input = call.tensor(first);
   Sliding window{call.integers(first + 1), call.integers(first + 2), call.integers(first + 3),
-                averages ? Dims{1} : call.integers(first + 4),
-                call.flag(first + (averages ? 4 : 5))};
+                 averages ? Dims{1} : call.integers(first + 4),
+                 call.flag(first + (averages ? 4 : 5))};
   if (averages && !call.args[first + 6].isNone() && call.integer(first + 6) == 0)
     return std::nullopt;
   if (window.stride.empty()) window.stride = window.size;

@@ -144,6 +144,12 @@ bool mse_loss_backward(ShapeCall& call) {
   return sizes && matches(call.tensor(0), *sizes, call.tensor(1)) && call.give_like(call.tensor(1));
 }
 
+// (self, target, reduction, beta)
+bool smooth_l1_loss(ShapeCall& call) { return call.args[3].toDouble() >= 0 && mse_loss(call); }
+
+// (self, target, reduction, delta)
+bool huber_loss(ShapeCall& call) { return call.args[3].toDouble() > 0 && mse_loss(call); }
+
 constexpr auto kNormalizationRules = std::to_array<NamedRule>({
     {"_softmax", softmax},
     {"_log_softmax", softmax},
@@ -157,6 +163,8 @@ constexpr auto kNormalizationRules = std::to_array<NamedRule>({
     {"nll_loss_backward", nll_loss_backward},
     {"mse_loss", mse_loss},
     {"mse_loss_backward", mse_loss_backward},
+    {"smooth_l1_loss", smooth_l1_loss},
+    {"huber_loss", huber_loss},
 });
 
 }  // namespace

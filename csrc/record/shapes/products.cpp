@@ -2,11 +2,19 @@
 #include <ATen/ExpandUtils.h>
 
 #include <array>
+#include <cmath>
+#include <limits>
 
 #include "record/shapes/shapes.h"
 
 namespace kiln {
 namespace {
+
+// Eager may refuse one that overflows the dtype that it computes in.
+bool is_factor(const c10::IValue& number) {
+  return !number.isComplexDouble() &&
+         (!number.isDouble() || std::abs(number.toDouble()) <= std::numeric_limits<float>::max());
+}
 
 // (left, right), or with kFirst = 1: (addend, left, right, beta, alpha)
 template <int64_t kRank, size_t kFirst>
@@ -22,7 +30,7 @@ bool product(ShapeCall& call) {
   if (kFirst == 1) {
     const at::Tensor& addend = call.tensor(0);
     if (addend.dtype() != left.dtype() || !at::is_expandable_to(addend.sizes(), sizes) ||
-        call.args[3].isComplexDouble() || call.args[4].isComplexDouble()) {
+        !is_factor(call.args[3]) || !is_factor(call.args[4])) {
       return false;
     }
   }
@@ -91,10 +99,10 @@ bool attention_backward(ShapeCall& call) {
     const at::Tensor& input = call.tensor(arg);
     if (!has_seed(call)) {
       give_heads_inside(call, Dims(input.sizes()), input.scalar_type());
-    } else if (arg != 2) {
+    } else if (arg != 2 || input.size(1) != query.size(1)) {
       call.give_like(input);
     } else {
-      // Eager's is that of the transposed keys.
+      // Eager's is that of the transposed keys, unless it has to sum over heads.
       const IntArrayRef sizes = input.sizes();
       call.give_strided(sizes, {sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], 1, sizes[2]},
                         input.scalar_type());

@@ -89,6 +89,22 @@ static inline float sum_of(Vec value) {
     return sum_of<kDistance / 2>(value);
 }
 
+static inline Vec absolute(Vec value) {
+  return __builtin_bit_cast(Vec, __builtin_bit_cast(Ints, value) & INT32_MAX);
+}
+
+// Whether a comparison holds in any lane.
+static inline bool any_lane(Ints holds) {
+#ifdef __AVX512F__
+  const auto bits = __builtin_bit_cast(__m512i, holds);
+  return _mm512_test_epi32_mask(bits, bits) != 0;
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__builtin_bit_cast(__m256, holds)) != 0;
+#else
+  return (holds[0] | holds[1] | holds[2] | holds[3]) != 0;
+#endif
+}
+
 // A NaN in `b` is ignored.
 static inline Vec greater(Vec a, Vec b) { return b > a ? b : a; }
 

@@ -1,8 +1,11 @@
 // A convolution, or its input's gradient, by tiles.
 #include <algorithm>
+#include <atomic>
+#include <utility>
 #include <vector>
 
 #include "cpu/memory_pool.h"
+#include "cpu/routines/winograd/doubts.h"
 #include "cpu/routines/winograd/tiles.h"
 #include "cpu/routines/winograd/winograd.h"
 #include "cpu/threads.h"
@@ -125,17 +128,41 @@ class TiledConvolution {
   void finish(const Stretch& stretch, Range columns, const Points& sums, float* spare) {
     const auto [height, width] = call_.routine.window.positions;
     const int64_t line = 2 * stretch.tiles.count * width_;
-    const bool is_finite = loops_.collect_results(sums.squares<const float>(stretch.tiles.first),
-                                                  {spare, line, width_, 2 * width_},
-                                                  stretch.tiles.count, columns.count);
+    const bool is_settled =
+        collect_and_settle(loops_.collect_results, sums.squares<const float>(stretch.tiles.first),
+                           {spare, line, width_, 2 * width_}, stretch.tiles.count, columns.count,
+                           [&](const Doubt& doubt) {
+                             settle(doubt, stretch, columns.first + doubt.channel);
+                             return true;
+                           });
     for (int64_t down = 0; down < std::min<int64_t>(2, height - stretch.y); ++down) {
       const Corner corner{(stretch.image * height + stretch.y + down) * width + stretch.x,
                           columns.first};
       const Block block{spare + down * line, width_,
                         std::min(2 * stretch.tiles.count, width - stretch.x), columns.count};
-      if (!is_finite) sum_plainly(corner, block);
+      if (!is_settled) sum_plainly(corner, block);
       epilogue_.finish(block, corner, /*is_transposed=*/false, spare + 2 * line);
     }
+  }
+
+  void settle(const Doubt& doubt, const Stretch& stretch, int64_t column) const {
+    const Window& window = call_.routine.window;
+    const Dims& strides = call_.routine.arrays[1].strides;
+    const int64_t y = stretch.y + doubt.down;
+    const int64_t x = stretch.x + 2 * int64_t{doubt.square} + doubt.across;
+    c10::SmallVector<std::pair<const float*, const float*>, kTaps> taps;
+    for (int64_t tap = 0; tap < kTaps; ++tap) {
+      if (const float* pixel =
+              pixels_.images.tap(window, stretch.image, {y, x}, {tap / 3, tap % 3}))
+        taps.emplace_back(pixel, call_.data(1) + column * strides[0] + tap / 3 * strides[2] +
+                                     tap % 3 * strides[3]);
+    }
+    OwnTerms terms(doubt);
+    for (int64_t channel = 0; channel < channels_ && !terms.are_ordinary(); ++channel) {
+      for (const auto& [pixel, weight] : taps)
+        terms.add(pixel[channel], weight[channel * strides[1]]);
+    }
+    terms.settle();
   }
 
   void sum_plainly(Corner corner, const Block& block) const {
@@ -168,19 +195,21 @@ class TiledConvolution {
 
 }  // namespace
 
-bool looks_masked(const RoutineCall& call) {
+bool may_be_masked(const RoutineCall& call) {
   const Array& filter = call.routine.arrays[1];
-  for (int64_t channel = 0; channel < filter.sizes[1]; ++channel) {
-    for (int64_t tap = 0; tap < kTaps; ++tap) {
-      if (call.data(1)[channel * filter.strides[1] + tap / 3 * filter.strides[2] +
-                       tap % 3 * filter.strides[3]] == 0)
-        return true;
-    }
-  }
-  return false;
+  const int64_t span = element_span(filter.sizes, filter.strides);
+  // What lies in the gaps of a sliced filter must not decide.
+  if (span != element_count(filter.sizes) || !has_distinct_elements(filter.sizes, filter.strides))
+    return true;
+  std::atomic<bool> has_zero{false};
+  for_ranges(span, call.is_worth_threads(span * kReadCost), [&](int64_t first, int64_t end) {
+    if (call.loops.has_zero(call.data(1) + first, end - first)) has_zero = true;
+  });
+  return has_zero;
 }
 
 bool convolve(const RoutineCall& call, const DenseImages& images, const Factors& plain) {
+  made_once([] { return &counter("WinogradConvolution"); })->add();
   return TiledConvolution(call, images, plain).run();
 }
 

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "cpu/memory_pool.h"
+#include "cpu/routines/winograd/doubts.h"
 #include "cpu/routines/winograd/tiles.h"
 #include "cpu/routines/winograd/winograd.h"
 #include "cpu/threads.h"
@@ -16,6 +17,10 @@ constexpr int64_t kSummedTiles = 64;
 constexpr int64_t kSummedWidth = 64;
 // The tiles are shared out until there are this many tasks.
 constexpr int64_t kMinSumTasks = 16;
+// Summing one result by itself takes as long as hundreds do by tiles. A task gives up after this
+// many, and one more for every so many of its results.
+constexpr int64_t kMinRecounts = 8;
+constexpr int64_t kResultsPerRecount = 1024;
 
 // A task sums over some of the tiles, for a block of filters and channels. Sizes alone decide on
 // the parts, which are then added in order.
@@ -37,16 +42,16 @@ class TiledGradient {
         memory_(MemoryPool::instance().allocate(tiles_.count * filters_.size * row_floats_ *
                                                 int64_t{sizeof(float)})) {}
 
-  // Returns whether all is finite.
+  // False if the gradient has to be summed without the transforms.
   bool sum_parts() {
-    std::atomic<bool> is_finite{true};
+    std::atomic<bool> is_settled{true};
     for_tasks(tiles_.count * filters_.count * channels_.count, in_parallel_, [&](int64_t task) {
       const int64_t block = task / channels_.count;
       if (!sum_part(block / filters_.count, filters_[block % filters_.count],
                     channels_[task % channels_.count]))
-        is_finite = false;
+        is_settled = false;
     });
-    return is_finite;
+    return is_settled;
   }
 
   bool finish() const {
@@ -95,16 +100,42 @@ class TiledGradient {
     }
 
     const int64_t run = call_.routine.channel_run;
-    bool is_finite = true;
+    int64_t work_left =
+        tiles_[part].count *
+        (kMinRecounts + kTaps * filters.count * channels.count / kResultsPerRecount);
     for (int64_t done = 0; done < channels.count;) {
       const int64_t channel = channels.first + done;
       const int64_t count = std::min(channels.count - done, run - channel % run);
       float* const taps = row_of(part, filters.first) + channel / run * run * kTaps + channel % run;
-      is_finite &= loops_.collect_taps(sums.squares<const float>(0, done),
-                                       {taps, 3 * run, run, row_floats_}, filters.count, count);
+      const auto settle_tap = [&](const Doubt& doubt) {
+        work_left -=
+            settle(doubt, tiles_[part], filters.first + doubt.square, channel + doubt.channel);
+        return work_left >= 0;
+      };
+      if (!collect_and_settle(loops_.collect_taps, sums.squares<const float>(0, done),
+                              {taps, 3 * run, run, row_floats_}, filters.count, count, settle_tap))
+        return false;
       done += count;
     }
-    return is_finite;
+    return true;
+  }
+
+  // Returns the number of tiles that it read.
+  int64_t settle(const Doubt& doubt, Range tiles, int64_t filter, int64_t channel) const {
+    OwnTerms terms(doubt);
+    int64_t read = 0;
+    for (; read < tiles.count && !terms.are_ordinary(); ++read) {
+      const Stretch tile = tiling_.stretch_at(tiles, read);
+      for (int64_t at = 0; at < 4; ++at) {
+        const Window::Pair position{tile.y + at / 2, tile.x + at % 2};
+        const float* grad = grads_.images.pixel(tile.image, position[0], position[1]);
+        const float* pixel = pixels_.images.tap(call_.routine.window, tile.image, position,
+                                                {doubt.down, doubt.across});
+        if (grad != nullptr && pixel != nullptr) terms.add(grad[filter], pixel[channel]);
+      }
+    }
+    terms.settle();
+    return read;
   }
 
   const RoutineCall& call_;
@@ -124,6 +155,7 @@ class TiledGradient {
 
 bool find_filter_gradient(const RoutineCall& call, const DenseImages& images,
                           const DenseImages& grad, const Factors& plain) {
+  made_once([] { return &counter("WinogradFilterGradient"); })->add();
   TiledGradient gradient(call, images, grad);
   return gradient.sum_parts() ? gradient.finish() : multiply_in_blocks(call, plain);
 }

@@ -50,14 +50,20 @@ class Tiling {
 
   int64_t count() const { return images_ * down_ * across_; }
 
+  // The longest that starts `done` tiles into the group.
+  Stretch stretch_at(Range group, int64_t done) const {
+    const int64_t line = (group.first + done) / across_;
+    const int64_t place = (group.first + done) % across_;
+    const int64_t count = std::min(across_ - place, group.count - done);
+    return {line / down_, line % down_ * 2, place * 2, {done, count}};
+  }
+
   template <typename Visit>
   void for_stretches(Range group, const Visit& visit) const {
     for (int64_t done = 0; done < group.count;) {
-      const int64_t line = (group.first + done) / across_;
-      const int64_t place = (group.first + done) % across_;
-      const int64_t count = std::min(across_ - place, group.count - done);
-      visit(Stretch{line / down_, line % down_ * 2, place * 2, {done, count}});
-      done += count;
+      const Stretch stretch = stretch_at(group, done);
+      visit(stretch);
+      done += stretch.tiles.count;
     }
   }
 
@@ -72,7 +78,7 @@ struct Source {
   const DenseImages& images;
   Window::Pair origin;
   int64_t side;
-  Transform transform;
+  Spread transform;
 
   int64_t spare_floats(int64_t channels) const { return side * side * channels; }
   void spread(const VectorLoops& loops, const Tiling& tiling, Range group, Range channels,
