@@ -1,5 +1,6 @@
 """scan against a Python loop in eager PyTorch."""
 
+import contextlib
 import gc
 import weakref
 
@@ -398,6 +399,34 @@ def test_a_body_that_cannot_be_captured_runs_as_a_loop(place, step, reason):
         compare(
             lambda scan, a, xs: scan(step, a, xs), (torch.ones(3), torch.randn(6, 3)), place, True
         )
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("written", ["carry", "view", "closure"])
+def test_each_y_has_the_value_that_its_turn_gave_it(place, pure, written, reverse):
+    kept = torch.zeros(1, device=place)
+
+    def step(carry, x):
+        total = (kept if written == "closure" else carry).add_(x)
+        return carry, total[:] if written == "view" else total
+
+    xs = torch.tensor([[1.0], [2.0], [3.0]], device=place)
+    falls_back = pure and written != "closure"
+    with pytest.warns(match="writes to an argument") if falls_back else contextlib.nullcontext():
+        _, sums = scan(step, torch.zeros(1, device=place), xs, reverse=reverse, is_fn_pure=pure)
+    assert sums.flatten().tolist() == ([6, 5, 3] if reverse else [1, 3, 6])
+
+
+def test_a_carry_that_the_next_turn_writes_through_the_closure_runs_as_a_loop(place):
+    kept = torch.zeros((), device=place)
+    with pytest.warns(UserWarning, match="a tensor from outside that it also writes"):
+        _, ys = scan(
+            lambda carry, x: (kept.add_(x), carry * 1),
+            torch.zeros((), device=place),
+            torch.ones(3, device=place),
+            is_fn_pure=True,
+        )
+    assert ys.tolist() == [0, 2, 3]
 
 
 def test_a_body_that_writes_what_it_scans_runs_as_a_loop(place):

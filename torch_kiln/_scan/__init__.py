@@ -45,7 +45,9 @@ def _run_each_turn(fn: Step, carry: Tree, xs: Tree, reverse: bool) -> tuple[Tree
     for x in list(zip(*(leaf.unbind() for leaf in xs.tensors), strict=True))[order]:
         next_carry, y = split_result(fn(carry.value(), xs.around(x).value()))
         carry = carry.matched(next_carry)
-        ys.append(ys[0].matched(y) if ys else Tree.of("y", y))
+        tree = ys[0].matched(y) if ys else Tree.of("y", y)
+        # A later turn may write to the memory of this one's y.
+        ys.append(tree.around([leaf.clone() for leaf in tree.tensors]))
     columns = zip(*(y.tensors for y in ys[order]), strict=True)
     return carry, ys[0].around([torch.stack(column) for column in columns])
 

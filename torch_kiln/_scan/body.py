@@ -63,6 +63,14 @@ def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     return laid_out
 
 
+def without_zeros(gradients: Sequence[Tensor | None]) -> tuple[list[Tensor | None], bool]:
+    """Autograd's zero tensor may have no memory, and adds nothing even to an infinity, so it counts
+    as no gradient. Also returns whether there was one: a missing result is then zero, not None."""
+    is_zero = [each is not None and each._is_zerotensor() for each in gradients]
+    pairs = zip(gradients, is_zero, strict=True)
+    return [None if flag else each for each, flag in pairs], any(is_zero)
+
+
 def resolved(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg()
 

@@ -22,6 +22,7 @@ from torch_kiln._scan.body import (
     resolved,
     warn_uncaptured,
     with_strides,
+    without_zeros,
 )
 from torch_kiln._scan.configuration import Configuration
 from torch_kiln._tracing import storage_of
@@ -227,8 +228,13 @@ class _Layer(torch.autograd.Function):
         body, streams, layouts = ctx.replay
         if is_last_backward():
             ctx.replay = None
-        gradient = body.gradient(tuple(each is not None for each in given))
-        inputs = [resolved(each) for each in given if each is not None] + list(saved)
+        present, has_zero = without_zeros(given)
+        gradient = body.gradient(tuple(each is not None for each in present))
+        inputs = [resolved(each) for each in present if each is not None] + list(saved)
         inputs = list(map(with_strides, inputs, gradient.given_strides + layouts))
         found = iter(gradient.capture.call(inputs + gradient.constants, streams))
-        return None, None, *(next(found) if flag else None for flag in gradient.is_produced)
+        results = [next(found) if flag else None for flag in gradient.is_produced]
+        for at, leaf in enumerate(body.inputs + body.tracked if has_zero else ()):
+            if results[at] is None:
+                results[at] = torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device)
+        return None, None, *results

@@ -18,6 +18,7 @@ from torch_kiln._scan.body import (
     refuse_second_order,
     resolved,
     with_strides,
+    without_zeros,
 )
 from torch_kiln._scan.trees import Tree, split_result
 
@@ -81,6 +82,10 @@ class Loop:
             return [output.clone(memory_format=torch.contiguous_format) for output in outputs]
 
         self.body = Body(tracer, [carry[at] for at in self._changing] + x, turn)
+        # In a loop, the next turn's write would change its own carry.
+        changing = [following[at] for at in self._changing]
+        if any(tracer.is_mutated(leaf) and not tracer.is_new(leaf) for leaf in changing):
+            raise RuntimeError("its carry is a tensor from outside that it also writes")
         if any(old.dtype != new.dtype for old, new in zip(carry, following, strict=True)):
             raise CarryChangesDtypeError("the dtypes of its carry keep changing")
         known = self._changing, self._has_gradient
@@ -167,6 +172,7 @@ class _Turns:
         self, given: Sequence[Tensor | None], saved_tensors: Sequence[Tensor]
     ) -> list[Tensor | None]:
         body, length, carried = self.body, self._length, self._carried
+        given, has_zero = without_zeros(given)
         saved = [
             Walk(with_strides(tensor, strides), first, step)
             for tensor, (strides, first, step) in zip(saved_tensors, self._layouts, strict=True)
@@ -214,10 +220,15 @@ class _Turns:
             is_given = following + is_given[carried:]
             if done == length:
                 totals |= {at: of_carries[at][done % 2] for at in produced if at < carried}
-        return [totals.get(at) for at in range(len(body.inputs) + len(body.tracked))]
+        leaves = range(len(body.inputs) + len(body.tracked))
+        if has_zero:
+            totals |= {at: self._zero_gradient(at) for at in leaves if at not in totals}
+        return [totals.get(at) for at in leaves]
 
     def _zero_gradient(self, leaf: int) -> Tensor:
         body = self.body
+        if leaf < self._carried:
+            return self._rows(1, body.inputs[leaf])[0].zero_()
         if leaf < len(body.inputs):
             return self._rows(self._length, body.inputs[leaf]).zero_()
         return torch.zeros_like(body.tracked[leaf - len(body.inputs)])
