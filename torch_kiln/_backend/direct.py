@@ -16,10 +16,9 @@ from torch_kiln._tracing import storage_of
 
 
 def compile_directly(
-    module: fx.GraphModule, example_inputs: Sequence[Any]
+    module: fx.GraphModule, args: list[Any]
 ) -> Callable[..., Sequence[Any]] | None:
     """None for a graph that has a gradient, returns views, or cannot be captured whole."""
-    args = [each.node.hint if isinstance(each, torch.SymInt) else each for each in example_inputs]
     tensors: list[Any] = [arg for arg in args if not isinstance(arg, int)]
     is_simple = (
         all(type(each) in (Tensor, torch.nn.Parameter) and core.is_plain(each) for each in tensors)
