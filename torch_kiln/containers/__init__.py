@@ -7,6 +7,7 @@ from torch_kiln.containers._dataclass import TensorDataClass
 from torch_kiln.containers._dict import TensorDict
 from torch_kiln.containers._distribution import TensorDistribution
 from torch_kiln.containers._families import StraightThroughOneHot, TanhNormal
+from torch_kiln.containers._higher_order import teach_dynamo as _teach_dynamo
 
 __all__ = [
     "StraightThroughOneHot",
@@ -21,3 +22,5 @@ __all__ = [
 for _name in __all__:
     globals()[_name].__module__ = __name__
     _add_safe_globals([globals()[_name]])
+
+_teach_dynamo()
