@@ -35,7 +35,7 @@ def run(program, bindings, device):
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
             refused.append((position, str(error)))
     torch_kiln.sync()
-    return refused, machine.exact + machine.read, machine.close
+    return refused, machine.exact + machine.read, machine.close + machine.checked
 
 
 def check(program, bindings, device):
@@ -89,7 +89,9 @@ def main():
     agrees()
     print(
         f"{passed:,} programs agree with eager:"
-        f" {count('KernelCompile'):,} kernels compiled, {count('KernelLaunch'):,} launched"
+        f" {count('KernelCompile'):,} kernels compiled, {count('KernelLaunch'):,} launched,"
+        f" {count('WinogradConvolution'):,} convolutions by Winograd's method,"
+        f" {count('PlanVerify'):,} plans verified"
     )
 
 

@@ -3,9 +3,11 @@
 import operator
 
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 import torch_kiln
+from tests.fuzz.layers import HUGE_FILLS, LAYERS
 from tests.fuzz.machine import DTYPES
 
 ONE_THREAD = 32768  # ATen shares a loop of this many elements
@@ -168,6 +170,7 @@ def _smooth_function(m, x):
         lambda: x * torch.rsqrt(x.square().mean(m.dim(x), keepdim=True) + 1),
         lambda: functional.batch_norm(x, None, None, training=True, eps=1.0),
         lambda: x.mean(m.dims(x), m.choose(True, False)),
+        lambda: x.masked_fill(m.new(x.shape, torch.bool), m.choose(*HUGE_FILLS[:2])).softmax(-1),
         lambda: x.var(m.dim(x), correction=0) / 16,
         lambda: m.choose(torch.tanh, torch.sigmoid, torch.sin, torch.erf, functional.gelu)(x),
         lambda: x * m.small(m.beside(x).float()) / 8,
@@ -193,6 +196,21 @@ def backward(m):
         x.detach(),
         leaf.grad * (max(leaf.numel(), 1) / max(x.numel(), leaf.numel(), 1)) / 4,
     ]
+
+
+def tangent(m):
+    """The constant's tangent is a zero tensor, which must not meet the NaN in its derivative."""
+    x = m.small(m.any().float()).contiguous()
+    constant = m.small(m.beside(x).float()).abs() + 1
+    function = m.choose(
+        lambda x: x**constant,
+        lambda x: (x + torch.inf) / constant,
+        lambda x: x.masked_fill(x > 0, torch.inf) * constant,
+        lambda x: torch.lerp(x, constant, 0.25) - constant,
+    )
+    with forward_ad.dual_level():
+        result = function(forward_ad.make_dual(x, m.new(x.shape, x.dtype)))
+        m.checked.append(forward_ad.unpack_dual(result).tangent)
 
 
 def drop(m):
@@ -225,6 +243,8 @@ INSTRUCTIONS = {
         product,
         smooth,
         backward,
+        tangent,
+        *LAYERS,
         drop,
         cut,
     )

@@ -39,7 +39,9 @@ class Machine:
         self.structure = random.Random()
         self.exact = []
         self.close = []
+        # Results of each kind that no later instruction takes.
         self.read = []
+        self.checked = []
 
     def choose(self, *options):
         return options[int(self.structure.random() * len(options))]
@@ -59,6 +61,11 @@ class Machine:
         data = torch.randint(-12, 13, tuple(shape), generator=self.generator)
         data = data / 4 if dtype.is_floating_point else data > 0 if dtype == torch.bool else data
         return data.to(dtype).to(self.device)
+
+    def numbers(self, shape, least, most):
+        """Whole numbers in float32."""
+        data = torch.randint(least, most + 1, shape, generator=self.generator, dtype=torch.float32)
+        return data.to(self.device)
 
     def any(self):
         if not self.exact:

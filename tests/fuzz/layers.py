@@ -1,0 +1,175 @@
+"""Instructions for convolutions, pooling, upsampling and attention, each with its gradients.
+
+Images hold small whole numbers, so most results are exact. Sizes are drawn as in the other
+instructions, and then bounded.
+"""
+
+import torch
+from torch.nn import functional as F
+
+HUGE_FILLS = (-1e9, torch.finfo(torch.float32).min, -torch.inf)
+
+
+def _size(m, most, least=1):
+    return least + m.choose(*m.sizes) % (most - least + 1)
+
+
+def _whole(m, *shape):
+    return m.numbers(shape, -2, 2)
+
+
+def _images(m, channels, least=1):
+    x = _whole(m, _size(m, 3), channels, _size(m, least + 11, least), _size(m, least + 11, least))
+    return m.choose(
+        lambda: x,
+        lambda: x,
+        lambda: x.contiguous(memory_format=torch.channels_last),
+        lambda: x.mT,
+    )()
+
+
+def _with_gradients(m, function, *inputs):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    result = function(*leaves)
+    return [result.detach(), *torch.autograd.grad(result, leaves, _whole(m, *result.shape))]
+
+
+def _mask(m, weight):
+    """None, a causal one, or one on all filters but the first."""
+    if first := m.choose(None, None, slice(None), slice(1, None)):
+        weight[first, :, -1] = 0
+    return weight
+
+
+def convolve(m):
+    groups, channels, filters = m.choose(
+        (1, _size(m, 20), _size(m, 20)),
+        (1, _size(m, 20), _size(m, 20)),
+        (_size(m, 20, 2), 1, 1),
+        (2, 3, 2),
+        (2, 32, 33),
+    )
+    taps = m.choose(1, 2, 3, 3), m.choose(1, 3, 3, 4)
+    settings = {
+        "stride": (m.choose(1, 1, 2), m.choose(1, 1, 2, 3)),
+        "padding": (m.choose(0, 1, 2), m.choose(0, 1)),
+        "dilation": m.choose(1, 1, 1, 2),
+        "groups": groups,
+    }
+    weight = _mask(m, _whole(m, groups * filters, channels, *taps))
+    inputs = _images(m, groups * channels, 7), weight, _whole(m, groups * filters)
+    after = m.choose(torch.relu, torch.neg, lambda y: y)
+    for result in _with_gradients(m, lambda *x: after(F.conv2d(*x, **settings)), *inputs):
+        m.keep(result)
+
+
+def convolve_by_tiles(m):
+    """Wide and large enough for Winograd's method."""
+    channels, filters, padding = m.choose(32, 32, 48), m.choose(32, 32, 48), m.choose(0, 1, 1)
+    shape = 1, channels, _size(m, 19, 16), _size(m, 19, 16)
+    weight = m.numbers((filters, channels, 3, 3), 1, 16)
+
+    def function(x, weight):
+        return F.conv2d(x, weight, padding=padding)
+
+    if m.choose(True, False):
+        weight = _mask(m, 2 * weight - 17)
+        m.read += _with_gradients(m, function, m.numbers(shape, -20, 20), weight)
+        return
+
+    # Nothing is negative, so each result is accurate to its own size, however small that is.
+    def sparse(shape):
+        return m.numbers(shape, 1, 999) / 7 * (m.numbers(shape, 0, m.choose(3, 300)) == 0)
+
+    small = torch.where(m.numbers(weight.shape, 0, m.choose(1, 200)) == 0, 1e-12, weight / 3)
+    leaves = [sparse(shape).requires_grad_(), small.requires_grad_()]
+    result = function(*leaves)
+    results = result.detach(), *torch.autograd.grad(result, leaves, sparse(result.shape))
+    m.checked += [each.log() / 16 for each in results]
+
+
+def _pooling(m):
+    """Its function, and whether that is exact."""
+    taps = m.choose(1, 2, 3, 3, 4), m.choose(2, 3)
+    window = taps, (m.choose(1, 2, 3), m.choose(1, 2)), [m.choose(0, each // 2) for each in taps]
+    ceil_mode, counts_padding, size = m.choose(True, False), m.choose(True, False), m.choose(1, 3)
+    return m.choose(
+        (lambda x: F.max_pool2d(x, *window, ceil_mode=ceil_mode), True),
+        (lambda x: F.avg_pool2d(x, *window, ceil_mode, counts_padding), False),
+        (lambda x: F.adaptive_avg_pool2d(x, size), False),
+    )
+
+
+def _upsampling(m):
+    scales = (2, 2, 0.5, 4, 3, 1.5, 2.02, 1.01, 0.7)
+    amount = m.choose(
+        {"scale_factor": m.binding.choice(scales)},
+        {"scale_factor": (m.binding.choice(scales), m.binding.choice(scales))},
+        {"size": (_size(m, 70), _size(m, 70))},
+    )
+    mode = m.choose("nearest", "nearest", "nearest-exact", "bilinear")
+    return lambda x: F.interpolate(x, mode=mode, **amount), mode != "bilinear"
+
+
+def resample(m):
+    """Pooling or upsampling, alone or where the layout pass finds it between convolutions."""
+    function, is_exact = m.choose(_pooling, _upsampling)(m)
+    channels = m.choose(2, 4, 9)
+    # Past a height and width of 128 together, ATen's choice of a kernel depends on the layout.
+    x = m.choose(
+        lambda: _images(m, channels, 4), lambda: _whole(m, 1, channels, 4, _size(m, 140, 64))
+    )()
+    if m.choose(True, False):
+        x = x.masked_fill(x < 0, m.choose(0, *HUGE_FILLS)) if is_exact else x
+        results = _with_gradients(m, function, x)
+    else:
+        weights = _whole(m, channels, channels, 1, 1), _whole(m, 3, channels, 1, 1)
+        results = _with_gradients(
+            m, lambda x, first, last: F.conv2d(function(F.conv2d(x, first)), last), x, *weights
+        )
+    if is_exact:
+        m.read += results
+    else:
+        # A weight's gradient is a sum over all pixels, and its rounding error grows with them.
+        scale = 16 * max(results[0].numel(), x.numel()) ** 0.5
+        m.checked += [each / 16 for each in results[:2]] + [each / scale for each in results[2:]]
+
+
+def _attention_mask(m, batch, queries, keys, has_dropout):
+    shape = m.choose((batch, 1, 1, keys), (queries, keys), (batch, 1, queries, 1))
+    is_seen = m.numbers(shape, 0, m.choose(1, 3)) > 0
+    # Without dropout, eager's own gradient has only the digits that this fill leaves its logsumexp.
+    fill = m.choose(*HUGE_FILLS, *[-1e4] * has_dropout)
+    return m.choose(
+        dict,
+        lambda: {"is_causal": True},
+        lambda: {"attn_mask": is_seen},
+        lambda: {"attn_mask": torch.where(is_seen, 0.0, fill)},
+        lambda: {"attn_mask": torch.where(is_seen, _whole(m, *shape), fill)},
+    )()
+
+
+def attend(m):
+    batch, key_heads, group = _size(m, 2), m.choose(1, 2), m.choose(1, 1, 2)
+    queries, keys, width = _size(m, 50), _size(m, 70), m.choose(4, 5, 16)
+
+    def heads(count, length):
+        return m.choose(
+            lambda: _whole(m, batch, count, length, width),
+            lambda: _whole(m, batch, length, count, width).transpose(1, 2),
+        )()
+
+    # So small a rate drops nothing, and the two random streams do not matter.
+    dropout = m.choose(0, 1e-12)
+    # With this scale the scores are exact, and a fill rounds them in one way only.
+    settings = {"dropout_p": dropout, "scale": 0.25, "enable_gqa": group > 1}
+    settings |= _attention_mask(m, batch, queries, keys, dropout > 0)
+    inputs = heads(key_heads * group, queries), heads(key_heads, keys), heads(key_heads, keys)
+    result, *gradients = _with_gradients(
+        m, lambda *x: F.scaled_dot_product_attention(*x, **settings), *inputs
+    )
+    # Without dropout, each key of a row that is wholly filled has the weight 1 in the gradient.
+    m.checked += [result, *(each / (1 if dropout else keys) for each in gradients)]
+
+
+LAYERS = (convolve, convolve_by_tiles, resample, attend)
