@@ -1,33 +1,63 @@
-"""A seeded slice of PyTorch's test databases, and every expected failure."""
+"""A seeded sample of PyTorch's test databases, and every case that has an entry in a table."""
 
+import functools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
-from tests.conformance.__main__ import all_cases
-from tests.conformance.case import known_failures
+from tests.conformance.case import read_table
+from tests.conformance.compare import assert_no_worse, bounded_by
 
-SLICES = {"OpInfo": 2000, "ModuleInfo": 120, "optimizers": 16}
-
+CASES = {"OpInfo": 2000, "ModuleInfo": 120, "optimizers": 16}
 SAMPLES = 4
-CASES = all_cases()
 
 
-@pytest.mark.parametrize("database", SLICES)
-def test_a_slice_agrees_with_eager(database, subtests):
-    cases = [case for case in CASES if case.database == database and not case.known_failure]
-    compared = 0
-    for case in random.Random(0).sample(cases, SLICES[database]):
-        with subtests.test(str(case)):
-            compared += case.run(SAMPLES)
-    assert compared > SLICES[database]
+@functools.cache
+def cases():
+    """Importing the databases takes seconds, which other selections of tests need not wait for."""
+    from tests.conformance.__main__ import all_cases
+
+    return all_cases()
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.must_fail], ids=str)
-def test_an_expected_failure_still_fails(case):
-    with pytest.raises((AssertionError, RuntimeError)):
-        case.run()
+def compare_some(case):
+    try:
+        return case.run(SAMPLES)
+    except Exception as error:
+        error.add_note(f"in {case}")
+        raise
 
 
-def test_every_expected_failure_names_a_case():
-    assert {case.known_failure for case in CASES} - {None} == {why for _, why in known_failures()}
+@pytest.mark.parametrize("database", CASES)
+def test_a_sample_agrees_with_eager(database):
+    found = [case for case in cases() if case.database == database and not case.known_failure]
+    chosen = random.Random(0).sample(found, CASES[database])
+    # The databases inspect the whole call stack for each sample. Under pytest's it takes minutes.
+    with ThreadPoolExecutor(1) as pool:
+        assert sum(pool.map(compare_some, chosen)) > CASES[database]
+
+
+def test_each_expected_failure_still_fails():
+    failing = [case for case in cases() if case.known_failure]
+    for case in failing:
+        with pytest.raises((AssertionError, RuntimeError)):
+            case.run()
+    reasons = {reason for _, reason in read_table("expected_failures.txt")}
+    assert {case.known_failure for case in failing} == reasons
+
+
+def test_each_error_bound_holds_for_all_samples():
+    bounded = [case for case in cases() if case.error_bound]
+    assert all(case.run() > 0 for case in bounded)
+    assert len({case.name for case in bounded}) == len(read_table("error_bounds.txt"))
+
+
+def test_an_error_bound_does_not_depend_on_eagers_error():
+    exact = torch.tensor([8.0, 1.0], dtype=torch.float64)
+    near, far = (torch.tensor([8.0, 1 + 2.0**bits]) for bits in (-9, -7))
+    with bounded_by(2**-11):
+        assert_no_worse(near, exact.float(), exact)
+        with pytest.raises(AssertionError):
+            assert_no_worse(far, torch.tensor([8.0, 2.0]), exact)

@@ -45,7 +45,7 @@ def main():
             number, error = 0, raised
             with contextlib.suppress(Exception):
                 torch_kiln.sync()
-        if case.must_fail if error is None else case.known_failure is None:
+        if (error is None) != (case.known_failure is None):
             surprises += 1
             tqdm.write(f"{case}: {' '.join(repr(error).split())[:300] if error else 'now passes'}")
         for row in rows_of(case) if number or error else ():

@@ -1,4 +1,4 @@
-"""One check of one entry of a database, and whether it is expected to fail."""
+"""One check of one entry of a database, and what is expected of it."""
 
 import fnmatch
 import functools
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+
+from tests.conformance.compare import bounded_by
 
 
 @dataclass(frozen=True)
@@ -22,27 +24,33 @@ class Case:
 
     def run(self, limit=None):
         """The number of samples compared, of about `limit` at most. Raises on a failure."""
-        return self.check(self.entry, self.dtype, limit)
+        with bounded_by(self.error_bound):
+            return self.check(self.entry, self.dtype, limit)
+
+    def _entry_in(self, table):
+        for columns, text in read_table(table):
+            pairs = zip(str(self).split(), columns, strict=True)
+            if all(any(fnmatch.fnmatch(word, each) for each in column) for word, column in pairs):
+                return text
+        return None
 
     @property
     def known_failure(self):
         """Its reason, or None."""
-        for columns, reason in known_failures():
-            pairs = zip(str(self).split(), columns, strict=True)
-            if all(any(fnmatch.fnmatch(word, each) for each in column) for word, column in pairs):
-                return reason
-        return None
+        return self._entry_in("expected_failures.txt")
 
     @property
-    def must_fail(self):
-        return self.known_failure is not None and not self.known_failure.startswith("on some CPUs")
+    def error_bound(self):
+        """As a share of the float64 result's largest element, or None."""
+        entry = self._entry_in("error_bounds.txt")
+        return entry and 2.0 ** -int(entry.partition(",")[0])
 
 
 @functools.cache
-def known_failures():
-    lines = Path(__file__).with_name("expected_failures.txt").read_text().splitlines()
+def read_table(name):
+    lines = Path(__file__).with_name(name).read_text().splitlines()
     entries = (line.partition(": ") for line in lines if line and not line.startswith("#"))
-    return [([column.split(",") for column in key.split()], reason) for key, _, reason in entries]
+    return [([column.split(",") for column in key.split()], text) for key, _, text in entries]
 
 
 def thin(samples, limit):

@@ -1,5 +1,7 @@
 """Moves a sample to the device as it lies in memory, and compares the two results."""
 
+import contextlib
+import contextvars
 import warnings
 
 import torch
@@ -12,6 +14,18 @@ WIDER = {
     torch.float32: torch.float64,
     torch.complex64: torch.complex128,
 }
+
+_error_bound = contextvars.ContextVar("error_bound", default=None)
+
+
+@contextlib.contextmanager
+def bounded_by(error_bound):
+    """Within it, this share of a result's largest element takes the place of eager's error."""
+    token = _error_bound.set(error_bound)
+    try:
+        yield
+    finally:
+        _error_bound.reset(token)
 
 
 def tensors_in(tree):
@@ -91,13 +105,15 @@ def assert_same_metadata(actual, expected):
 
 
 def assert_no_worse(actual, expected, exact):
-    """Close to the float64 result, or no further from it than twice eager's worst element."""
+    """Close to the float64 result, or no further from it than twice eager's worst element, or
+    than the bound that is in force."""
     if not isinstance(expected, torch.Tensor) or expected.dtype not in WIDER:
         torch.testing.assert_close(actual, expected, equal_nan=True)
         return
-    errors = (expected.to(exact.dtype) - exact).abs().nan_to_num(0, 0, 0)
+    bound = _error_bound.get()
+    allowed = bound * exact if bound else 2 * (expected.to(exact.dtype) - exact)
     rtol, atol = torch.testing._comparison.default_tolerances(expected)
-    atol = max(atol, 2 * errors.max().item()) if errors.numel() else atol
+    atol = max(atol, allowed.abs().nan_to_num(0, 0, 0).max().item()) if exact.numel() else atol
     agrees = torch.isclose(actual, expected, rtol=0, atol=0, equal_nan=True)
     rounded = torch.where(agrees, expected, exact.to(expected.dtype))
     torch.testing.assert_close(actual, rounded, rtol=rtol, atol=atol, equal_nan=True)
