@@ -184,6 +184,20 @@ def test_threads_share_the_rows_of_long_narrow_columns(sizes):
     check(normalize, *(each.requires_grad_() for each in inputs))
 
 
+def test_batch_norms_gradient_in_a_layout_that_eager_mistakes(device):
+    def formula(x):
+        variance, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
+        return (x - mean) / (variance + 1e-5).sqrt()
+
+    def gradient(normalize, place):
+        x = data.to(place).as_strided(grad.shape, (12, 1, 1, 6)).requires_grad_()
+        return torch.autograd.grad(normalize(x), x, grad.to(place))
+
+    data, grad = torch.randn(120), torch.randn(10, 6, 1, 2)
+    actual = gradient(lambda x: functional.batch_norm(x, None, None, training=True), device)
+    assert_same(actual, gradient(formula, "cpu"))
+
+
 @pytest.mark.parametrize("sizes", [(65, 200), (3, 130, 70), (1000, 65)], ids=str)
 def test_a_transposing_kernel_covers_every_square(sizes):
     check(lambda x: (x.mT.contiguous(), x.new_zeros(x.mT.shape).add_(x.mT)), torch.randn(sizes))

@@ -161,6 +161,16 @@ def product(m):
     m.keep(x @ m.new([x.shape[-1], m.choose(*m.sizes)], torch.float32))
 
 
+def _unambiguous(x):
+    """Eager's batch norm has a wrong gradient for channels-last memory whose dimensions of size 1
+    have other strides than usual. test_kernels.py holds Kiln's to the formula."""
+    layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
+    if layout is None or x.is_contiguous() or not x.is_contiguous(memory_format=layout):
+        return x
+    usual = torch.empty(x.shape, memory_format=layout).stride()
+    return x if x.stride() == usual else x.clone(memory_format=layout)
+
+
 def _smooth_function(m, x):
     """Each keeps its result near 1 in size, and does not amplify an error in its input."""
     return m.choose(
@@ -168,7 +178,7 @@ def _smooth_function(m, x):
         lambda: x.log_softmax(m.dim(x)) / 8,
         lambda: functional.layer_norm(x, x.shape[-1:], m.new(x.shape[-1:], x.dtype) / 4, eps=1.0),
         lambda: x * torch.rsqrt(x.square().mean(m.dim(x), keepdim=True) + 1),
-        lambda: functional.batch_norm(x, None, None, training=True, eps=1.0),
+        lambda: functional.batch_norm(_unambiguous(x), None, None, training=True, eps=1.0),
         lambda: x.mean(m.dims(x), m.choose(True, False)),
         lambda: x.masked_fill(m.new(x.shape, torch.bool), m.choose(*HUGE_FILLS[:2])).softmax(-1),
         lambda: x.var(m.dim(x), correction=0) / 16,
