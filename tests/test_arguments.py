@@ -32,9 +32,10 @@ def test_the_norm_of_one_element_is_its_magnitude(order, dtype):
     check(lambda x: torch.linalg.vector_norm(x, order, dim=1), x, rtol=0, atol=0)
     check(lambda x: torch.linalg.vector_norm(x[:1], order), x, rtol=0, atol=0)
     assert not unfused()
+    check(lambda x: torch.linalg.vector_norm(x[0, 0], order), x, rtol=0, atol=0)
     if order == 2:
-        # Without a dimension, eager does square it.
-        check(lambda x: torch.linalg.vector_norm(x[0, 0]), x)
+        # With a dimension that a 0-d tensor lacks, eager does square it.
+        check(lambda x: torch.linalg.vector_norm(x[0, 0], dim=0), x)
 
 
 NUMBERS = [0.5, 0.0, -1.0, 1.0, 2.0, 1e39, math.inf, -math.inf, math.nan]

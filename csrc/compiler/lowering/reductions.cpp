@@ -31,8 +31,10 @@ Value variance(Lowerer& lowerer, Value x) {
 
 Value vector_norm(Lowerer& lowerer, Value x) {
   const double order = lowerer.baked();
-  // As in eager, a dimension of one element takes no power, which could overflow.
-  if (order != 0 && !lowerer.reduces() && lowerer.tensor(0).rank() > 0) return abs(x);
+  // Eager takes no power of a lone element, which could overflow, unless it is a 0-d tensor's and
+  // a dimension is named.
+  const bool names_absent_dim = lowerer.tensor(0).rank() == 0 && !lowerer.integers(2).empty();
+  if (order != 0 && !lowerer.reduces() && !names_absent_dim) return abs(x);
   if (order == 1) return lowerer.sum(abs(x));
   if (order == 2) return sqrt(lowerer.sum(square(x)));
   if (order == 0) return lowerer.sum(differs(x, 0).to(x.dtype()));
