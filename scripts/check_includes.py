@@ -7,9 +7,10 @@ from pathlib import Path
 
 # The folders that each may include from, besides itself and support.
 BELOW = {
-    "python": {"embedding", "device", "record", "runtime", "compiler", "graph"},
+    "python": {"embedding", "device", "capture", "record", "runtime", "cpu", "compiler", "graph"},
     "embedding": {"cpu"},
-    "device": {"record", "runtime", "compiler", "graph"},
+    "device": {"capture", "record", "runtime", "compiler", "graph"},
+    "capture": {"record", "runtime", "compiler", "graph"},
     "record": {"runtime", "compiler", "graph"},
     "runtime": {"cpu", "compiler", "graph"},
     "cpu": {"compiler", "graph"},

@@ -32,12 +32,36 @@ class Kernel {
  public:
   virtual ~Kernel() = default;
 
-  // `addresses` has the first element of each access, and `params` the bits of each parameter.
-  // Returns false if a Check failed.
-  virtual bool launch(const Geometry& geometry, std::span<const int64_t> addresses,
-                      std::span<const int64_t> params) const = 0;
   // Whether a launch may ask for memory.
   virtual bool allocates(const Geometry& geometry) const = 0;
+};
+
+// One step's work. A queue copies the spans if it needs them later.
+struct Launch {
+  int32_t step;
+  const Kernel* kernel;    // with a routine, what its product goes to
+  const Routine* routine;  // may be null
+  const Geometry& geometry;
+  // The first element of each access, and then of each of the routine's arrays.
+  std::span<const int64_t> addresses;
+  std::span<const int64_t> params;  // their bits
+};
+
+// Runs one job's launches in order, at once or later. After a Check has failed, no later launch
+// writes anything.
+class Queue {
+ public:
+  struct Status {
+    bool is_idle = true;  // every launch has finished
+    int32_t failed_step = -1;
+  };
+
+  virtual ~Queue() = default;
+  // The job's temporaries.
+  virtual std::byte* arena() = 0;
+  virtual void enqueue(const Launch& launch) = 0;
+  virtual Status poll() = 0;
+  virtual Status wait() = 0;
 };
 
 struct MemoryUse {
@@ -60,9 +84,8 @@ class Target {
   virtual c10::DataPtr allocate(int64_t bytes) = 0;
   // Takes charge of memory that ATen allocated.
   virtual c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) = 0;
-  // Memory for a run's temporaries. Also reserves what its launches need, unless they say that they
-  // allocate. It must be dropped before any other run, or release, begins.
-  virtual c10::DataPtr arena(int64_t bytes) = 0;
+  // Also reserves what launches need, unless they say that they allocate. Each thread may have one.
+  virtual std::unique_ptr<Queue> open_queue(int64_t arena_bytes) = 0;
   virtual void copy(void* to, const void* from, int64_t bytes) = 0;
   virtual void release_unused_memory() = 0;
   virtual MemoryUse memory_use() = 0;
@@ -71,10 +94,6 @@ class Target {
   // Returns code that can be stored, and loaded by any target with the same identity.
   virtual std::string compile(const KernelSpec& spec) = 0;
   virtual std::shared_ptr<const Kernel> load(const KernelSpec& spec, std::string_view code) = 0;
-  // A product goes to `epilogue`. The routine's arrays come last in `addresses`. Returns false if a
-  // Check failed.
-  virtual bool run(const Routine& routine, const Kernel* epilogue, const Geometry& geometry,
-                   std::span<const int64_t> addresses, std::span<const int64_t> params) = 0;
   // Names the hardware's features and this build of the code generator.
   virtual std::string identity() const = 0;
 };

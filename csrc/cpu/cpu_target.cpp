@@ -36,6 +36,33 @@ std::string build_id() {
   TORCH_INTERNAL_ASSERT(false, "kiln was linked without --build-id");
 }
 
+// Runs each launch at once, on the calling thread and its team.
+class CpuQueue final : public Queue {
+ public:
+  CpuQueue(c10::DataPtr arena, const VectorLoops& loops)
+      : arena_(std::move(arena)), loops_(loops) {}
+
+  std::byte* arena() override { return static_cast<std::byte*>(arena_.get()); }
+
+  void enqueue(const Launch& launch) override {
+    if (status_.failed_step >= 0) return;
+    const auto& [step, any_kernel, routine, geometry, addresses, params] = launch;
+    const auto* kernel = static_cast<const CpuKernel*>(any_kernel);
+    const bool passed = routine != nullptr
+                            ? run_routine({*routine, kernel, geometry, addresses, params, loops_})
+                            : kernel->launch(geometry, addresses, params);
+    if (!passed) status_.failed_step = step;
+  }
+
+  Status poll() override { return status_; }
+  Status wait() override { return status_; }
+
+ private:
+  c10::DataPtr arena_;
+  const VectorLoops& loops_;
+  Status status_;
+};
+
 class CpuTarget final : public Target {
  public:
   CpuTarget(Isa isa, bool print_ir) : isa_(isa), print_ir_(print_ir) {}
@@ -46,9 +73,9 @@ class CpuTarget final : public Target {
   c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) override {
     return pool_.adopt(std::move(memory), bytes);
   }
-  c10::DataPtr arena(int64_t bytes) override {
+  std::unique_ptr<Queue> open_queue(int64_t arena_bytes) override {
     Scratch::reserve();
-    return pool_.arena(bytes);
+    return std::make_unique<CpuQueue>(pool_.arena(arena_bytes), vector_loops(isa_));
   }
   void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
   void release_unused_memory() override { pool_.release_unused(); }
@@ -61,12 +88,6 @@ class CpuTarget final : public Target {
 
   std::shared_ptr<const Kernel> load(const KernelSpec& spec, std::string_view code) override {
     return std::make_shared<CpuKernel>(spec, code);
-  }
-
-  bool run(const Routine& routine, const Kernel* epilogue, const Geometry& geometry,
-           std::span<const int64_t> addresses, std::span<const int64_t> params) override {
-    return run_routine({routine, static_cast<const CpuKernel*>(epilogue), geometry, addresses,
-                        params, vector_loops(isa_)});
   }
 
   // Code is generated for an instruction set and never for a particular CPU.

@@ -13,8 +13,9 @@ class CpuKernel final : public Kernel {
  public:
   CpuKernel(const KernelSpec& spec, std::string_view object);
 
+  // Returns false if a Check failed.
   bool launch(const Geometry& geometry, std::span<const int64_t> addresses,
-              std::span<const int64_t> params) const override;
+              std::span<const int64_t> params) const;
   bool allocates(const Geometry& geometry) const override;
 
   KernelEntry entry() const { return entry_; }

@@ -114,51 +114,68 @@ std::byte* MemoryPool::map_or_throw(int64_t bytes) {
   return std::exchange(unused_pages_, unused_pages_.subspan(whole_pages)).data();
 }
 
-c10::DataPtr MemoryPool::counted(c10::DataPtr memory, int64_t bytes, int64_t& count) {
-  struct Counted {
+c10::DataPtr MemoryPool::adopt(c10::DataPtr memory, int64_t bytes) {
+  struct Adopted {
     c10::DataPtr memory;
     int64_t bytes;
-    int64_t& count;
   };
   const auto release = [](void* context) {
-    const std::unique_ptr<Counted> owner(static_cast<Counted*>(context));
+    const std::unique_ptr<Adopted> owner(static_cast<Adopted*>(context));
     const std::scoped_lock lock(instance().mutex_);
-    owner->count -= owner->bytes;
+    instance().adopted_bytes_ -= owner->bytes;
   };
   void* data = memory.get();
-  auto* owner = new Counted{std::move(memory), bytes, count};
-  count += bytes;
+  auto* owner = new Adopted{std::move(memory), bytes};
+  const std::scoped_lock lock(mutex_);
+  adopted_bytes_ += bytes;
   note_peaks();
   return {data, owner, release, c10::DeviceType::CPU};
 }
 
-c10::DataPtr MemoryPool::adopt(c10::DataPtr memory, int64_t bytes) {
-  const std::scoped_lock lock(mutex_);
-  return counted(std::move(memory), bytes, adopted_bytes_);
-}
-
 c10::DataPtr MemoryPool::arena(int64_t bytes) {
+  struct Taken {
+    std::span<std::byte> pages;
+    int64_t bytes;
+  };
+  const auto release = [](void* context) {
+    const std::unique_ptr<Taken> taken(static_cast<Taken*>(context));
+    MemoryPool& pool = instance();
+    const std::scoped_lock lock(pool.mutex_);
+    pool.used_arena_bytes_ -= taken->bytes;
+    pool.free_arenas_.push_back(taken->pages);
+  };
+  if (bytes == 0) return {};
+  auto taken = std::make_unique<Taken>(Taken{.bytes = bytes});
   const std::scoped_lock lock(mutex_);
-  if (bytes > arena_bytes_) {
-    release_arena();
+  std::ranges::sort(free_arenas_, {}, [](std::span<std::byte> pages) { return pages.size(); });
+  if (!free_arenas_.empty() && std::ssize(free_arenas_.back()) >= bytes) {
+    taken->pages = free_arenas_.back();
+    free_arenas_.pop_back();
+  } else {
+    if (!free_arenas_.empty()) release_last_arena();
     // Pages cost nothing until they are touched, and the next plan may be a little larger.
     const int64_t size = size_class(std::max(bytes + bytes / 4, kCacheSlack));
-    arena_ = map_or_throw(size);
-    arena_bytes_ = size;
+    // Giving an arena back must not allocate.
+    free_arenas_.reserve(arena_bytes_ / kCacheSlack + 1);
+    taken->pages = {map_or_throw(size), static_cast<size_t>(size)};
+    arena_bytes_ += size;
   }
-  return counted({arena_, c10::DeviceType::CPU}, bytes, used_arena_bytes_);
+  used_arena_bytes_ += bytes;
+  note_peaks();
+  std::byte* data = taken->pages.data();
+  return {data, taken.release(), release, c10::DeviceType::CPU};
 }
 
-void MemoryPool::release_arena() {
-  if (arena_ != nullptr) munmap(arena_, arena_bytes_);
-  arena_ = nullptr;
-  arena_bytes_ = 0;
+void MemoryPool::release_last_arena() {
+  munmap(free_arenas_.back().data(), free_arenas_.back().size());
+  arena_bytes_ -= std::ssize(free_arenas_.back());
+  free_arenas_.pop_back();
 }
 
 void MemoryPool::release_unused() {
   const std::scoped_lock lock(mutex_);
   trim_cache(0);
-  release_arena();
+  while (!free_arenas_.empty()) release_last_arena();
   peak_bytes_ = allocated_bytes_;
 }
 

@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 #include <span>
+#include <vector>
 
 #include "compiler/target.h"
 
@@ -34,7 +35,6 @@ class MemoryPool {
 
   MemoryPool();
   static void give_back(void* block);
-  c10::DataPtr counted(c10::DataPtr memory, int64_t bytes, int64_t& count);
   int64_t used() const { return allocated_bytes_ + adopted_bytes_ + used_arena_bytes_; }
   int64_t reserved() const {
     return allocated_bytes_ + adopted_bytes_ + arena_bytes_ + cached_bytes_;
@@ -43,7 +43,7 @@ class MemoryPool {
   std::byte* take_cached(int64_t bytes);
   void trim_cache(int64_t limit);
   std::byte* map_or_throw(int64_t bytes);
-  void release_arena();
+  void release_last_arena();
 
   std::mutex mutex_;
   std::map<int64_t, std::deque<Cached>> cache_;  // by size, oldest first
@@ -56,8 +56,8 @@ class MemoryPool {
   int64_t used_arena_bytes_ = 0;
   int64_t peak_use_ = 0;
   int64_t peak_reserved_ = 0;
-  std::byte* arena_ = nullptr;
-  int64_t arena_bytes_ = 0;
+  std::vector<std::span<std::byte>> free_arenas_;  // at most one for each job that ran at once
+  int64_t arena_bytes_ = 0;                        // free or not
 };
 
 }  // namespace kiln::cpu

@@ -104,8 +104,8 @@ class Allocator final : public c10::DeviceAllocator {
   }
 
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    // With the lock, no run is using the arena.
-    const Context::Lock lock = Context::instance().lock();
+    // An arena that is in use would stay.
+    const Context::Lock lock = Context::instance().quiet_lock();
     Context::instance().target().release_unused_memory();
   }
 

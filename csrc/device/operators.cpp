@@ -4,12 +4,12 @@
 #include <list>
 #include <memory>
 
+#include "capture/tracer.h"
 #include "device/attention.h"
 #include "device/device.h"
 #include "device/kernels.h"
 #include "record/immediate.h"
 #include "record/recorder.h"
-#include "record/tracer.h"
 
 namespace kiln {
 namespace {

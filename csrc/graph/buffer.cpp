@@ -43,7 +43,12 @@ uint32_t enroll(Buffer* buffer, int64_t bytes) {
 
 }  // namespace
 
-Buffer::Buffer(int64_t bytes) : bytes_(bytes), id_(enroll(this, bytes)) {}
+uint64_t Buffer::next_serial() {
+  static constinit std::atomic<uint64_t> last{0};
+  return last.fetch_add(1, std::memory_order_relaxed) + 1;
+}
+
+Buffer::Buffer(int64_t bytes) : bytes_(bytes), serial_(next_serial()), id_(enroll(this, bytes)) {}
 
 Buffer::~Buffer() {
   if (is_pinned_) pinned_bytes() -= bytes_;
@@ -77,6 +82,78 @@ void Buffer::mark_unreachable() {
 std::atomic<int64_t>& Buffer::pinned_bytes() {
   static std::atomic<int64_t> bytes{0};
   return bytes;
+}
+
+void Buffer::fill(c10::DataPtr memory) {
+  memory_ = std::move(memory);
+  note_write();
+  state_.store(State::Ready, std::memory_order_release);
+}
+
+void Buffer::raise_if_failed() const {
+  if (state() == State::Failed) std::rethrow_exception(error_);
+}
+
+void Buffer::forget_failure() {
+  if (state() != State::Failed) return;
+  error_ = nullptr;
+  state_ = State::Empty;
+}
+
+std::optional<uint64_t> Buffer::version() const {
+  if (state() != State::Ready || writable_loans_ > 0) return std::nullopt;
+  return version_;
+}
+
+c10::DataPtr Buffer::lend(bool for_writing, int64_t byte_offset) {
+  const c10::DeleterFnPtr end_read = [](void* lent) {
+    BufferRef::reclaim(static_cast<Buffer*>(lent));
+  };
+  const c10::DeleterFnPtr end_write = [](void* lent) {
+    const BufferRef buffer = BufferRef::reclaim(static_cast<Buffer*>(lent));
+    buffer->note_write();
+    --buffer->writable_loans_;
+  };
+  if (for_writing) ++writable_loans_;
+  return {data() + byte_offset, BufferRef::reclaim_copy(this).release(),
+          for_writing ? end_write : end_read, memory_.device()};
+}
+
+Hold::Hold(BufferRef buffer, bool writes) : buffer_(std::move(buffer)), writes_(writes) {
+  if (writes) {
+    buffer_->state_.store(Buffer::State::InFlight, std::memory_order_relaxed);
+  } else {
+    ++buffer_->readers_;
+  }
+}
+
+Hold& Hold::operator=(Hold&& other) noexcept {
+  end();
+  buffer_ = std::move(other.buffer_);
+  writes_ = other.writes_;
+  return *this;
+}
+
+void Hold::end(c10::DataPtr memory) {
+  if (!buffer_) return;
+  const BufferRef buffer = std::move(buffer_);
+  if (!writes_) {
+    --buffer->readers_;
+  } else if (buffer->memory_) {
+    buffer->note_write();
+    buffer->state_ = Buffer::State::Ready;
+  } else if (memory) {
+    buffer->fill(std::move(memory));
+  } else {
+    buffer->state_ = Buffer::State::Empty;
+  }
+}
+
+void Hold::fail(const std::exception_ptr& error) {
+  if (!buffer_) return;
+  const BufferRef buffer = std::move(buffer_);
+  buffer->error_ = error;
+  buffer->state_ = Buffer::State::Failed;
 }
 
 }  // namespace kiln

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 namespace kiln {
@@ -46,27 +47,77 @@ class Buffer final : public c10::intrusive_ptr_target {
   // A module's parameter or buffer, which has to outlive a step that fails.
   std::atomic<bool> is_state{false};
 
+  // Grows with each buffer that is made.
+  uint64_t serial() const { return serial_; }
+  static uint64_t next_serial();
+
   struct PendingUse {
     Trace* trace;
     int32_t slot;
   };
-
-  // The context's lock guards the rest.
-  c10::DataPtr memory;
-  // Set while the contents are lost to a failure; reading raises it.
-  std::exception_ptr error;
-  // Several threads' traces may read it. One that writes it has it alone.
+  // Several threads' traces may read it. One that writes it has it alone. The context's lock guards
+  // this list.
   c10::SmallVector<PendingUse, 1> pending;
-  // A capture's buffer outlives its runs, but has memory only until a run releases it.
-  bool is_scratch = false;
-  // Its memory is part of something else, so the bytes around it are not Kiln's.
-  bool is_lent = false;
+
+  enum class State : uint8_t {
+    Empty,
+    Ready,
+    InFlight,  // a job is writing it
+    Failed,    // its contents are lost, and reading raises the error
+  };
+  State state() const { return state_.load(std::memory_order_acquire); }
+  // Whether a job's use stands in the way of this one.
+  bool is_busy(bool for_writing) const {
+    return state() == State::InFlight || (for_writing && readers_ > 0);
+  }
+
+  // The rest is for a caller that has claimed the buffer.
+  std::byte* data() const { return static_cast<std::byte*>(memory_.get()); }
+  // Makes it ready. A stand-in that no job will use may be given no memory.
+  void fill(c10::DataPtr memory);
+  void raise_if_failed() const;
+  void forget_failure();
+
+  // Every write passes through here.
+  void note_write() { ++version_; }
+  // Equal versions mean equal contents. There is none while a write may be under way.
+  std::optional<uint64_t> version() const;
+  // Its memory for code outside the jobs. The loan keeps it alive.
+  c10::DataPtr lend(bool for_writing, int64_t byte_offset = 0);
 
  private:
+  friend class Hold;
+
   int64_t bytes_;
+  uint64_t serial_;
   uint32_t id_;
   std::atomic<bool> reachable_{true};
   bool is_pinned_ = false;
+  std::atomic<State> state_{State::Empty};
+  std::atomic<int32_t> readers_{0};  // jobs
+  std::atomic<int32_t> writable_loans_{0};
+  std::atomic<uint64_t> version_{0};
+  c10::DataPtr memory_;
+  std::exception_ptr error_;
+};
+
+// A job's use of a buffer. It begins under the context's lock, and ends without it.
+class Hold {
+ public:
+  Hold() = default;
+  Hold(BufferRef buffer, bool writes);
+  Hold(Hold&& other) noexcept = default;
+  Hold& operator=(Hold&& other) noexcept;
+  ~Hold() { end(); }
+
+  const BufferRef& buffer() const { return buffer_; }
+  // A buffer that had no memory takes `memory`.
+  void end(c10::DataPtr memory = {});
+  void fail(const std::exception_ptr& error);
+
+ private:
+  BufferRef buffer_;
+  bool writes_ = false;
 };
 
 }  // namespace kiln

@@ -66,7 +66,8 @@ struct Node {
   uint32_t first_result = 0;
   uint32_t end_operand = 0;
   DType promoted = DType::Undefined;  // the common dtype, if the shape rule vouches for it
-  DType default_dtype = DType::Float;
+  // The default dtype or its complex twin, if the node promotes integer tensors to that.
+  DType integers_become = DType::Undefined;
   bool can_fail = false;
   // An operand that it writes overlaps itself or another, so only ATen's loop gives ATen's answer.
   bool is_order_dependent = false;

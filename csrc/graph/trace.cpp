@@ -95,23 +95,11 @@ void Trace::add_operand(const TensorView& view, Use use) {
   graph.nodes.back().end_operand = graph.operands.size();
 }
 
-TensorView Trace::view_of(uint32_t operand_index) const {
-  const Operand& operand = graph.operands[operand_index];
-  if (!operand.defined()) return {};
-  return {.buffer = bindings.buffers[operand.buffer].get(),
-          .dtype = operand.dtype,
-          .sizes = graph.sizes(operand),
-          .strides = graph.strides(operand),
-          .byte_offset = bindings.byte_offsets[operand_index],
-          .is_conj = operand.is_conj,
-          .is_neg = operand.is_neg};
-}
-
 int32_t Trace::slot_of(Buffer& buffer) {
   for (const auto& [trace, slot] : buffer.pending) {
     if (trace == this) return slot;
   }
-  const bool is_input = static_cast<bool>(buffer.memory);
+  const bool is_input = buffer.state() == Buffer::State::Ready;
   const auto slot = static_cast<int32_t>(graph.buffers.size());
   buffer.pending.push_back({this, slot});
   buffer.is_pending_input.store(is_input, std::memory_order_relaxed);
@@ -121,18 +109,18 @@ int32_t Trace::slot_of(Buffer& buffer) {
   return slot;
 }
 
-void Trace::release_buffer(int32_t slot) {
-  const BufferRef buffer = std::move(bindings.buffers[slot]);
-  if (!buffer) return;
-  if (buffer->is_scratch) buffer->memory.clear();
+BufferRef Trace::take_buffer(int32_t slot) {
+  BufferRef buffer = std::move(bindings.buffers[slot]);
+  if (!buffer) return buffer;
   auto& pending = buffer->pending;
   pending.erase(std::ranges::remove(pending, this, &Buffer::PendingUse::trace).begin(),
                 pending.end());
   if (pending.empty()) buffer->is_pending_input.store(false, std::memory_order_relaxed);
+  return buffer;
 }
 
 void Trace::clear() {
-  for (int32_t slot = 0; std::cmp_less(slot, bindings.buffers.size()); ++slot) release_buffer(slot);
+  for (int32_t slot = 0; std::cmp_less(slot, bindings.buffers.size()); ++slot) take_buffer(slot);
   lines.clear();
   last_risky = -1;
   graph.nodes.clear();

@@ -58,10 +58,8 @@ class Trace {
   void begin_results();
   void add_operand(const TensorView& view, Use use);
 
-  TensorView view_of(uint32_t operand_index) const;
-
-  // Lets go of a buffer early, so that one which the user has dropped is freed.
-  void release_buffer(int32_t slot);
+  // Takes a buffer out of the trace, which must be complete.
+  BufferRef take_buffer(int32_t slot);
   void clear();
 
  private:

@@ -8,10 +8,10 @@
 #include <algorithm>
 #include <bit>
 
+#include "capture/tracer.h"
 #include "device/device.h"
 #include "device/gradient_edges.h"
 #include "record/generator.h"
-#include "record/tracer.h"
 
 namespace kiln {
 namespace {
@@ -19,11 +19,6 @@ namespace {
 namespace py = pybind11;
 using Tensors = std::vector<at::Tensor>;
 using Walks = std::vector<std::tuple<at::Tensor, int64_t, int64_t>>;
-
-void without_gil(c10::function_ref<void()> work) {
-  const py::gil_scoped_release released;
-  work();
-}
 
 // Of forward-mode AD, which a capture would drop.
 bool has_tangent(const at::Tensor& tensor) { return tensor._fw_grad(0).defined(); }
@@ -188,7 +183,6 @@ void bind_tracer(py::module_& module) {
 }  // namespace
 
 void bind_capture(py::module_& module) {
-  Context::hooks().without_gil = without_gil;
   bind_tracer(module);
   py::class_<CapturedCall, std::shared_ptr<CapturedCall>>(module, "Capture")
       .def_property_readonly("stream_count", &CapturedCall::stream_count)

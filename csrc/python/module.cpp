@@ -5,12 +5,13 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "capture/captured_call.h"
 #include "compiler/lowering/lowering.h"
+#include "cpu/isa.h"
 #include "device/device.h"
 #include "python/capture.h"
 #include "python/embedding.h"
 #include "python/user_line.h"
-#include "record/captured_call.h"
 #include "record/compound.h"
 #include "record/generator.h"
 #include "record/probe.h"
@@ -25,11 +26,10 @@ namespace {
 
 namespace py = pybind11;
 
-// Whoever holds the lock may be about to ask for the GIL.
-void wait_without_gil(Context::Lock& lock) {
+void without_gil(c10::function_ref<void()> work) {
   std::optional<py::gil_scoped_release> released;
   if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
-  lock.lock();
+  work();
 }
 
 // Calls action(context, lock). It must return a copy: Python objects are made after the lock is
@@ -37,7 +37,7 @@ void wait_without_gil(Context::Lock& lock) {
 template <typename Action>
 auto locked(const Action& action) {
   Context& context = Context::instance();
-  return action(context, context.lock());
+  return action(context, context.quiet_lock());
 }
 
 void sync() {
@@ -46,10 +46,8 @@ void sync() {
 }
 
 bool holds_error(const at::Tensor& tensor) {
-  if (!is_kiln(tensor) || is_compound(tensor)) return false;
-  const Buffer& buffer = *view_of(tensor).buffer;
-  const Context::Lock lock = Context::instance().lock();
-  return static_cast<bool>(buffer.error);
+  return is_kiln(tensor) && !is_compound(tensor) &&
+         view_of(tensor).buffer->state() == Buffer::State::Failed;
 }
 
 void mark_state(const at::Tensor& tensor) {
@@ -193,7 +191,7 @@ void bind_test_support(py::module_& module) {
 // NOLINTNEXTLINE(readability-identifier-naming): Python names the entry point
 PYBIND11_MODULE(_C, module) {
   using namespace kiln;
-  Context::hooks().wait_for = wait_without_gil;
+  Context::hooks().without_gil = without_gil;
   Context::hooks().user_line = user_line;
   bind_device(module);
   bind_caches(module);

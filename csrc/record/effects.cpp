@@ -48,6 +48,10 @@ constexpr auto kEffects = std::to_array<Effects>({
     {"dot", KeepsZero},
     {"vdot", KeepsZero},
 
+    {"bucketize.Scalar", Promotes},
+    {"searchsorted.Scalar", Promotes},
+    {"isin.Scalar_Tensor", Promotes},
+    {"isin.Tensor_Scalar", Promotes},
     {"mode.values", RecordWhole},
     {"_stack", Decompose},
 

@@ -24,6 +24,8 @@ struct Effects {
     Decompose = 32,
     // PyTorch leaves zero tensors to its kernel, which returns one if it is given one.
     KeepsZero = 64,
+    // Like a pointwise operator, it compares integers with a real number in the default dtype.
+    Promotes = 128,
   };
 
   std::string_view name;  // with its overload, without "aten::"

@@ -82,7 +82,7 @@ class ImmediateCall {
       return;
     }
     const TensorView view = view_of(pair.kiln);
-    if (is_view_of(pair.native, view.buffer->memory.get(), view)) return;
+    if (is_view_of(pair.native, view.buffer->data(), view)) return;
     const at::Tensor result = pair.native.clone();
     const bool keeps_strides = has_distinct_elements(result.sizes(), pair.native.strides());
     resize_tensor(pair.kiln, result.sizes(), (keeps_strides ? pair.native : result).strides());
@@ -103,7 +103,7 @@ class ImmediateCall {
     }
     const auto viewed = std::ranges::find_if(borrowed_, [&](const Pair& pair) {
       return pair.native.storage().is_alias_of(native.storage()) &&
-             native.storage().data() == view_of(pair.kiln).buffer->memory.get();
+             native.storage().data() == view_of(pair.kiln).buffer->data();
     });
     if (viewed == borrowed_.end()) return adopt(native);
     return native_tensor(viewed->kiln.storage(),

@@ -70,11 +70,12 @@ class NodeRecorder {
     if (signature_.rule != nullptr) {
       ShapeCall call{args(), inference_, signature_.op.lowering,
                      signature_.returned_args.empty() ? -1 : signature_.returned_args.front()};
-      if (signature_.rule(call)) return true;
+      if (signature_.rule(call)) return find_promotion();
     }
     // Kernels refuse some overlaps, which the probe's separate tensors would not show.
     collect_views();
-    return !writes_shared_buffer() && probe_shapes(signature_, args(), inference_);
+    return !writes_shared_buffer() && probe_shapes(signature_, args(), inference_) &&
+           find_promotion();
   }
 
   void append(c10::SmallVector<at::Tensor, 3>& results) {
@@ -82,7 +83,7 @@ class NodeRecorder {
     collect_views();
     const Node node{.op = &signature_.op,
                     .promoted = inference_.promoted,
-                    .default_dtype = c10::get_default_dtype_as_scalartype(),
+                    .integers_become = integers_become_,
                     .can_fail = inference_.can_fail || signature_.effects.has(Effects::CanFail),
                     .is_order_dependent = is_order_dependent()};
     take_values();
@@ -91,9 +92,11 @@ class NodeRecorder {
     const Context::Lock lock = context.lock();
     context.cut_if_too_large(
         lock, /*is_boundary=*/signature_.op.lowering == nullptr || signature_.op.is_heavy);
-    for (const UsedView& used : views_) context.claim(lock, *used.view.buffer, used.use);
+    c10::SmallVector<Claim, 6> claims;
+    for (const UsedView& used : views_) claims.push_back({used.view.buffer, used.use});
+    context.claim(lock, claims);
+    if (risks_new_state(context.trace(lock))) context.settle_new_state(lock, claims);
     Trace& trace = context.trace(lock);
-    if (risks_new_state(trace)) context.settle_new_state(lock);
     check_contents();
     trace.begin_node(node, Context::line(lock));
     for (size_t arg = 0; arg < args_.size(); ++arg) append_arg(trace, arg);
@@ -121,6 +124,44 @@ class NodeRecorder {
     // Braces would make a list of the pointer and the size.
     const Args all(args_.data(), args_.size());
     return all;
+  }
+
+  // Resolves the default dtype now, where the call depends on it. False if only running it can
+  // tell.
+  bool find_promotion() {
+    if (!signature_.effects.has(Effects::Promotes)) return true;
+    const auto is_real = [](DType dtype) {
+      return c10::isFloatingType(dtype) || c10::isComplexType(dtype);
+    };
+    bool has_tensor = false;
+    DType number = DType::Undefined;
+    for (size_t arg = 0; arg < args_.size(); ++arg) {
+      const c10::IValue& value = args_[arg];
+      if (signature_.parameters[arg].is_out) continue;
+      DType dtype = value.isScalar() ? value.toScalar().type() : DType::Undefined;
+      if (value.isTensor() && value.toTensor().defined()) {
+        dtype = value.toTensor().scalar_type();
+        if (!value.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
+          // Nothing is promoted in place.
+          if (is_real(dtype) || signature_.parameters[arg].use != Use::Read) return true;
+          has_tensor = true;
+        }
+      }
+      if (is_real(dtype) && !c10::isComplexType(number)) number = dtype;
+    }
+    if (!has_tensor || inference_.results.empty()) return true;
+    const bool is_known = inference_.promoted != DType::Undefined;
+    const bool gives_real = is_real(is_known ? inference_.promoted : inference_.results[0].dtype);
+    // An `out` of floats hides whether the work is in integers.
+    if (!is_known && gives_real && signature_.returned_args[0] >= 0) return false;
+    // Otherwise a real number is only cast, as masked_fill's is.
+    const bool compares = !is_known && (inference_.results[0].dtype == DType::Bool ||
+                                        !signature_.handle.hasTag(at::Tag::pointwise));
+    if (gives_real || (compares && is_real(number))) {
+      const DType real = c10::get_default_dtype_as_scalartype();
+      integers_become_ = c10::isComplexType(number) ? c10::toComplexType(real) : real;
+    }
+    return true;
   }
 
   void collect_views() {
@@ -201,7 +242,8 @@ class NodeRecorder {
       const Buffer& buffer = *used.view.buffer;
       // A hidden write updates running statistics.
       const bool is_statistic = signature_.effects.hidden_writes[0] >= 0;
-      if (is_statistic && buffer.is_state && !buffer.memory && trace.find(buffer) != nullptr)
+      if (is_statistic && buffer.is_state && buffer.state() == Buffer::State::Empty &&
+          trace.find(buffer) != nullptr)
         return true;
       return trace.endangers(buffer) && (buffer.is_state || is_statistic ||
                                          (!c10::GradMode::is_enabled() &&
@@ -212,11 +254,10 @@ class NodeRecorder {
   // What a failure left uncomputed raises again, until it is overwritten whole.
   void check_contents() const {
     for (const auto& [view, use, tensor] : views_) {
-      if (view.buffer->error && (use != Use::Write || !view.is_whole())) {
-        std::rethrow_exception(view.buffer->error);
-      }
+      if (view.buffer->state() == Buffer::State::Failed && (use != Use::Write || !view.is_whole()))
+        view.buffer->raise_if_failed();
     }
-    for (const UsedView& used : views_) used.view.buffer->error = nullptr;
+    for (const UsedView& used : views_) used.view.buffer->forget_failure();
   }
 
   void append_operand(Trace& trace, const c10::IValue& value) {
@@ -257,6 +298,7 @@ class NodeRecorder {
   const Signature& signature_;
   std::span<c10::IValue> args_;
   Inference inference_;
+  DType integers_become_ = DType::Undefined;
   c10::SmallVector<UsedView, 6> views_;  // of the kiln tensors among the arguments, in order
   c10::SmallVector<HostValue, 2> host_values_;
   size_t next_view_ = 0;

@@ -57,6 +57,9 @@ void Signature::consult_tables() {
   if (rule == nullptr && op.lowering == nullptr && !handle.hasTag(at::Tag::pointwise)) {
     effects.flags |= Effects::CanFail;
   }
+  if (handle.hasTag(at::Tag::pointwise) ||
+      (op.lowering != nullptr && op.lowering->pointwise != nullptr))
+    effects.flags |= Effects::Promotes;
   const bool depends_on_data =
       handle.hasTag(at::Tag::dynamic_output_shape) || handle.hasTag(at::Tag::data_dependent_output);
   if (depends_on_data && !effects.has(Effects::Indexes)) effects.flags |= Effects::RunsAtOnce;

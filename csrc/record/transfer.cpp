@@ -1,5 +1,6 @@
 #include "record/transfer.h"
 
+#include <array>
 #include <utility>
 
 #include "runtime/context.h"
@@ -10,12 +11,9 @@
 namespace kiln {
 namespace {
 
-at::Tensor over_memory(const TensorView& view) {
-  const c10::DataPtr& memory = view.buffer->memory;
-  const auto release = [](void* buffer) { BufferRef::reclaim(static_cast<Buffer*>(buffer)); };
-  c10::DataPtr shared(memory.get(), BufferRef::reclaim_copy(view.buffer).release(), release,
-                      memory.device());
-  return native_tensor(native_storage(std::move(shared), view.buffer->bytes()), view);
+at::Tensor over_memory(const TensorView& view, Use use) {
+  return native_tensor(native_storage(view.buffer->lend(use != Use::Read), view.buffer->bytes()),
+                       view);
 }
 
 }  // namespace
@@ -23,9 +21,9 @@ at::Tensor over_memory(const TensorView& view) {
 at::Tensor borrow(const at::Tensor& tensor, Use use, const Cause& cause) {
   const TensorView view = view_of(tensor);
   Context& context = Context::instance();
-  context.materialize(context.lock(), *view.buffer, use, cause);
+  context.materialize(context.lock(), std::array{Claim{view.buffer, use}}, cause);
   const NativeScope scope;
-  return over_memory(view);
+  return over_memory(view, use);
 }
 
 at::Tensor adopt(const at::Tensor& native) {
@@ -34,7 +32,7 @@ at::Tensor adopt(const at::Tensor& native) {
   const TensorView view = view_of(tensor);
   const int64_t bytes = view.buffer->bytes();
   if (c10::DataPtr memory = take_memory(native, view, bytes)) {
-    view.buffer->memory = Context::instance().target().adopt(std::move(memory), bytes);
+    view.buffer->fill(Context::instance().target().adopt(std::move(memory), bytes));
   } else {
     upload_into_unused(tensor, native);
   }
@@ -46,13 +44,16 @@ bool upload_into_unused(const at::Tensor& destination, const at::Tensor& source)
   Context& context = Context::instance();
   {
     const Context::Lock lock = context.lock();
-    if (view.buffer->memory || !view.buffer->pending.empty() || view.buffer->error) return false;
-    context.cut_if_too_large(lock, /*is_boundary=*/true);
-    view.buffer->memory = context.target().allocate(view.buffer->bytes());
+    const auto is_unused = [&] {
+      return view.buffer->state() == Buffer::State::Empty && view.buffer->pending.empty();
+    };
+    if (is_unused()) context.cut_if_too_large(lock, /*is_boundary=*/true);
+    if (!is_unused()) return false;
+    view.buffer->fill(context.target().allocate(view.buffer->bytes()));
   }
   const Stopwatch stopwatch(*made_once([] { return &timing("TransferToDeviceTime"); }));
   const NativeScope scope;
-  over_memory(view).copy_(source);
+  over_memory(view, Use::Write).copy_(source);
   return true;
 }
 

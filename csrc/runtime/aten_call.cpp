@@ -3,7 +3,6 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DefaultDtype.h>
-#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <utility>
@@ -18,17 +17,18 @@ namespace {
 
 class AtenCall {
  public:
-  AtenCall(Frame& frame, const Node& node) : frame_(frame), trace_(frame.trace), node_(node) {}
+  AtenCall(Frame& frame, const Node& node) : frame_(frame), job_(frame.job), node_(node) {}
 
   void run() {
     torch::jit::Stack stack;
     stack.reserve(node_.arg_count + 1);
-    for (const Arg& arg : trace_.graph.args_of(node_)) stack.push_back(argument(arg));
+    for (const Arg& arg : job_.graph.args_of(node_)) stack.push_back(argument(arg));
 
+    restore_promotion(stack);
     const Operator& op = *node_.op;
     if (const RandomFill fill = find_random_fill(node_)) {
-      const Arg& stream = trace_.graph.args_of(node_).back();
-      fill(stack, trace_.bindings.values[stream.index].toInt());
+      const Arg& stream = job_.graph.args_of(node_).back();
+      fill(stack, job_.values[stream.index].toInt());
     } else if (op.out_variant != nullptr) {
       stack.emplace_back(tensor(node_.first_result));
       op.out_variant->callBoxed(stack);
@@ -40,22 +40,37 @@ class AtenCall {
   }
 
  private:
+  // The default dtype is the process's, and may have changed since the call was recorded. One
+  // operand in the dtype that the integers became then makes the kernel ignore it.
+  void restore_promotion(torch::jit::Stack& stack) const {
+    const DType dtype = node_.integers_become;
+    if (dtype == DType::Undefined ||
+        c10::toRealValueType(dtype) == c10::get_default_dtype_as_scalartype()) {
+      return;
+    }
+    const auto first = std::ranges::find_if(stack, [](const c10::IValue& value) {
+      return value.isTensor() && value.toTensor().defined() &&
+             !value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+    });
+    *first = first->toTensor().to(dtype);
+  }
+
   // Operands of one buffer share a storage, since kernels check for overlap by it.
   c10::Storage storage(int32_t slot) {
     const auto* found = std::ranges::find(storages_, slot, &SlotStorage::first);
     if (found != storages_.end()) return found->second;
-    if (frame_.addresses[slot] == nullptr) frame_.allocate(slot);
-    c10::DataPtr borrowed(frame_.addresses[slot], frame_.target.native_device());
+    if (frame_.slots[slot].address == nullptr) frame_.allocate(slot);
+    c10::DataPtr borrowed(frame_.slots[slot].address, frame_.target.native_device());
     storages_.emplace_back(slot,
-                           native_storage(std::move(borrowed), trace_.graph.buffers[slot].bytes));
+                           native_storage(std::move(borrowed), job_.graph.buffers[slot].bytes));
     return storages_.back().second;
   }
 
   // As the plan lays the operand out. The view may borrow `strides`.
   TensorView view_of(uint32_t index, Dims& strides) const {
-    TensorView view = trace_.view_of(index);
-    const int32_t slot = trace_.graph.operands[index].buffer;
-    if (slot >= 0 && frame_.is_channels_last[slot]) {
+    TensorView view = job_.view_of(index);
+    const int32_t slot = job_.graph.operands[index].buffer;
+    if (slot >= 0 && job_.plan.is_channels_last[slot]) {
       strides = channels_last_strides(view.sizes);
       view.strides = strides;
     }
@@ -63,7 +78,7 @@ class AtenCall {
   }
 
   at::Tensor tensor(uint32_t index) {
-    const Operand& operand = trace_.graph.operands[index];
+    const Operand& operand = job_.graph.operands[index];
     if (!operand.defined()) return {};
     Dims strides;
     at::Tensor tensor = native_tensor(storage(operand.buffer), view_of(index, strides));
@@ -75,13 +90,13 @@ class AtenCall {
   c10::List<Element> tensors(const Arg& arg) {
     c10::List<Element> list;
     for (uint32_t index = arg.index; index < arg.index + arg.count; ++index) {
-      list.push_back(trace_.graph.operands[index].defined() ? Element(tensor(index)) : Element());
+      list.push_back(job_.graph.operands[index].defined() ? Element(tensor(index)) : Element());
     }
     return list;
   }
 
   c10::IValue argument(const Arg& arg) {
-    const std::vector<c10::IValue>& values = trace_.bindings.values;
+    const std::span<const c10::IValue> values = job_.values;
     switch (arg.kind) {
       case ArgKind::Value:
         return values[arg.index];
@@ -113,31 +128,31 @@ class AtenCall {
 
   // Makes the operand hold the result, however the kernel chose to lay that out.
   void deliver(const at::Tensor& result, uint32_t index) {
-    const int32_t slot = trace_.graph.operands[index].buffer;
+    const int32_t slot = job_.graph.operands[index].buffer;
     Dims strides;
     const TensorView view = view_of(index, strides);
     if (slot < 0 || element_count(view.sizes) == 0) return;
     TORCH_CHECK(result.defined() && result.sizes() == view.sizes, "kiln: ", node_.op->name,
                 " returned other sizes than the ", view.sizes, " that were recorded");
-    if (frame_.addresses[slot] == nullptr) {
-      const int64_t bytes = trace_.graph.buffers[slot].bytes;
+    if (frame_.slots[slot].address == nullptr) {
+      const int64_t bytes = job_.graph.buffers[slot].bytes;
       if (c10::DataPtr memory = take_memory(result, view, bytes)) {
         frame_.give_memory(slot, frame_.target.adopt(std::move(memory), bytes));
         return;
       }
-    } else if (is_view_of(result, frame_.addresses[slot], view)) {
+    } else if (is_view_of(result, frame_.slots[slot].address, view)) {
       return;
     }
     storages_.clear();
     const at::Tensor destination = native_tensor(storage(slot), view);
-    const bool overlaps = result.storage().data() == frame_.addresses[slot];
+    const bool overlaps = result.storage().data() == frame_.slots[slot].address;
     destination.copy_(overlaps ? result.clone() : result);
   }
 
   using SlotStorage = std::pair<int32_t, c10::Storage>;
 
   Frame& frame_;
-  const Trace& trace_;
+  const Job& job_;
   const Node& node_;
   c10::SmallVector<SlotStorage, 6> storages_;
   c10::SmallVector<std::pair<uint32_t, at::Tensor>, 2> written_;
@@ -146,16 +161,9 @@ class AtenCall {
 }  // namespace
 
 void call_aten(Frame& frame, int32_t node_index) {
-  const Node& node = frame.trace.graph.nodes[node_index];
+  const Node& node = frame.job.graph.nodes[node_index];
   node.op->unfused_count->add();
 
-  // The default dtype at recording decides what dividing two integer tensors gives.
-  const caffe2::TypeMeta current = c10::get_default_dtype();
-  const bool has_changed = current != node.default_dtype;
-  if (has_changed) c10::set_default_dtype(c10::scalarTypeToTypeMeta(node.default_dtype));
-  const auto restore = c10::make_scope_exit([&] {
-    if (has_changed) c10::set_default_dtype(current);
-  });
   try {
     AtenCall(frame, node).run();
   } catch (c10::Error& error) {

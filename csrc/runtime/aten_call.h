@@ -1,7 +1,7 @@
 // Runs one node through ATen's kernel, on the buffers' own bytes.
 #pragma once
 
-#include "runtime/frame.h"
+#include "runtime/job.h"
 
 namespace kiln {
 

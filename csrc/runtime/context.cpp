@@ -7,14 +7,9 @@
 #include <algorithm>
 #include <iostream>
 
-#include "cpu/cpu_target.h"
-#include "runtime/executor.h"
-#include "runtime/explain/journal.h"
-#include "runtime/guards.h"
-#include "support/metrics.h"
-
-#include "runtime/recovery.h"
+#include "runtime/choose_target.h"
 #include "runtime/region.h"
+#include "support/metrics.h"
 
 namespace kiln {
 namespace {
@@ -27,11 +22,6 @@ thread_local SourceLine current_line;
 thread_local Trace* diverted_to = nullptr;
 
 void refuse_if_diverted(const Cause& cause) { TORCH_CHECK(diverted_to == nullptr, cause.text()); }
-
-std::unique_ptr<Target> make_target(const Settings& settings) {
-  std::unique_ptr<Target> target = cpu::make_target(settings.isa, settings.dump_llvm);
-  return settings.guards ? with_guards(std::move(target)) : std::move(target);
-}
 
 const StepRegion* find_full_graph(const std::vector<std::shared_ptr<StepRegion>>& regions) {
   const auto found = std::ranges::find_if(regions, &StepRegion::is_full_graph);
@@ -65,7 +55,7 @@ Context& Context::instance() {
 
 Context::Context()
     : settings_(Settings::from_environment()),
-      target_(make_target(settings_)),
+      target_(choose_target(settings_)),
       kernels_(*target_, settings_),
       plans_(kernels_, settings_),
       is_watched_(settings_.debug > 0) {
@@ -73,7 +63,7 @@ Context::Context()
   // metrics, as the lock order requires, because they are registered later.
   counter("ExecuteComputation");
   const auto take = [] {
-    instance().acquire().release();
+    instance().quiet_lock().release();
     Buffer::address_mutex().lock();
   };
   static constexpr auto kGiveBack = [] {
@@ -81,21 +71,52 @@ Context::Context()
     instance().mutex_.unlock();
   };
   const auto inherit = [] {
-    for (Recording& each : instance().recordings_) each.is_inherited = !each.trace.empty();
+    for (const auto& each : instance().recordings_) each->is_inherited = !each->trace.empty();
+    instance().waiters_ = 0;
     kGiveBack();
   };
   pthread_atfork(take, kGiveBack, inherit);
 }
 
-Context::Lock Context::acquire() {
-  Lock lock(mutex_, std::try_to_lock);
-  if (!lock) hooks().wait_for(lock);
-  return lock;
+// Whoever holds the lock may be about to ask for the GIL.
+void Context::acquire() {
+  if (!mutex_.try_lock()) hooks().without_gil([&] { mutex_.lock(); });
+}
+
+// A futex, because a forked child could not use a condition variable that had waiters.
+void Context::pause() {
+  const uint32_t seen = changes_;
+  mutex_.unlock();
+  hooks().without_gil([&] {
+    changes_.wait(seen);
+    mutex_.lock();
+  });
+}
+
+// Also waits until the calling thread's recording is its own again.
+void Context::await(c10::function_ref<bool()> condition) {
+  const Recording& mine = own();
+  if (!mine.is_busy && condition()) return;
+  ++waiters_;
+  while (mine.is_busy || !condition()) pause();
+  if (--waiters_ > 0) return;
+  ++changes_;
+  changes_.notify_all();
 }
 
 Context::Lock Context::lock() {
   current_line = is_watched_.load(std::memory_order_relaxed) ? hooks().user_line() : SourceLine();
-  return acquire();
+  acquire();
+  Lock lock(mutex_, std::adopt_lock);
+  while (waiters_ > 0 || own().is_busy) pause();
+  return lock;
+}
+
+Context::Lock Context::quiet_lock() {
+  acquire();
+  Lock lock(mutex_, std::adopt_lock);
+  await([&] { return std::ranges::none_of(recordings_, &Recording::is_busy); });
+  return lock;
 }
 
 SourceLine Context::line(const Lock& /*lock*/) { return current_line; }
@@ -103,7 +124,9 @@ SourceLine Context::line(const Lock& /*lock*/) { return current_line; }
 Context::Recording& Context::own() {
   thread_local Recording* recording = nullptr;
   if (recording == nullptr) {
-    recording = &recordings_.emplace_back();
+    recording =
+        recordings_.emplace_back(std::make_shared<Recording>(Stream(*target_, plans_, settings_)))
+            .get();
     thread_local const auto at_end =
         c10::make_scope_exit([] { std::exchange(recording, nullptr)->has_ended = true; });
   }
@@ -117,12 +140,39 @@ Trace& Context::trace(const Lock& /*lock*/) {
   return recording.trace;
 }
 
+Run Context::begin_run(const Trace& trace, const Cause& cause) const {
+  const bool is_timed = !journals_.empty();
+  return {trace, cause, current_line, is_watched_, is_timed, is_timed ? now_ns() : 0};
+}
+
+void Context::perform(Run& run, Recording& recording, c10::function_ref<void()> work) {
+  std::exception_ptr error;
+  recording.is_busy = true;
+  mutex_.unlock();
+  try {
+    work();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  acquire();
+  recording.is_busy = false;
+  ++changes_;
+  changes_.notify_all();
+  if (run.choice.plan) {
+    for (const auto& region : recording.regions) region->note(run.choice.graph);
+    if (run.is_timed && run.step_ns.size() == run.choice.plan->steps.size()) {
+      for (const auto& journal : journals_) journal->add(run);
+    }
+  }
+  if (error) std::rethrow_exception(error);
+}
+
 void Context::run(Recording& recording, const Cause& cause) {
   Trace& trace = recording.trace;
   if (trace.empty()) return;
   if (cause.count != nullptr) cause.count->add();
-
-  Run run{.trace = trace, .cause = cause, .line = current_line, .start_ns = now_ns()};
+  Run run = begin_run(trace, cause);
+  recording.stream.take(trace);
   // OpenMP's threads do not exist in a forked child, and a parallel loop would wait for them for
   // ever. In eager the parent would have run this work, so the child must not hang on it.
   const int threads = std::exchange(recording.is_inherited, false) ? at::get_num_threads() : 1;
@@ -132,90 +182,53 @@ void Context::run(Recording& recording, const Cause& cause) {
     if (threads > 1) at::set_num_threads(threads);
   });
   try {
-    plan_and_perform(run, recording);
+    perform(run, recording, [&] { recording.stream.run_taken(run); });
   } catch (...) {
     ++failures_;
-    if (is_out_of_memory(std::current_exception())) recording.undo_log.undo(*target_);
-    recording.undo_log.clear();
     throw;
   }
-  recording.undo_log.advance();
-}
-
-void Context::plan_and_perform(Run& run, Recording& recording) {
-  Trace& trace = recording.trace;
-  try {
-    run.choice = plans_.plan_for(trace, is_watched_);
-  } catch (...) {
-    abandon(trace, std::current_exception());
-  }
-  perform(run, recording, [&] {
-    execute(*run.choice.plan, trace, *target_,
-            {settings_.guards, run.step_ns, &recording.undo_log});
-  });
-}
-
-void Context::perform(Run& run, const Recording& recording, c10::function_ref<void()> work) {
-  static Counter& computations = counter("ExecuteComputation");
-  computations.add();
-  for (const auto& region : recording.regions) region->note(run.choice.graph);
-
-  if (!journals_.empty()) run.step_ns.resize(run.choice.plan->steps.size());
-  if (settings_.debug > 0) print_run(run, settings_.debug > 1);
-  const auto tell = c10::make_scope_exit([&] {
-    for (const auto& journal : journals_) journal->add(run);
-  });
-  work();
 }
 
 bool Context::may_cut(const Lock& /*lock*/) { return find_full_graph(own().regions) == nullptr; }
 
-void Context::replay(const Lock& /*lock*/, Trace& trace, HeldPlan& held, int64_t turns,
-                     c10::function_ref<void(int64_t)> bind) {
-  static Counter& hits = counter("CachedCompile");
-  const Cause cause{Cause::Kind::Replay};
-  Run run{.trace = trace,
-          .cause = cause,
-          .line = current_line,
-          .start_ns = journals_.empty() ? 0 : now_ns(),
-          .choice = {.plan = held.plan.lock(), .graph = held.graph}};
-  bind(0);
-  if (run.choice.plan && held.is_fused == settings_.fuse) {
-    hits.add();
-  } else {
-    Key& shapes = trace.graph.shapes;
-    const auto restore = c10::make_scope_exit([&, size = shapes.size()] { shapes.resize(size); });
-    run.choice = plans_.plan_for(trace, is_watched_, &held.kept);
+void Context::rerun(const Lock& /*lock*/, const Rerun& rerun) {
+  const Cause cause{rerun.kind};
+  HeldPlan& held = rerun.held;
+  Run run = begin_run(rerun.trace, cause);
+  if (held.is_fused == settings_.fuse) run.choice = {.plan = held.plan.lock(), .graph = held.graph};
+  const auto remember = c10::make_scope_exit([&, is_known = run.choice.plan != nullptr] {
+    if (is_known) return;
     held.plan = run.choice.plan;
     held.graph = run.choice.graph;
     held.is_fused = settings_.fuse;
-  }
-  perform(run, own(), [&] {
-    std::vector<int64_t> turn_ns(run.step_ns.size());
-    for (int64_t turn = 0; turn < turns; ++turn) {
-      if (turn > 0) bind(turn);
-      execute(*run.choice.plan, trace, *target_, {settings_.guards, turn_ns});
-      std::ranges::transform(turn_ns, run.step_ns, run.step_ns.begin(), std::plus());
-    }
   });
+  Recording& recording = own();
+  perform(run, recording, [&] { recording.stream.rerun(run, rerun); });
 }
 
 void Context::run_for_other(Recording& recording, Cause::Kind kind) {
+  await([&] { return !recording.is_busy; });
   try {
     run(recording, {kind});
   } catch (...) {
     recording.error = std::current_exception();
   }
+  await([] { return true; });
 }
 
 void Context::run_others(Cause::Kind kind, bool only_ended) {
   const Recording* mine = &own();
-  recordings_.remove_if([&](Recording& other) {
-    const bool has_ended = other.has_ended;
-    if (&other != mine && (has_ended || !only_ended)) run_for_other(other, kind);
-    if (has_ended) report_unraised(other.error);
-    return has_ended;
-  });
+  std::vector<std::shared_ptr<Recording>> others;
+  for (const auto& other : recordings_) {
+    if (other.get() != mine && (other->has_ended || !only_ended)) others.push_back(other);
+  }
+  for (const auto& other : others) {
+    const bool has_ended = other->has_ended;
+    run_for_other(*other, kind);
+    if (!has_ended) continue;
+    report_unraised(other->error);
+    std::erase(recordings_, other);
+  }
 }
 
 void Context::cut(const Lock& lock, const Cause& cause) {
@@ -231,18 +244,20 @@ void Context::cut(const Lock& lock, const Cause& cause) {
   run(recording, cause);
 }
 
-void Context::settle_new_state(const Lock& lock) {
-  if (diverted_to == nullptr) cut(lock, {Cause::Kind::NewWeights});
+void Context::settle_new_state(const Lock& lock, std::span<const Claim> claims) {
+  if (diverted_to != nullptr) return;
+  cut(lock, {Cause::Kind::NewWeights});
+  claim(lock, claims);
 }
 
 void Context::begin_update() {
   const Lock lock = this->lock();
-  own().undo_log.begin_update(own().trace);
+  own().stream.undo_log().begin_update(own().trace.graph.nodes.size());
 }
 
 void Context::end_update() {
   const Lock lock = this->lock();
-  own().undo_log.end_update(own().trace);
+  own().stream.undo_log().end_update(!own().trace.empty());
 }
 
 // The part that was recorded runs first, as it has to for the results of the work before it.
@@ -250,14 +265,14 @@ void Context::undo_update() {
   const Lock lock = this->lock();
   Recording& recording = own();
   run(recording, {Cause::Kind::OptimizerStep});
-  recording.undo_log.undo(*target_);
+  recording.stream.undo_log().undo(*target_);
 }
 
 void Context::wait(bool is_exit) {
   const Lock lock = this->lock();
   run_others(Cause::Kind::Wait, /*only_ended=*/false);
-  for (Recording& recording : recordings_) {
-    if (is_exit && &recording != &own()) report_unraised(recording.error);
+  for (const auto& recording : recordings_) {
+    if (is_exit && recording.get() != &own()) report_unraised(recording->error);
   }
   cut(lock, {Cause::Kind::Wait});
 }
@@ -279,31 +294,54 @@ void Context::cut_if_too_large(const Lock& lock, bool is_boundary) {
     run_others(Cause::Kind::Size, /*only_ended=*/false);
 }
 
-void Context::claim(const Lock& /*lock*/, Buffer& buffer, Use use) {
-  // No other thread can write what a diverted one uses, and all empty tensors share one buffer.
-  if (diverted_to != nullptr || buffer.bytes() == 0) return;
+// False if it had to let go of the lock.
+bool Context::clear_way(const Claim& claim) {
+  const Buffer& buffer = *claim.buffer;
+  const bool writes = claim.use != Use::Read;
+  // All empty tensors may share one buffer.
+  if (buffer.bytes() == 0) return true;
+  if (buffer.is_busy(writes)) {
+    await([&] { return !buffer.is_busy(writes); });
+    return false;
+  }
   const Trace* mine = &own().trace;
-  const auto is_in_the_way = [&](const Buffer::PendingUse& pending) {
-    return pending.trace != mine &&
-           (use != Use::Read || pending.trace->graph.buffers[pending.slot].awaits_run());
-  };
-  while (std::ranges::any_of(buffer.pending, is_in_the_way)) {
-    const Trace* other = std::ranges::find_if(buffer.pending, is_in_the_way)->trace;
-    run_for_other(
-        *std::ranges::find(recordings_, other, [](Recording& each) { return &each.trace; }),
-        Cause::Kind::OtherThread);
+  for (const auto& [trace, slot] : buffer.pending) {
+    if (trace == mine || (!writes && !trace->graph.buffers[slot].awaits_run())) continue;
+    const std::shared_ptr<Recording> other =
+        *std::ranges::find(recordings_, trace, [](const auto& each) { return &each->trace; });
+    run_for_other(*other, Cause::Kind::OtherThread);
+    return false;
+  }
+  return true;
+}
+
+void Context::claim(const Lock& /*lock*/, std::span<const Claim> claims) {
+  // No other thread can write what a diverted one uses.
+  if (diverted_to != nullptr) return;
+  while (!std::ranges::all_of(claims, [&](const Claim& each) { return clear_way(each); })) {
   }
 }
 
-void Context::materialize(const Lock& lock, Buffer& buffer, Use use, const Cause& cause) {
+void Context::materialize(const Lock& lock, std::span<const Claim> claims, const Cause& cause) {
   refuse_if_diverted(cause);
-  claim(lock, buffer, use);
-  const BufferInfo* info = trace(lock).find(buffer);
-  if (info != nullptr && (use != Use::Read || info->awaits_run())) cut(lock, cause);
-  if (buffer.error) std::rethrow_exception(buffer.error);
+  claim(lock, claims);
+  const Trace& pending = trace(lock);
+  const auto needs_cut = [&](const Claim& each) {
+    const BufferInfo* info = pending.find(*each.buffer);
+    return info != nullptr && (each.use != Use::Read || info->awaits_run());
+  };
+  if (std::ranges::any_of(claims, needs_cut)) {
+    cut(lock, cause);
+    claim(lock, claims);
+  }
+  bool writes = false;
+  for (const auto& [buffer, use] : claims) {
+    buffer->raise_if_failed();
+    writes |= use != Use::Read;
+    if (buffer->state() == Buffer::State::Empty) buffer->fill(target_->allocate(buffer->bytes()));
+  }
   // Such a write is not saved, and to undo only the others would split the update.
-  if (use != Use::Read) own().undo_log.clear();
-  if (!buffer.memory) buffer.memory = target_->allocate(buffer.bytes());
+  if (writes) own().stream.undo_log().clear();
 }
 
 void Context::enter(const std::shared_ptr<StepRegion>& region) {

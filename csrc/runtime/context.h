@@ -3,22 +3,25 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <list>
 #include <memory>
 #include <mutex>
 
 #include "graph/trace.h"
 #include "runtime/cause.h"
 #include "runtime/plan_cache.h"
-#include "runtime/undo_log.h"
+#include "runtime/stream.h"
 
 namespace kiln {
 
-class Journal;
 class StepRegion;
-struct Run;
 
-// Never run Python or drop a user's tensor while holding the lock: both can wait for the GIL.
+struct Claim {
+  Buffer* buffer;
+  Use use;
+};
+
+// The lock is short: members that run a job, or wait for one, let go of it meanwhile. Never run
+// Python or drop a user's tensor while holding it: both can wait for the GIL.
 class Context {
  public:
   // Holding one of these is the right to use the members that take it.
@@ -26,11 +29,10 @@ class Context {
 
   // What the layers above provide.
   struct Hooks {
-    // Waits for the lock, and lets go of the GIL meanwhile if the thread has it.
-    void (*wait_for)(Lock&) = [](Lock& lock) { lock.lock(); };
     // In a backward pass: arranges for a cut at its end, and returns true.
     bool (*cut_after_backward)() = [] { return false; };
     SourceLine (*user_line)() = [] { return SourceLine(); };
+    // Lets go of the GIL meanwhile, if the thread has it.
     void (*without_gil)(c10::function_ref<void()>) = [](c10::function_ref<void()> work) { work(); };
   };
   static Hooks& hooks();
@@ -49,18 +51,12 @@ class Context {
     Trace* outer_;
   };
 
-  // A capture's plan, for as long as the cache has it.
-  struct HeldPlan {
-    std::vector<bool> kept;
-    std::weak_ptr<const Plan> plan;
-    std::shared_ptr<const Outline> graph;
-    bool is_fused = false;
-  };
-
   // Made on first use and never destroyed.
   static Context& instance();
 
   Lock lock();
+  // With this one no job is running, which the settings and the caches need.
+  Lock quiet_lock();
   Target& target() { return *target_; }
   Settings& settings(const Lock& /*lock*/) { return settings_; }
   PlanCache& plans(const Lock& /*lock*/) { return plans_; }
@@ -80,7 +76,8 @@ class Context {
   void cut_if_too_large(const Lock& lock, bool is_boundary);
 
   // Cuts, where that is allowed, so that pending weights or buffers exist before they are updated.
-  void settle_new_state(const Lock& lock);
+  // The claims hold again afterwards.
+  void settle_new_state(const Lock& lock, std::span<const Claim> claims);
 
   // Around an optimizer's step. Running out of memory in between undoes all of its writes.
   void begin_update();
@@ -90,14 +87,13 @@ class Context {
 
   // False inside a region that promises to be one graph.
   bool may_cut(const Lock& lock);
-  // Runs a capture's trace `turns` times, with bind(turn) before each.
-  void replay(const Lock& lock, Trace& trace, HeldPlan& held, int64_t turns,
-              c10::function_ref<void(int64_t)> bind);
+  void rerun(const Lock& lock, const Rerun& rerun);
 
-  // Runs the traces of other threads that have to precede this use.
-  void claim(const Lock& lock, Buffer& buffer, Use use);
-  // Gives the buffer its memory and its final contents, or raises the error that it holds.
-  void materialize(const Lock& lock, Buffer& buffer, Use use, const Cause& cause);
+  // Runs, or waits for, the work of other threads that has to precede these uses. That holds until
+  // the lock is let go of.
+  void claim(const Lock& lock, std::span<const Claim> claims);
+  // Gives the buffers their memory and their final contents, or raises the error that one holds.
+  void materialize(const Lock& lock, std::span<const Claim> claims, const Cause& cause);
 
   // Both cut, unless a region around this one forbids it. One that ends in an error does not.
   void enter(const std::shared_ptr<StepRegion>& region);
@@ -111,27 +107,34 @@ class Context {
  private:
   // What one thread has recorded. Separate traces keep a thread's graphs and errors its own.
   struct Recording {
+    Stream stream;
     Trace trace;
-    UndoLog undo_log;
     std::vector<std::shared_ptr<StepRegion>> regions;  // outermost first
     std::exception_ptr error;                          // not raised yet
+    bool is_busy = false;                // some thread runs its stream, and the others keep off
     bool is_inherited = false;           // the trace was pending when this process was forked
     std::atomic<bool> has_ended{false};  // the thread is gone
   };
 
   Context();
-  Lock acquire();
   Recording& own();
+  void acquire();
+  void pause();
+  void await(c10::function_ref<bool()> condition);
+  Run begin_run(const Trace& trace, const Cause& cause) const;
+  void perform(Run& run, Recording& recording, c10::function_ref<void()> work);
   void run(Recording& recording, const Cause& cause);
-  void plan_and_perform(Run& run, Recording& recording);
-  void perform(Run& run, const Recording& recording, c10::function_ref<void()> work);
   void run_for_other(Recording& recording, Cause::Kind kind);
   void run_others(Cause::Kind kind, bool only_ended);
+  bool clear_way(const Claim& claim);
 
   Settings settings_;
   std::unique_ptr<Target> target_;
   std::mutex mutex_;
-  std::list<Recording> recordings_;
+  std::vector<std::shared_ptr<Recording>> recordings_;
+  // Threads that wait for another's job. Nobody starts anything new before they have gone on.
+  int waiters_ = 0;
+  std::atomic<uint32_t> changes_{0};  // a job has ended, or the last waiter has gone on
   KernelCache kernels_;
   PlanCache plans_;
   std::vector<std::shared_ptr<Journal>> journals_;

@@ -11,34 +11,15 @@
 #include "runtime/native.h"
 #include "runtime/recovery.h"
 #include "runtime/undo_log.h"
+#include "support/made_once.h"
 #include "support/metrics.h"
 
 namespace kiln {
 namespace {
 
-void find_inputs(Frame& frame) {
-  for (const BufferRef& buffer : frame.trace.bindings.buffers) {
-    frame.addresses.push_back(static_cast<std::byte*>(buffer->memory.get()));
-  }
-}
-
-// All at once, so that running out of memory cannot leave half an update. Returns the arena.
-c10::DataPtr reserve_memory(const Plan& plan, Frame& frame) {
-  c10::DataPtr arena = frame.target.arena(plan.arena_bytes);
-  for (int32_t slot = 0; std::cmp_less(slot, plan.placements.size()); ++slot) {
-    const Placement& placement = plan.placements[slot];
-    if (placement.place == Place::Arena) {
-      frame.addresses[slot] = static_cast<std::byte*>(arena.get()) + placement.arena_offset;
-    } else if (placement.place == Place::Kept) {
-      frame.allocate(slot);
-    }
-  }
-  return arena;
-}
-
-int64_t bits_of(const Param& param, const Bindings& bindings) {
+int64_t bits_of(const Param& param, std::span<const c10::IValue> values) {
   if (param.value < 0) return param.bits;
-  const c10::IValue& value = bindings.values[param.value];
+  const c10::IValue& value = values[param.value];
   if (value.isDouble()) {
     return param.is_double ? std::bit_cast<int64_t>(value.toDouble())
                            : static_cast<int64_t>(value.toDouble());
@@ -47,65 +28,105 @@ int64_t bits_of(const Param& param, const Bindings& bindings) {
   return param.is_double ? std::bit_cast<int64_t>(static_cast<double>(whole)) : whole;
 }
 
-bool launch(const Step& step, const Frame& frame, bool checks_guards) {
-  static Counter& launches = counter("KernelLaunch");
-  const Bindings& bindings = frame.trace.bindings;
-  c10::SmallVector<int64_t, 32> addresses;
-  for (const Address& address : step.addresses) {
-    addresses.push_back(address.buffer < 0
-                            ? 0
-                            : reinterpret_cast<intptr_t>(frame.addresses[address.buffer]) +
-                                  bindings.byte_offsets[address.operand] + address.extra_bytes);
+class Executor {
+ public:
+  Executor(Frame& frame, const ExecuteOptions& options)
+      : frame_(frame), job_(frame.job), options_(options) {}
+
+  void run() {
+    try {
+      reserve_memory();
+      if (options_.undo_log != nullptr) options_.undo_log->save(frame_);
+    } catch (...) {
+      recover_unstarted(frame_, std::current_exception());
+    }
+    const auto count = static_cast<int32_t>(job_.plan.steps.size());
+    for (int32_t index = 0; index < count; ++index) {
+      const int64_t start = options_.step_ns.empty() ? 0 : now_ns();
+      try {
+        run_step(index);
+      } catch (...) {
+        settle(queue_->wait(), index);
+        recover(frame_, index, std::current_exception());
+      }
+      settle(options_.step_ns.empty() ? queue_->poll() : queue_->wait(), index + 1);
+      if (!options_.step_ns.empty()) options_.step_ns[index] += now_ns() - start;
+    }
+    settle(queue_->wait(), count);
   }
-  c10::SmallVector<int64_t, 32> params;
-  for (const Param& param : step.params) params.push_back(bits_of(param, bindings));
-  launches.add();
-  at::RecordFunction profiled(at::RecordScope::FUNCTION);
-  if (profiled.isActive()) profiled.before(step_name(frame.trace.graph, step.nodes, true));
-  if (checks_guards) set_guards(step, frame);
-  const bool passed_checks = step.routine ? frame.target.run(*step.routine, step.kernel.get(),
-                                                             step.geometry, addresses, params)
-                                          : step.kernel->launch(step.geometry, addresses, params);
-  if (checks_guards) check_guards(step, frame);
-  return passed_checks;
-}
+
+ private:
+  // All at once, so that running out of memory cannot leave half an update.
+  void reserve_memory() {
+    const Plan& plan = job_.plan;
+    queue_ = frame_.target.open_queue(plan.arena_bytes);
+    std::byte* arena = queue_->arena();
+    for (int32_t slot = 0; std::cmp_less(slot, plan.placements.size()); ++slot) {
+      const Placement& placement = plan.placements[slot];
+      if (placement.place == Place::Arena) {
+        frame_.slots[slot].address = arena + placement.arena_offset;
+      } else if (placement.place == Place::Kept) {
+        frame_.allocate(slot);
+      }
+    }
+  }
+
+  // Acts on what is known of the steps before `end`. Their inputs are released only once they have
+  // passed their checks, since a recovery reads them again.
+  void settle(Queue::Status status, int32_t end) {
+    if (status.failed_step >= 0) end = status.failed_step;
+    for (; released_ < end && (status.is_idle || status.failed_step >= 0); ++released_) {
+      for (const int32_t slot : job_.plan.steps[released_].released) frame_.slots[slot].release();
+    }
+    if (status.failed_step >= 0) recover(frame_, status.failed_step, nullptr);
+  }
+
+  void run_step(int32_t index) {
+    const Step& step = job_.plan.steps[index];
+    if (step.is_call()) {
+      // ATen's kernels know nothing of a failed check.
+      if (queue_->wait().failed_step < 0) call_aten(frame_, step.nodes.front());
+      return;
+    }
+    c10::SmallVector<int64_t, 32> addresses;
+    for (const Address& address : step.addresses) {
+      addresses.push_back(address.buffer < 0
+                              ? 0
+                              : reinterpret_cast<intptr_t>(frame_.slots[address.buffer].address) +
+                                    job_.byte_offsets[address.operand] + address.extra_bytes);
+    }
+    c10::SmallVector<int64_t, 32> params;
+    for (const Param& param : step.params) params.push_back(bits_of(param, job_.values));
+
+    made_once([] { return &counter("KernelLaunch"); })->add();
+    std::optional<at::RecordFunction> profiled;
+    if (is_profiled_) {
+      profiled.emplace(at::RecordScope::FUNCTION);
+      if (profiled->isActive()) profiled->before(step_name(job_.graph, step.nodes, true));
+    }
+    if (options_.checks_guards) set_guards(step, frame_);
+    queue_->enqueue(
+        {index, step.kernel.get(), step.routine.get(), step.geometry, addresses, params});
+    if (!options_.checks_guards) return;
+    queue_->wait();
+    check_guards(step, frame_);
+  }
+
+  Frame& frame_;
+  const Job& job_;
+  const ExecuteOptions& options_;
+  std::unique_ptr<Queue> queue_;
+  int32_t released_ = 0;  // steps
+  bool is_profiled_ = at::hasCallbacks();
+};
 
 }  // namespace
 
-void execute(const Plan& plan, Trace& trace, Target& target, const ExecuteOptions& options) {
-  static Timing& execute_time = timing("ExecuteTime");
-  const Stopwatch stopwatch(execute_time);
+void execute(const Job& job, std::span<Slot> slots, Target& target, const ExecuteOptions& options) {
+  const Stopwatch stopwatch(*made_once([] { return &timing("ExecuteTime"); }));
   const NativeScope scope;
-  Frame frame{trace, target, plan.is_channels_last};
-  find_inputs(frame);
-  c10::DataPtr arena;
-  try {
-    arena = reserve_memory(plan, frame);
-    if (options.undo_log != nullptr) options.undo_log->save(plan, trace, target);
-  } catch (...) {
-    recover_unstarted(plan, frame, std::current_exception());
-  }
-
-  for (size_t index = 0; index < plan.steps.size(); ++index) {
-    const Step& step = plan.steps[index];
-    const int64_t start = options.step_ns.empty() ? 0 : now_ns();
-    bool passed_checks = true;
-    try {
-      if (step.is_call()) {
-        call_aten(frame, step.nodes.front());
-      } else {
-        passed_checks = launch(step, frame, options.checks_guards);
-      }
-    } catch (...) {
-      recover(plan, frame, index, std::current_exception());
-    }
-    if (!passed_checks) recover(plan, frame, index, nullptr);
-    if (!options.step_ns.empty()) options.step_ns[index] = now_ns() - start;
-    for (const int32_t slot : step.released) {
-      trace.release_buffer(slot);
-      frame.addresses[slot] = nullptr;
-    }
-  }
+  Frame frame{job, target, slots};
+  Executor(frame, options).run();
 }
 
 }  // namespace kiln

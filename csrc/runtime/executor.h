@@ -1,20 +1,20 @@
-// Runs a plan's steps on a trace's bindings.
+// Runs a job's steps.
 #pragma once
 
-#include "compiler/plan.h"
+#include "runtime/job.h"
 
 namespace kiln {
 
-class Trace;
 class UndoLog;
 
 struct ExecuteOptions {
   bool checks_guards = false;
-  std::span<int64_t> step_ns;  // if not empty, receives each step's duration
+  std::span<int64_t> step_ns;  // if not empty, each step's duration is added to it
   UndoLog* undo_log = nullptr;
 };
 
-// If it throws, every buffer holds either a value that the program gave it, or the error.
-void execute(const Plan& plan, Trace& trace, Target& target, const ExecuteOptions& options);
+// The inputs' slots must have their addresses. If it throws, every slot holds a value that the
+// program gave it, or is lost.
+void execute(const Job& job, std::span<Slot> slots, Target& target, const ExecuteOptions& options);
 
 }  // namespace kiln

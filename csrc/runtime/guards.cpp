@@ -19,8 +19,8 @@ class GuardedTarget final : public Target {
   explicit GuardedTarget(std::unique_ptr<Target> inner) : inner_(std::move(inner)) {}
 
   c10::DataPtr allocate(int64_t bytes) override {
-    c10::DataPtr padded =
-        scrambled(inner_->allocate(bytes + 2 * kGuardBytes), bytes + 2 * kGuardBytes);
+    c10::DataPtr padded = inner_->allocate(bytes + 2 * kGuardBytes);
+    scramble(padded.get(), bytes + 2 * kGuardBytes);
     void* data = static_cast<std::byte*>(padded.get()) + kGuardBytes;
     const c10::DeleterFnPtr deleter = padded.get_deleter();
     return {data, padded.release_context(), deleter, native_device()};
@@ -32,26 +32,26 @@ class GuardedTarget final : public Target {
     return padded;
   }
 
-  c10::DataPtr arena(int64_t bytes) override { return scrambled(inner_->arena(bytes), bytes); }
+  std::unique_ptr<Queue> open_queue(int64_t arena_bytes) override {
+    std::unique_ptr<Queue> queue = inner_->open_queue(arena_bytes);
+    scramble(queue->arena(), arena_bytes);
+    return queue;
+  }
+
   c10::Device native_device() const override { return inner_->native_device(); }
   void copy(void* to, const void* from, int64_t bytes) override { inner_->copy(to, from, bytes); }
   void release_unused_memory() override { inner_->release_unused_memory(); }
   MemoryUse memory_use() override { return inner_->memory_use(); }
   void reset_peak_memory() override { inner_->reset_peak_memory(); }
   std::string compile(const KernelSpec& spec) override { return inner_->compile(spec); }
-  bool run(const Routine& routine, const Kernel* epilogue, const Geometry& geometry,
-           std::span<const int64_t> addresses, std::span<const int64_t> params) override {
-    return inner_->run(routine, epilogue, geometry, addresses, params);
-  }
   std::string identity() const override { return inner_->identity(); }
   std::shared_ptr<const Kernel> load(const KernelSpec& spec, std::string_view code) override {
     return inner_->load(spec, code);
   }
 
  private:
-  c10::DataPtr scrambled(c10::DataPtr memory, int64_t bytes) {
-    if (bytes > 0) copy(memory.get(), std::vector<uint8_t>(bytes, 0xFF).data(), bytes);
-    return memory;
+  void scramble(void* memory, int64_t bytes) {
+    if (bytes > 0) copy(memory, std::vector<uint8_t>(bytes, 0xFF).data(), bytes);
   }
 
   std::unique_ptr<Target> inner_;
@@ -60,10 +60,10 @@ class GuardedTarget final : public Target {
 template <typename Visit>
 void for_each_guard(const Step& step, const Frame& frame, const Visit& visit) {
   for (const Address& address : step.addresses) {
-    if (address.buffer < 0 || frame.trace.bindings.buffers[address.buffer]->is_lent) continue;
-    std::byte* start = frame.addresses[address.buffer];
+    if (address.buffer < 0 || frame.slots[address.buffer].is_lent) continue;
+    std::byte* start = frame.slots[address.buffer].address;
     visit(start - kGuardBytes);
-    visit(start + frame.trace.graph.buffers[address.buffer].bytes);
+    visit(start + frame.job.graph.buffers[address.buffer].bytes);
   }
 }
 
@@ -82,7 +82,7 @@ void check_guards(const Step& step, const Frame& frame) {
   for_each_guard(step, frame, [&](const std::byte* guard) {
     std::array<uint8_t, kGuardBytes> found{};
     frame.target.copy(found.data(), guard, kGuardBytes);
-    TORCH_INTERNAL_ASSERT(found == kPattern, step_name(frame.trace.graph, step.nodes, true),
+    TORCH_INTERNAL_ASSERT(found == kPattern, step_name(frame.job.graph, step.nodes, true),
                           " stored outside a buffer");
   });
 }

@@ -1,8 +1,7 @@
 // KILN_GUARDS=1: known bytes on both sides of every buffer show a kernel that stores past one.
 #pragma once
 
-#include "compiler/plan.h"
-#include "runtime/frame.h"
+#include "runtime/job.h"
 
 namespace kiln {
 

@@ -14,11 +14,11 @@ namespace {
 constexpr size_t kMaxEntries = 4096;
 constexpr size_t kMaxKeyWords = size_t{2} << 20;
 constexpr size_t kMaxPlansOfOneKey = 4;
+constexpr size_t kBitsPerWord = 63;
 constexpr uint32_t kFirstGrant = 64;
 constexpr uint32_t kLongestGrant = 1U << 28U;
 
 void append_bits(Key& key, const std::vector<bool>& bits) {
-  constexpr size_t kBitsPerWord = 63;
   for (size_t at = 0; at < bits.size(); ++at) {
     if (at % kBitsPerWord == 0) key.push_back(0);
     key.back() = key.back() * 2 + int{bits[at]};
@@ -33,24 +33,44 @@ PlanCache::PlanCache(KernelCache& kernels, const Settings& settings)
       graphs_(kMaxEntries, kMaxKeyWords),
       plans_(kMaxEntries, kMaxKeyWords) {}
 
-PlanChoice PlanCache::plan_for(Trace& trace, bool finds_nearest, const std::vector<bool>* wanted) {
-  PlanChoice choice;
-  KnownGraph& known = find_graph(trace, finds_nearest, choice);
-  choice.graph = known.outline;
-  const std::vector<bool> kept = wanted != nullptr ? *wanted : choose_kept(trace, known, choice);
-
-  Key& key = trace.graph.shapes;
-  append_bits(key, kept);
-  key.push_back(known.outline->id * 2 + int{settings_.fuse});
-  auto* plans = plans_.find(key);
-  if (plans == nullptr) plans = &plans_.insert(key, {});
+std::shared_ptr<const Plan> PlanCache::find_plan(const Key& key, const Trace& trace) {
+  const std::scoped_lock lock(mutex_);
+  const auto* plans = plans_.find(key);
+  if (plans == nullptr) return nullptr;
   const auto found = std::ranges::find_if(
       *plans, [&](const auto& plan) { return plan->accepts(trace.bindings.byte_offsets); });
-  if (found != plans->end()) {
-    choice.plan = *found;
-  } else {
-    if (plans->size() == kMaxPlansOfOneKey) plans->erase(plans->begin());
-    choice.plan = plans->emplace_back(std::make_shared<const Plan>(build(trace, kept, choice)));
+  return found == plans->end() ? nullptr : *found;
+}
+
+PlanChoice PlanCache::plan_for(const Trace& trace, std::vector<bool> wanted, Wish wish,
+                               bool finds_nearest) {
+  PlanChoice choice;
+  std::vector<bool> kept = std::move(wanted);
+  {
+    const std::scoped_lock lock(mutex_);
+    KnownGraph& known = find_graph(trace, finds_nearest, choice);
+    choice.graph = known.outline;
+    if (wish == Wish::Reachable) keep_demanded(trace.graph, known, kept, choice);
+  }
+  Key key;
+  key.reserve(trace.graph.shapes.size() + kept.size() / kBitsPerWord + 2);
+  key = trace.graph.shapes;
+  append_bits(key, kept);
+  key.push_back(choice.graph->id * 2 + int{settings_.fuse});
+
+  choice.plan = find_plan(key, trace);
+  if (!choice.plan) {
+    const std::scoped_lock building(build_mutex_);
+    // Another thread may have built it meanwhile.
+    choice.plan = find_plan(key, trace);
+    if (!choice.plan) {
+      choice.plan = std::make_shared<const Plan>(build(trace, kept, choice));
+      const std::scoped_lock lock(mutex_);
+      auto* plans = plans_.find(key);
+      if (plans == nullptr) plans = &plans_.insert(key, {});
+      if (plans->size() == kMaxPlansOfOneKey) plans->erase(plans->begin());
+      plans->push_back(choice.plan);
+    }
   }
   // On a hit too, since the offsets are new.
   if (settings_.verifies) {
@@ -87,15 +107,13 @@ PlanCache::KnownGraph& PlanCache::find_graph(const Trace& trace, bool finds_near
                         {std::move(outline), std::vector<Demand>(graph.buffers.size())});
 }
 
-std::vector<bool> PlanCache::choose_kept(const Trace& trace, KnownGraph& known,
-                                         PlanChoice& choice) {
-  std::vector<bool> kept(known.demands.size());
+void PlanCache::keep_demanded(const Graph& graph, KnownGraph& known, std::vector<bool>& kept,
+                              PlanChoice& choice) {
   for (size_t slot = 0; slot < kept.size(); ++slot) {
-    if (!trace.graph.buffers[slot].awaits_run()) continue;
+    if (!graph.buffers[slot].awaits_run()) continue;
     Demand& demand = known.demands[slot];
     const bool was_kept = demand.runs_left > 0;
-    const Buffer& buffer = *trace.bindings.buffers[slot];
-    if (buffer.is_reachable()) {
+    if (kept[slot]) {
       if (!was_kept)
         demand.runs_granted = std::clamp(demand.runs_granted * 8, kFirstGrant, kLongestGrant);
       demand.runs_left = demand.runs_granted;
@@ -105,7 +123,6 @@ std::vector<bool> PlanCache::choose_kept(const Trace& trace, KnownGraph& known,
     kept[slot] = demand.runs_left > 0;
     choice.keeps_other_results |= kept[slot] != was_kept;
   }
-  return kept;
 }
 
 Plan PlanCache::build(const Trace& trace, const std::vector<bool>& kept, PlanChoice& choice) {

@@ -1,6 +1,8 @@
 // The memory caches of graphs and of their plans.
 #pragma once
 
+#include <mutex>
+
 #include "compiler/plan.h"
 #include "runtime/explain/outline.h"
 #include "runtime/kernel_cache.h"
@@ -28,9 +30,12 @@ class PlanCache {
  public:
   PlanCache(KernelCache& kernels, const Settings& settings);
 
-  // Extends the trace's `shapes` to the plan's whole key. Unless `wanted` lists the buffers to
-  // keep, they are those that the program can reach.
-  PlanChoice plan_for(Trace& trace, bool finds_nearest, const std::vector<bool>* wanted = nullptr);
+  // The plan keeps the buffers that are `wanted`. If that only says which ones the program can
+  // reach, it may keep more. Any thread may call this.
+  enum class Wish : uint8_t { Reachable, Exact };
+  PlanChoice plan_for(const Trace& trace, std::vector<bool> wanted, Wish wish, bool finds_nearest);
+
+  // These need the context's quiet lock.
   size_t graph_count() const { return graphs_.size(); }
   void clear();
 
@@ -49,11 +54,16 @@ class PlanCache {
   };
 
   KnownGraph& find_graph(const Trace& trace, bool finds_nearest, PlanChoice& choice);
-  static std::vector<bool> choose_kept(const Trace& trace, KnownGraph& known, PlanChoice& choice);
+  static void keep_demanded(const Graph& graph, KnownGraph& known, std::vector<bool>& kept,
+                            PlanChoice& choice);
+  std::shared_ptr<const Plan> find_plan(const Key& key, const Trace& trace);
   Plan build(const Trace& trace, const std::vector<bool>& kept, PlanChoice& choice);
 
+  // One plan is built at a time, which guards the kernels' cache too. Look-ups do not wait for it.
+  std::mutex build_mutex_;
   KernelCache& kernels_;
   const Settings& settings_;
+  std::mutex mutex_;  // guards the rest
   LruCache<KnownGraph> graphs_;
   // Those of one key differ in their guards.
   LruCache<std::vector<std::shared_ptr<const Plan>>> plans_;

@@ -9,19 +9,12 @@
 namespace kiln {
 namespace {
 
-void poison(Trace& trace, size_t slot, const std::exception_ptr& error) {
-  const BufferRef& buffer = trace.bindings.buffers[slot];
-  if (!buffer || trace.graph.buffers[slot].is_input) return;
-  buffer->memory.clear();
-  buffer->error = error;
-}
-
 class Recovery {
  public:
-  Recovery(const Plan& plan, Frame& frame, size_t failed_step, std::exception_ptr step_error)
-      : plan_(plan),
+  Recovery(Frame& frame, size_t failed_step, std::exception_ptr step_error)
+      : plan_(frame.job.plan),
         frame_(frame),
-        graph_(frame.trace.graph),
+        graph_(frame.job.graph),
         failed_step_(failed_step),
         step_error_(std::move(step_error)),
         is_lost_(graph_.buffers.size()) {}
@@ -52,7 +45,8 @@ class Recovery {
     if (!error_)
       error_ = std::make_exception_ptr(std::runtime_error("kiln: a kernel's check failed"));
     for (size_t slot = 0; slot < is_lost_.size(); ++slot) {
-      if (is_lost_[slot]) poison(frame_.trace, slot, error_);
+      Slot& place = frame_.slots[slot];
+      place.is_lost = is_lost_[slot] && !place.is_done && !graph_.buffers[slot].is_input;
     }
     return error_;
   }
@@ -62,25 +56,21 @@ class Recovery {
   static constexpr uint8_t kUnfinished = 2;
 
   void release_if_dropped(int32_t slot) {
-    const BufferRef& buffer = frame_.trace.bindings.buffers[slot];
-    if (buffer && !buffer->is_reachable()) frame_.trace.release_buffer(slot);
+    if (!frame_.slots[slot].is_kept) frame_.slots[slot].release();
   }
 
   // The arena's layout only holds for the plan's order.
   void leave_arena() {
     for (int32_t slot = 0; std::cmp_less(slot, plan_.placements.size()); ++slot) {
       const int64_t bytes = graph_.buffers[slot].bytes;
-      BufferRef& buffer = frame_.trace.bindings.buffers[slot];
-      // ATen may ask for a tensor that a lowering needed only for its sizes.
-      if (!buffer) buffer = c10::make_intrusive<Buffer>(bytes);
       const Placement& placement = plan_.placements[slot];
       if (placement.place != Place::Arena) continue;
-      const std::byte* old = std::exchange(frame_.addresses[slot], nullptr);
+      const std::byte* old = std::exchange(frame_.slots[slot].address, nullptr);
       if (std::cmp_less(placement.first_step, failed_step_) &&
           std::cmp_greater_equal(placement.last_step, failed_step_)) {
         is_lost_[slot] = !attempt([&] {
           frame_.allocate(slot);
-          frame_.target.copy(frame_.addresses[slot], old, bytes);
+          frame_.target.copy(frame_.slots[slot].address, old, bytes);
         });
       }
     }
@@ -134,17 +124,12 @@ class Recovery {
 
 }  // namespace
 
-void abandon(Trace& trace, const std::exception_ptr& error) {
-  for (size_t slot = 0; slot < trace.graph.buffers.size(); ++slot) poison(trace, slot, error);
-  std::rethrow_exception(error);
+void recover_unstarted(Frame& frame, const std::exception_ptr& error) {
+  std::rethrow_exception(Recovery(frame, 0, nullptr).run(error));
 }
 
-void recover_unstarted(const Plan& plan, Frame& frame, const std::exception_ptr& error) {
-  std::rethrow_exception(Recovery(plan, frame, 0, nullptr).run(error));
-}
-
-void recover(const Plan& plan, Frame& frame, size_t failed_step, const std::exception_ptr& error) {
-  std::rethrow_exception(Recovery(plan, frame, failed_step, error).run());
+void recover(Frame& frame, size_t failed_step, const std::exception_ptr& error) {
+  std::rethrow_exception(Recovery(frame, failed_step, error).run());
 }
 
 }  // namespace kiln

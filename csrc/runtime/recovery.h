@@ -3,22 +3,16 @@
 
 #include <exception>
 
-#include "compiler/plan.h"
-#include "runtime/frame.h"
+#include "runtime/job.h"
 
 namespace kiln {
-
-// Nothing has run, and nothing will: tensors that existed keep their values, and new ones raise.
-[[noreturn]] void abandon(Trace& trace, const std::exception_ptr& error);
 
 // The steps before `failed_step` have run. The remaining nodes run one by one through ATen, in the
 // program's order, except those that depend on the failure and later writes to tensors that existed
 // before the trace. `error` is null for a kernel's failed check, which ATen then raises properly.
-[[noreturn]] void recover(const Plan& plan, Frame& frame, size_t failed_step,
-                          const std::exception_ptr& error);
+[[noreturn]] void recover(Frame& frame, size_t failed_step, const std::exception_ptr& error);
 
 // The same before the first step, when the plan's memory was not to be had.
-[[noreturn]] void recover_unstarted(const Plan& plan, Frame& frame,
-                                    const std::exception_ptr& error);
+[[noreturn]] void recover_unstarted(Frame& frame, const std::exception_ptr& error);
 
 }  // namespace kiln

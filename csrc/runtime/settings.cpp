@@ -45,7 +45,7 @@ std::string find_cache_folder() {
 }  // namespace
 
 Settings Settings::from_environment() {
-  Settings settings{.isa = cpu::selected_isa()};
+  Settings settings;
 
   settings.fuse = level("KILN_FUSION", 1, 1) == 1;
   settings.debug = level("KILN_DEBUG", 0, 2);

@@ -3,18 +3,15 @@
 
 #include <string>
 
-#include "cpu/isa.h"
-
 namespace kiln {
 
 struct Settings {
-  cpu::Isa isa = cpu::Isa::Baseline;  // KILN_MAX_ISA
-  bool fuse = true;                   // KILN_FUSION
-  int debug = 0;                      // KILN_DEBUG
-  bool guards = false;                // KILN_GUARDS
-  bool verifies = false;              // KILN_VERIFY, or KILN_GUARDS
-  std::string cache_folder;           // KILN_CACHE_DIR; empty if there is none
-                                      // KILN_DUMP
+  bool fuse = true;          // KILN_FUSION
+  int debug = 0;             // KILN_DEBUG
+  bool guards = false;       // KILN_GUARDS
+  bool verifies = false;     // KILN_VERIFY, or KILN_GUARDS
+  std::string cache_folder;  // KILN_CACHE_DIR; empty if there is none
+                             // KILN_DUMP
   bool dump_graphs = false;
   bool dump_plans = false;
   bool dump_kernels = false;

@@ -29,28 +29,31 @@ bool is_out_of_memory(const std::exception_ptr& error) {
   }
 }
 
-void UndoLog::begin_update(const Trace& trace) {
-  if (!update_start_) update_start_ = trace.graph.nodes.size();
+void UndoLog::begin_update(size_t first_node) {
+  if (!update_start_) update_start_ = first_node;
   is_updating_ = true;
 }
 
-void UndoLog::end_update(const Trace& trace) {
+void UndoLog::end_update(bool is_pending) {
   is_updating_ = false;
-  if (trace.empty()) clear();
+  if (!is_pending) clear();
 }
 
 // For each buffer. The writes before an update are saved all or none, since undoing only some could
 // split what belongs together.
-std::vector<UndoLog::Bytes> UndoLog::choose(const Plan& plan, const Trace& trace) const {
+std::vector<UndoLog::Bytes> UndoLog::choose(const Frame& frame) const {
+  const Graph& graph = frame.job.graph;
+  const Plan& plan = frame.job.plan;
   const auto spans = [&](bool with_others) {
     std::vector<Bytes> chosen;
     for (const auto& [node, operand, precedes_allocation] : plan.input_writes) {
       const bool is_update = update_start_ && std::cmp_greater_equal(node, *update_start_);
       if (!(precedes_allocation || is_updating_) || !(is_update || with_others)) continue;
-      const TensorView view = trace.view_of(operand);
-      if (!view.buffer->is_reachable()) continue;
-      chosen.resize(trace.graph.buffers.size());
-      Bytes& bytes = chosen[trace.graph.operands[operand].buffer];
+      const int32_t slot = graph.operands[operand].buffer;
+      if (!frame.slots[slot].is_kept) continue;
+      const TensorView view = frame.job.view_of(operand);
+      chosen.resize(graph.buffers.size());
+      Bytes& bytes = chosen[slot];
       bytes.first = std::min(bytes.first, view.byte_offset);
       bytes.end = std::max(bytes.end, view.byte_offset + element_span(view.sizes, view.strides) *
                                                              item_bytes(view.dtype));
@@ -69,22 +72,24 @@ int64_t UndoLog::total_of(const std::vector<Bytes>& spans) {
   return total;
 }
 
-void UndoLog::save(const Plan& plan, const Trace& trace, Target& target) {
-  std::vector<Bytes> chosen = choose(plan, trace);
-  const std::vector<BufferRef>& buffers = trace.bindings.buffers;
-  for (const Copy& copy : copies_) {
-    for (const auto& [user, slot] : copy.buffer->pending) {
-      if (user == &trace && !chosen.empty() && copy.bytes.covers(chosen[slot])) chosen[slot] = {};
-    }
+void UndoLog::save(const Frame& frame) {
+  std::vector<Bytes> chosen = choose(frame);
+  for (size_t slot = 0; slot < chosen.size() && !saved_.empty(); ++slot) {
+    const auto earlier = saved_.find(frame.slots[slot].hold.buffer().get());
+    if (earlier != saved_.end() && earlier->second.covers(chosen[slot])) chosen[slot] = {};
   }
   const int64_t total = total_of(chosen);
   if (total == 0) return;
-  auto* next = static_cast<std::byte*>(memory_.emplace_back(target.allocate(total)).get());
+  auto* next = static_cast<std::byte*>(memory_.emplace_back(frame.target.allocate(total)).get());
   for (size_t slot = 0; slot < chosen.size(); ++slot) {
-    if (chosen[slot].count() == 0) continue;
-    const Copy& copy = copies_.emplace_back(Copy{buffers[slot], chosen[slot], next});
-    target.copy(copy.saved, copy.original(), copy.bytes.count());
-    next += copy.bytes.count();
+    const Bytes& bytes = chosen[slot];
+    if (bytes.count() == 0) continue;
+    const Slot& place = frame.slots[slot];
+    const Copy& copy = copies_.emplace_back(
+        Copy{place.hold.buffer(), place.address + bytes.first, next, bytes.count()});
+    frame.target.copy(copy.saved, copy.original, copy.bytes);
+    if (is_updating_) saved_[copy.buffer.get()] = bytes;
+    next += copy.bytes;
   }
 }
 
@@ -98,13 +103,15 @@ void UndoLog::advance() {
 
 void UndoLog::undo(Target& target) {
   for (const Copy& copy : std::views::reverse(copies_)) {
-    target.copy(copy.original(), copy.saved, copy.bytes.count());
+    target.copy(copy.original, copy.saved, copy.bytes);
+    if (copy.buffer) copy.buffer->note_write();
   }
   clear();
 }
 
 void UndoLog::clear() {
   copies_.clear();
+  saved_.clear();
   memory_.clear();
   update_start_.reset();
   is_updating_ = false;

@@ -6,10 +6,10 @@
 
 #include <exception>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
-#include "compiler/plan.h"
-#include "graph/trace.h"
+#include "runtime/job.h"
 
 namespace kiln {
 
@@ -19,11 +19,11 @@ class UndoLog {
  public:
   // An optimizer's update is all that is recorded between these two. Its copies are kept until the
   // last of it has run.
-  void begin_update(const Trace& trace);
-  void end_update(const Trace& trace);
+  void begin_update(size_t first_node);
+  void end_update(bool is_pending);
 
   // Before a run's first step.
-  void save(const Plan& plan, const Trace& trace, Target& target);
+  void save(const Frame& frame);
   // After a run that succeeded.
   void advance();
   void undo(Target& target);
@@ -39,19 +39,17 @@ class UndoLog {
   };
 
   struct Copy {
-    BufferRef buffer;
-    Bytes bytes;
+    BufferRef buffer;  // null in a replay, whose caller keeps the memory alive
+    std::byte* original;
     std::byte* saved;
-
-    std::byte* original() const {
-      return static_cast<std::byte*>(buffer->memory.get()) + bytes.first;
-    }
+    int64_t bytes;
   };
 
   static int64_t total_of(const std::vector<Bytes>& spans);
-  std::vector<Bytes> choose(const Plan& plan, const Trace& trace) const;
+  std::vector<Bytes> choose(const Frame& frame) const;
 
-  std::vector<Copy> copies_;  // oldest first
+  std::vector<Copy> copies_;                        // oldest first
+  std::unordered_map<const Buffer*, Bytes> saved_;  // by an earlier run of this update
   std::vector<c10::DataPtr> memory_;
   std::optional<size_t> update_start_;  // the first pending node that belongs to an update
   bool is_updating_ = false;            // more of it may be recorded

@@ -44,7 +44,7 @@ class Device : public testing::Test {
 
   static void move_cache(const std::filesystem::path& folder) {
     Context& context = Context::instance();
-    const Context::Lock lock = context.lock();
+    const Context::Lock lock = context.quiet_lock();
     context.plans(lock).clear();
     context.kernels(lock).clear();
     context.kernels(lock).disk().move_to(folder, false);

@@ -29,7 +29,7 @@ class Verify : public testing::Test {
     kept_.resize(trace_.graph.buffers.size());
     kept_.back() = true;
     Context& context = Context::instance();
-    const Context::Lock lock = context.lock();
+    const Context::Lock lock = context.quiet_lock();
     plan_ = make_plan(trace_, kept_, {}, [&](const KernelSpec& spec, const Step& /*step*/) {
       return context.kernels(lock).find(spec).kernel;
     });

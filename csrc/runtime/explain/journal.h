@@ -16,6 +16,8 @@ struct Run {
   const Trace& trace;
   const Cause& cause;
   SourceLine line;
+  bool is_watched = false;
+  bool is_timed = false;
   int64_t start_ns = 0;
   PlanChoice choice;
   std::vector<int64_t> step_ns;

@@ -39,23 +39,22 @@ class Capture {
   const std::vector<Port>& results() const { return results_; }
   const std::vector<Draw>& draws() const { return draws_; }
   // Null unless the slot holds a constant.
-  Buffer* constant(int32_t slot) const;
+  Buffer* constant(int32_t slot) const { return constants_[slot].get(); }
   bool writes(const Port& input) const;
 
-  // Runs `turns` times, with prepare(turn) before each to fill in the binding.
+  // Runs `turns` times, with prepare(turn) before each to fill in the binding. Several threads may.
   void run(const Context::Lock& lock, const Binding& binding, int64_t turns,
            c10::function_ref<void(int64_t)> prepare);
 
  private:
-  void bind(const Binding& binding);
-  void forget_run();
+  void bind(const Binding& binding, std::span<Slot> slots) const;
 
-  Trace trace_;                     // has buffers only during a run
-  std::vector<BufferRef> buffers_;  // by slot
+  Trace trace_;                       // has no buffers
+  std::vector<BufferRef> constants_;  // by slot
   std::vector<Port> inputs_;
   std::vector<Port> results_;
   std::vector<Draw> draws_;
-  Context::HeldPlan plan_;
+  HeldPlan plan_;
 };
 
 }  // namespace kiln

@@ -1,4 +1,4 @@
-#include "record/tracer.h"
+#include "capture/tracer.h"
 
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "capture/splice.h"
 #include "record/generator.h"
 #include "record/signature.h"
-#include "record/splice.h"
 #include "runtime/native.h"
 
 namespace kiln {
@@ -33,9 +33,9 @@ Buffer* buffer_of(const c10::Storage& stand_in) {
   return Buffer::at_address(stand_in.data()).first;
 }
 
-// The trace takes a buffer that has memory for an input.
+// The trace takes a buffer that is ready for an input.
 void mark_as_input(const c10::Storage& stand_in) {
-  if (Buffer* buffer = buffer_of(stand_in)) buffer->memory = {buffer->address(), kiln_device()};
+  if (Buffer* buffer = buffer_of(stand_in)) buffer->fill({});
 }
 
 // A tensor like this one, over other memory.

@@ -1,11 +1,11 @@
-#include "record/captured_call.h"
+#include "capture/captured_call.h"
 
 #include <algorithm>
 #include <utility>
 
+#include "capture/splice.h"
+#include "capture/tracer.h"
 #include "record/generator.h"
-#include "record/splice.h"
-#include "record/tracer.h"
 #include "runtime/native.h"
 
 namespace kiln {
@@ -44,7 +44,7 @@ bool are_writes_apart(c10::SmallVectorImpl<Extent>& extents) {
 std::byte* address_of(const at::Tensor& tensor, bool is_written) {
   if (is_kiln(tensor)) {
     const TensorView view = view_of(tensor);
-    return static_cast<std::byte*>(view.buffer->memory.get()) + view.byte_offset;
+    return view.buffer->data() + view.byte_offset;
   }
   return static_cast<std::byte*>(is_written ? tensor.mutable_data_ptr()
                                             : const_cast<void*>(tensor.const_data_ptr()));
@@ -53,12 +53,12 @@ std::byte* address_of(const at::Tensor& tensor, bool is_written) {
 // Drops the tensor, and returns its memory in a form that can be dropped under the context's lock.
 // A storage that others may use, or whose deleter could run Python, goes to `held` instead.
 c10::DataPtr lend(at::Tensor tensor, bool is_written, std::vector<c10::Storage>& held) {
+  if (is_kiln(tensor)) {
+    const TensorView view = view_of(tensor);
+    return view.buffer->lend(is_written, view.byte_offset);
+  }
   void* address = address_of(tensor, is_written);
   const c10::Device native = Context::instance().target().native_device();
-  if (is_kiln(tensor)) {
-    const auto release = [](void* buffer) { BufferRef::reclaim(static_cast<Buffer*>(buffer)); };
-    return {address, BufferRef::reclaim_copy(view_of(tensor).buffer).release(), release, native};
-  }
   c10::Storage storage = tensor.storage();
   tensor.reset();
   if (storage.use_count() > 1 || storage.allocator() == nullptr || !storage.resizable()) {
@@ -73,7 +73,7 @@ c10::DataPtr lend(at::Tensor tensor, bool is_written, std::vector<c10::Storage>&
 c10::Storage storage_over(c10::DataPtr memory, int64_t bytes, c10::Device device) {
   if (device.type() != kKiln) return native_storage(std::move(memory), bytes);
   c10::DataPtr name = allocate_buffer(bytes);
-  static_cast<Buffer*>(name.get_context())->memory = std::move(memory);
+  static_cast<Buffer*>(name.get_context())->fill(std::move(memory));
   return native_storage(std::move(name), bytes);
 }
 
@@ -84,13 +84,16 @@ struct Cursor {
   int64_t row_count;
   int64_t row;
   int64_t step;
+  c10::DataPtr loan;
 
   Cursor(const CapturedCall::Walk& walk, bool is_written)
       : rows(address_of(walk.tensor, is_written)),
         row_bytes(walk.step == 0 ? 0 : walk.tensor.stride(0) * walk.tensor.element_size()),
         row_count(walk.step == 0 ? 1 : walk.tensor.size(0)),
         row(walk.first % row_count),
-        step(walk.step) {}
+        step(walk.step) {
+    if (is_kiln(walk.tensor)) loan = view_of(walk.tensor).buffer->lend(is_written);
+  }
 
   std::byte* next() {
     std::byte* address = rows + row * row_bytes;
@@ -193,11 +196,13 @@ void CapturedCall::materialize(std::span<const at::Tensor> tensors, size_t input
     const Context::Lock lock = context.lock();
     // An error in earlier work has to cancel these writes.
     if (writes_inputs_) context.cut(lock, cause);
+    std::vector<Claim> claims;
+    claims.reserve(tensors.size());
     for (size_t at = 0; at < tensors.size(); ++at) {
       const bool is_written = at >= input_count || capture_.writes(capture_.inputs()[at]);
-      context.materialize(lock, *view_of(tensors[at]).buffer,
-                          is_written ? Use::ReadWrite : Use::Read, cause);
+      claims.push_back({view_of(tensors[at]).buffer, is_written ? Use::ReadWrite : Use::Read});
     }
+    context.materialize(lock, claims, cause);
   });
 }
 

@@ -1,5 +1,6 @@
-#include "record/splice.h"
+#include "capture/splice.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "record/recorder.h"
@@ -92,14 +93,19 @@ std::vector<c10::Storage> splice(const Capture& capture, std::span<const at::Ten
   Context& context = Context::instance();
   const Context::Lock lock = context.lock();
   context.cut_if_too_large(lock, /*is_boundary=*/true);
+  std::vector<Claim> claims;
   for (const Capture::Port& input : capture.inputs()) {
     if (input.slot < 0) continue;
-    Buffer& buffer = *substitutes[input.slot].buffer;
-    context.claim(lock, buffer, capture.writes(input) ? Use::ReadWrite : Use::Read);
-    if (capture.writes(input) && buffer.is_state && context.trace(lock).endangers(buffer))
-      context.settle_new_state(lock);
-    if (buffer.error) std::rethrow_exception(buffer.error);
+    claims.push_back(
+        {substitutes[input.slot].buffer.get(), capture.writes(input) ? Use::ReadWrite : Use::Read});
   }
+  context.claim(lock, claims);
+  const auto risks_new_state = [&](const Claim& claim) {
+    return claim.use != Use::Read && claim.buffer->is_state &&
+           context.trace(lock).endangers(*claim.buffer);
+  };
+  if (std::ranges::any_of(claims, risks_new_state)) context.settle_new_state(lock, claims);
+  for (const Claim& claim : claims) claim.buffer->raise_if_failed();
   std::vector<c10::IValue> values = from.bindings.values;
   for (const auto& [value, stream] : capture.draws()) values[value] = streams[stream];
   append_nodes(context.trace(lock), from, substitutes, values, Context::line(lock));

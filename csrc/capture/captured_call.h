@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "capture/capture.h"
 #include "record/tensor.h"
-#include "runtime/capture.h"
 
 namespace kiln {
 

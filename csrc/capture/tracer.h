@@ -15,7 +15,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "record/captured_call.h"
+#include "capture/captured_call.h"
 
 namespace kiln {
 

@@ -1,0 +1,91 @@
+#include "runtime/stream.h"
+
+#include <utility>
+
+#include "runtime/executor.h"
+#include "support/made_once.h"
+#include "support/metrics.h"
+
+namespace kiln {
+
+void Stream::take(Trace& trace) {
+  slots_.resize(trace.graph.buffers.size());
+  for (int32_t index = 0; std::cmp_less(index, slots_.size()); ++index) {
+    const BufferInfo& info = trace.graph.buffers[index];
+    Slot& slot = slots_[index];
+    BufferRef buffer = trace.take_buffer(index);
+    slot.is_kept = info.awaits_run() && buffer->is_reachable();
+    if (!info.is_input && !slot.is_kept) continue;
+    slot.address = buffer->data();
+    // All empty tensors may share one buffer, so several jobs could hold it.
+    if (buffer->bytes() == 0) continue;
+    slot.hold = Hold(std::move(buffer), info.awaits_run());
+  }
+}
+
+void Stream::announce(Run& run) const {
+  made_once([] { return &counter("ExecuteComputation"); })->add();
+  if (run.is_timed) run.step_ns.resize(run.choice.plan->steps.size());
+  if (settings_.debug > 0) print_run(run, settings_.debug > 1);
+}
+
+void Stream::run_taken(Run& run) {
+  const Trace& trace = run.trace;
+  try {
+    std::vector<bool> reachable(slots_.size());
+    for (size_t slot = 0; slot < slots_.size(); ++slot) reachable[slot] = slots_[slot].is_kept;
+    run.choice =
+        plans_.plan_for(trace, std::move(reachable), PlanCache::Wish::Reachable, run.is_watched);
+    announce(run);
+    execute({trace.graph, *run.choice.plan, trace.bindings.byte_offsets, trace.bindings.values},
+            slots_, target_, {settings_.guards, run.step_ns, &undo_log_});
+  } catch (...) {
+    if (is_out_of_memory(std::current_exception())) undo_log_.undo(target_);
+    undo_log_.clear();
+    land(trace.graph, std::current_exception());
+    throw;
+  }
+  undo_log_.advance();
+  land(trace.graph, nullptr);
+}
+
+// After an error, a new tensor that was not computed raises it. The others keep their values.
+void Stream::land(const Graph& graph, const std::exception_ptr& error) {
+  for (size_t index = 0; index < slots_.size(); ++index) {
+    Slot& slot = slots_[index];
+    if (error && !graph.buffers[index].is_input && (slot.is_lost || !slot.memory)) {
+      slot.hold.fail(error);
+    } else {
+      slot.hold.end(std::move(slot.memory));
+    }
+  }
+  slots_.clear();
+}
+
+void Stream::rerun(Run& run, const Rerun& rerun) {
+  const Trace& trace = rerun.trace;
+  rerun.bind(0);
+  if (run.choice.plan) {
+    made_once([] { return &counter("CachedCompile"); })->add();
+  } else {
+    run.choice = plans_.plan_for(trace, rerun.held.kept, PlanCache::Wish::Exact, run.is_watched);
+  }
+  announce(run);
+  std::optional<UndoLog> log;
+  if (rerun.update_start) {
+    log.emplace().begin_update(*rerun.update_start);
+    log->end_update(/*is_pending=*/true);
+  }
+  try {
+    for (int64_t turn = 0; turn < rerun.turns; ++turn) {
+      if (turn > 0) rerun.bind(turn);
+      execute({trace.graph, *run.choice.plan, trace.bindings.byte_offsets, rerun.values},
+              rerun.slots, target_, {settings_.guards, run.step_ns, log ? &*log : nullptr});
+    }
+  } catch (...) {
+    if (log && is_out_of_memory(std::current_exception())) log->undo(target_);
+    throw;
+  }
+}
+
+}  // namespace kiln
