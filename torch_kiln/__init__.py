@@ -10,6 +10,7 @@ from torch_kiln._device import device, device_count, manual_seed, sync, wait_dev
 from torch_kiln._explain import Explanation, explain
 from torch_kiln._explain.lines import declare_foreign_folders as _declare_foreign_folders
 from torch_kiln._regions import compile, step
+from torch_kiln._replay.learner import ReplayWarning
 from torch_kiln._scan import scan
 from torch_kiln._scan.layers import scan_layers
 
@@ -18,6 +19,7 @@ _declare_foreign_folders()
 __version__ = _installed_version("torch_kiln")
 __all__ = [
     "Explanation",
+    "ReplayWarning",
     "compile",
     "containers",
     "device",

@@ -7,6 +7,7 @@ from types import FrameType, TracebackType
 from typing import ParamSpec, Self, TypeVar, overload
 
 from torch_kiln._extension import core
+from torch_kiln._replay import replaying
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -25,19 +26,30 @@ class Scope:
         full_graph: bool,
         limit: int | None,
         is_shared: bool = True,
+        is_fn_pure: bool = False,
     ) -> None:
         self._name = name
+        self._is_fn_pure = is_fn_pure
         self._promises = (full_graph, limit)
         self._region = (_shared_region if is_shared else core.Region)(name or site, *self._promises)
 
     @classmethod
-    def at(cls, caller: FrameType, name: str | None, full_graph: bool, limit: int | None) -> Self:
+    def at(
+        cls,
+        caller: FrameType,
+        name: str | None,
+        full_graph: bool,
+        limit: int | None,
+        is_fn_pure: bool,
+    ) -> Self:
         if limit is not None and (not isinstance(limit, int) or limit < 1):
             raise ValueError(f"max_different_graphs must be None or at least 1, got {limit!r}")
         site = f"the block at {caller.f_code.co_filename!a}, line {caller.f_lineno},"
-        return cls(name, site, bool(full_graph), limit)
+        return cls(name, site, bool(full_graph), limit, is_fn_pure=bool(is_fn_pure))
 
     def __enter__(self) -> None:
+        if self._is_fn_pure:
+            raise TypeError("is_fn_pure needs a function or a module: a `with` block always runs")
         core.enter(self._region)
 
     def __exit__(
@@ -53,6 +65,8 @@ class Scope:
             raise TypeError(f"expected a function or a module, got {type(function).__name__}")
         name = getattr(function, "__qualname__", type(function).__name__)
         scope = type(self)(self._name, name, *self._promises, is_shared=self._name is not None)
+        if self._is_fn_pure:
+            return replaying(function, self._name or name, scope)
 
         @functools.wraps(function, updated=())
         def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
@@ -73,6 +87,8 @@ def compile(
     full_graph: bool = False,
     name: str | None = None,
     max_different_graphs: int | None = None,
+    *,
+    is_fn_pure: bool = False,
 ) -> Scope: ...
 
 
@@ -82,6 +98,8 @@ def compile(
     full_graph: bool = False,
     name: str | None = None,
     max_different_graphs: int | None = None,
+    *,
+    is_fn_pure: bool = False,
 ) -> Callable[_Arguments, _Result]: ...
 
 
@@ -90,11 +108,16 @@ def compile(
     full_graph: bool = False,
     name: str | None = None,
     max_different_graphs: int | None = None,
+    *,
+    is_fn_pure: bool = False,
 ) -> Callable[_Arguments, _Result] | Scope:
     """Like `step()`, with promises that raise a RuntimeError when they are broken.
 
     With `full_graph`, nothing may cut the trace inside. `max_different_graphs` bounds the graphs
     over all runs of `f`, of a `with` statement, or of everything that has the same `name`.
+
+    `is_fn_pure` promises that `f` runs the same operators for like arguments. After a few calls it
+    is replayed, and its Python no longer runs.
     """
-    scope = Scope.at(sys._getframe(1), name, full_graph, max_different_graphs)
+    scope = Scope.at(sys._getframe(1), name, full_graph, max_different_graphs, is_fn_pure)
     return scope if f is None else scope(f)

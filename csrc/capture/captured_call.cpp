@@ -3,22 +3,17 @@
 #include <algorithm>
 #include <utility>
 
+#include "capture/extent.h"
 #include "capture/splice.h"
 #include "capture/tracer.h"
 #include "record/generator.h"
+#include "runtime/listener.h"
 #include "runtime/native.h"
 
 namespace kiln {
 namespace {
 
-// Where a tensor lies. A placeholder has no address, so its storage tells it apart.
-struct Extent {
-  const void* space;
-  intptr_t begin;
-  intptr_t end;
-  bool is_written;
-};
-
+// A placeholder has no address, so its storage tells it apart.
 Extent extent_of(const at::Tensor& tensor, bool is_written) {
   const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
   const bool has_address = !is_placeholder(tensor);
@@ -27,17 +22,6 @@ Extent extent_of(const at::Tensor& tensor, bool is_written) {
   return {has_address ? nullptr : storage, begin,
           begin + element_span(tensor.sizes(), tensor.strides()) * tensor.element_size(),
           is_written};
-}
-
-bool are_writes_apart(c10::SmallVectorImpl<Extent>& extents) {
-  std::ranges::sort(extents, {}, [](const Extent& it) { return std::pair(it.space, it.begin); });
-  for (const Extent* first = extents.begin(); first != extents.end(); ++first) {
-    for (const Extent* next = first + 1;
-         next != extents.end() && next->space == first->space && next->begin < first->end; ++next) {
-      if (first->is_written || next->is_written) return false;
-    }
-  }
-  return true;
 }
 
 // The first element. A kiln tensor must have been materialized.
@@ -128,7 +112,8 @@ bool are_writes_apart(std::span<const at::Tensor> read, std::span<const at::Tens
 bool can_replay_at_once(c10::Device device) {
   if (Tracer::current() != nullptr) return false;
   Context& context = Context::instance();
-  return device.type() != kKiln || context.may_cut(context.lock());
+  return device.type() != kKiln ||
+         (Listener::current() == nullptr && context.may_cut(context.lock()));
 }
 
 CapturedCall::CapturedCall(Capture capture, c10::Device device, std::vector<Input> inputs,

@@ -15,7 +15,8 @@ bool is_plain(const at::Tensor& tensor);
 // False if the range of bytes of a written tensor meets that of any other.
 bool are_writes_apart(std::span<const at::Tensor> read, std::span<const at::Tensor> written);
 
-// False if what is replayed now has to join a trace: a tracer's, or one that must not be cut.
+// False if what is replayed now has to join a trace: a tracer's, one that is listened to, or one
+// that must not be cut.
 bool can_replay_at_once(c10::Device device);
 
 class CapturedCall {

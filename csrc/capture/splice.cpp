@@ -9,59 +9,84 @@
 namespace kiln {
 namespace {
 
-// What takes the place of one of the capture's buffers.
-struct Substitute {
-  BufferRef buffer;
-  int64_t byte_offset = 0;
-};
-
 KeyedBy keyed_by(const Arg& arg) {
   if (arg.is_structural) return KeyedBy::Graph;
   return arg.is_size ? KeyedBy::Plan : KeyedBy::Nothing;
 }
 
-void append_nodes(Trace& trace, const Trace& from, std::span<const Substitute> substitutes,
-                  std::span<const c10::IValue> values, SourceLine line) {
+}  // namespace
+
+void copy_node(Trace& trace, const Trace& from, size_t index, std::span<const c10::IValue> values,
+               SourceLine line, c10::function_ref<void(int32_t, TensorView&)> move) {
   const Graph& graph = from.graph;
   const auto append_operands = [&](uint32_t first, uint32_t end) {
-    for (uint32_t index = first; index < end; ++index) {
-      const Operand& operand = graph.operands[index];
+    for (uint32_t at = first; at < end; ++at) {
+      const Operand& operand = graph.operands[at];
       if (!operand.defined()) {
         trace.add_operand({}, operand.use);
         continue;
       }
-      const auto& [buffer, byte_offset] = substitutes[operand.buffer];
-      trace.add_operand(
-          {buffer.get(), operand.dtype, graph.sizes(operand), graph.strides(operand),
-           byte_offset + from.bindings.byte_offsets[index], operand.is_conj, operand.is_neg},
-          operand.use);
+      TensorView view{nullptr,
+                      operand.dtype,
+                      graph.sizes(operand),
+                      graph.strides(operand),
+                      from.bindings.byte_offsets[at],
+                      operand.is_conj,
+                      operand.is_neg};
+      move(operand.buffer, view);
+      trace.add_operand(view, operand.use);
     }
   };
-  for (size_t at = 0; at < graph.nodes.size(); ++at) {
-    const Node& node = graph.nodes[at];
-    const SourceLine own_line = line_of(from.lines, at);
-    trace.begin_node(node, own_line.empty() ? line : own_line);
-    for (const Arg& arg : graph.args_of(node)) {
-      switch (arg.kind) {
-        case ArgKind::Tensor:
-        case ArgKind::Tensors:
-        case ArgKind::OptionalTensors:
-          trace.add_arg(arg.kind, arg.count);
-          append_operands(arg.index, arg.index + arg.count);
-          break;
-        case ArgKind::Value:
-          append_value(trace, values[arg.index], keyed_by(arg));
-          break;
-        default:
-          trace.add_value_arg(arg.kind, values[arg.index], arg.dtype);
-      }
+  const Node& node = graph.nodes[index];
+  const SourceLine own_line = line_of(from.lines, index);
+  trace.begin_node(node, own_line.empty() ? line : own_line);
+  for (const Arg& arg : graph.args_of(node)) {
+    switch (arg.kind) {
+      case ArgKind::Tensor:
+      case ArgKind::Tensors:
+      case ArgKind::OptionalTensors:
+        trace.add_arg(arg.kind, arg.count);
+        append_operands(arg.index, arg.index + arg.count);
+        break;
+      case ArgKind::Value:
+        append_value(trace, values[arg.index], keyed_by(arg));
+        break;
+      default:
+        trace.add_value_arg(arg.kind, values[arg.index], arg.dtype);
     }
-    trace.begin_results();
-    append_operands(node.first_result, node.end_operand);
   }
+  trace.begin_results();
+  append_operands(node.first_result, node.end_operand);
 }
 
-}  // namespace
+void append_nodes(const Context::Lock& lock, const Trace& from,
+                  std::span<const Substitute> substitutes, std::span<const c10::IValue> values) {
+  Context& context = Context::instance();
+  context.cut_if_too_large(lock, /*is_boundary=*/true);
+  std::vector<Claim> claims;
+  for (size_t slot = 0; slot < substitutes.size(); ++slot) {
+    const BufferInfo& info = from.graph.buffers[slot];
+    if (!info.is_input) continue;
+    claims.push_back(
+        {substitutes[slot].buffer.get(), info.awaits_run() ? Use::ReadWrite : Use::Read});
+  }
+  context.claim(lock, claims);
+  const auto risks_new_state = [&](const Claim& claim) {
+    return claim.use != Use::Read && claim.buffer->is_state &&
+           context.trace(lock).endangers(*claim.buffer);
+  };
+  if (std::ranges::any_of(claims, risks_new_state)) context.settle_new_state(lock, claims);
+  for (const Claim& claim : claims) claim.buffer->raise_if_failed();
+
+  Trace& trace = context.trace(lock);
+  for (size_t node = 0; node < from.graph.nodes.size(); ++node) {
+    copy_node(trace, from, node, values, Context::line(lock), [&](int32_t slot, TensorView& view) {
+      view.buffer = substitutes[slot].buffer.get();
+      view.byte_offset += substitutes[slot].byte_offset;
+    });
+    Context::report_node(lock, trace);
+  }
+}
 
 std::vector<c10::Storage> splice(const Capture& capture, std::span<const at::Tensor> inputs,
                                  std::span<const int64_t> streams) {
@@ -90,25 +115,9 @@ std::vector<c10::Storage> splice(const Capture& capture, std::span<const at::Ten
     buffer->mark_unreachable();
   }
 
-  Context& context = Context::instance();
-  const Context::Lock lock = context.lock();
-  context.cut_if_too_large(lock, /*is_boundary=*/true);
-  std::vector<Claim> claims;
-  for (const Capture::Port& input : capture.inputs()) {
-    if (input.slot < 0) continue;
-    claims.push_back(
-        {substitutes[input.slot].buffer.get(), capture.writes(input) ? Use::ReadWrite : Use::Read});
-  }
-  context.claim(lock, claims);
-  const auto risks_new_state = [&](const Claim& claim) {
-    return claim.use != Use::Read && claim.buffer->is_state &&
-           context.trace(lock).endangers(*claim.buffer);
-  };
-  if (std::ranges::any_of(claims, risks_new_state)) context.settle_new_state(lock, claims);
-  for (const Claim& claim : claims) claim.buffer->raise_if_failed();
   std::vector<c10::IValue> values = from.bindings.values;
   for (const auto& [value, stream] : capture.draws()) values[value] = streams[stream];
-  append_nodes(context.trace(lock), from, substitutes, values, Context::line(lock));
+  append_nodes(Context::instance().lock(), from, substitutes, values);
   return results;
 }
 

@@ -2,6 +2,7 @@
 #include "record/recorder.h"
 #include "record/transfer.h"
 #include "runtime/context.h"
+#include "runtime/listener.h"
 #include "runtime/native.h"
 #include "support/made_once.h"
 #include "support/metrics.h"
@@ -41,7 +42,8 @@ Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
     download(self, source);
   } else if (is_kiln(source)) {
     record_copy(self, source);
-  } else if (Context::Diversion::is_active() || !upload_into_unused(self, source)) {
+  } else if (Context::Diversion::is_active() || Listener::current() != nullptr ||
+             !upload_into_unused(self, source)) {
     // The write keeps its place among the pending uses, but the source may change before the cut.
     // A capture has to repeat it on each replay.
     record_copy(self, source.is_cpu() && source.dim() == 0 ? source : upload(source));
@@ -54,11 +56,18 @@ Tensor copy_from(const Tensor& source, const Tensor& destination, bool non_block
   return copy(self, source, non_blocking);
 }
 
-at::Scalar read_scalar(const Tensor& self) {
+at::Scalar read_unheard(const Tensor& self) {
+  const Listener::Pause pause;
   const Cause& cause = made_once([] { return read_by("aten::_local_scalar_dense"); });
   const Tensor native = borrow(self, Use::Read, cause);
   const Stopwatch stopwatch(download_time());
   return number_in(native);
+}
+
+at::Scalar read_scalar(const Tensor& self) {
+  const at::Scalar value = read_unheard(self);
+  if (Listener* listener = Listener::current()) listener->on_read(view_of(self), value);
+  return value;
 }
 
 }  // namespace

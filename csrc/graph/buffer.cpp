@@ -50,8 +50,13 @@ uint64_t Buffer::next_serial() {
 
 Buffer::Buffer(int64_t bytes) : bytes_(bytes), serial_(next_serial()), id_(enroll(this, bytes)) {}
 
+void Buffer::release_resources() {
+  if (std::exchange(is_pinned_, false)) pinned_bytes() -= bytes_;
+  memory_.clear();
+}
+
 Buffer::~Buffer() {
-  if (is_pinned_) pinned_bytes() -= bytes_;
+  Buffer::release_resources();
   LiveBuffers& live = live_buffers();
   const std::scoped_lock lock(live.mutex);
   live.by_id[id_] = nullptr;

@@ -28,6 +28,9 @@ class Buffer final : public c10::intrusive_ptr_target {
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
 
+  // A weak reference puts off the destructor.
+  void release_resources() override;
+
   int64_t bytes() const { return bytes_; }
 
   // What PyTorch sees as the data pointer. It tells storages apart by it and builds new storages

@@ -11,6 +11,7 @@
 #include "device/device.h"
 #include "python/capture.h"
 #include "python/embedding.h"
+#include "python/replay.h"
 #include "python/user_line.h"
 #include "record/compound.h"
 #include "record/generator.h"
@@ -196,6 +197,7 @@ PYBIND11_MODULE(_C, module) {
   bind_device(module);
   bind_caches(module);
   bind_capture(module);
+  bind_replay(module);
   bind_reports(module);
   bind_embedding(module);
   bind_test_support(module);

@@ -51,7 +51,12 @@ class KilnGenerator final : public c10::GeneratorImpl {
     offset_ = state[1];
   }
 
-  uint64_t next_stream() { return c10::twang_mix64(c10::twang_mix64(seed_) + offset_++); }
+  Streams take(uint64_t count) { return {seed_, offset_.fetch_add(count)}; }
+
+  void give_back(const Streams& taken, uint64_t count) {
+    uint64_t end = taken.first + count;
+    offset_.compare_exchange_strong(end, taken.first);
+  }
 
  protected:
   GeneratorImpl* clone_impl() const override {
@@ -84,7 +89,19 @@ int64_t next_stream(const std::optional<at::Generator>& given) {
   TORCH_CHECK(generator.device().type() == kKiln,
               "Expected a 'kiln' device type for generator but found '", generator.device().type(),
               "'");
-  return static_cast<int64_t>(generator.get<KilnGenerator>()->next_stream());
+  return generator.get<KilnGenerator>()->take(1)[0];
+}
+
+int64_t Streams::operator[](uint64_t index) const {
+  return static_cast<int64_t>(c10::twang_mix64(c10::twang_mix64(seed) + first + index));
+}
+
+Streams take_streams(uint64_t count) {
+  return default_generator().get<KilnGenerator>()->take(count);
+}
+
+void give_back_streams(const Streams& taken, uint64_t count) {
+  default_generator().get<KilnGenerator>()->give_back(taken, count);
 }
 
 const at::Generator& generator_of(c10::DeviceType device) {

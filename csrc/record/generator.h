@@ -13,6 +13,18 @@ const at::Generator& default_generator();
 // The key of one random operator's numbers. It is taken at recording, so cuts do not matter.
 int64_t next_stream(const std::optional<at::Generator>& given);
 
+// Consecutive streams of one generator.
+struct Streams {
+  uint64_t seed = 0;
+  uint64_t first = 0;
+
+  int64_t operator[](uint64_t index) const;
+};
+
+// Of the default generator. They can be given back unless more have been taken since.
+Streams take_streams(uint64_t count);
+void give_back_streams(const Streams& taken, uint64_t count);
+
 // Where a capture's streams come from: for CPU tensors that is the CPU's generator, so that
 // seeding, `fork_rng` and checkpointing cover them without the device.
 const at::Generator& generator_of(c10::DeviceType device);

@@ -104,6 +104,7 @@ class NodeRecorder {
     for (size_t at = 0; at < results.size(); ++at) {
       if (signature_.returned_args[at] < 0) trace.add_operand(view_of(results[at]), Use::Write);
     }
+    Context::report_node(lock, trace);
   }
 
  private:

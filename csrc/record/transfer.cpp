@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/context.h"
+#include "runtime/listener.h"
 #include "runtime/native.h"
 #include "support/made_once.h"
 #include "support/metrics.h"
@@ -60,6 +61,8 @@ bool upload_into_unused(const at::Tensor& destination, const at::Tensor& source)
 at::Tensor upload(const at::Tensor& source) {
   at::Tensor tensor = new_tensor(Shape::dense_like(source));
   upload_into_unused(tensor, source);
+  if (Listener* listener = Listener::current())
+    listener->on_upload(*view_of(tensor).buffer, source);
   return tensor;
 }
 

@@ -9,6 +9,7 @@ constexpr auto kWordings = std::to_array<Wording>({
     {"sync() was called"},
     {"the optimizer's step ended"},
     {"step() or compile() began or ended"},
+    {"a call was replayed"},
     {"the program waited for the device"},
     {"the host read a value", "Read values after the step, or keep them on the device."},
     {"an operator had to run at once",

@@ -21,6 +21,7 @@ struct Cause {
     Sync,
     OptimizerStep,
     Region,
+    ReplayedCall,
     Wait,
     Read,
     Operator,
@@ -37,7 +38,7 @@ struct Cause {
   std::string_view name;
   Counter* count = nullptr;
 
-  bool ends_step() const { return kind <= Kind::Region; }
+  bool ends_step() const { return kind <= Kind::ReplayedCall; }
   std::string text() const;
   // Empty if the cut is nothing to avoid.
   std::string_view advice() const;

@@ -8,6 +8,7 @@
 #include <iostream>
 
 #include "runtime/choose_target.h"
+#include "runtime/listener.h"
 #include "runtime/region.h"
 #include "support/metrics.h"
 
@@ -22,6 +23,10 @@ thread_local SourceLine current_line;
 thread_local Trace* diverted_to = nullptr;
 
 void refuse_if_diverted(const Cause& cause) { TORCH_CHECK(diverted_to == nullptr, cause.text()); }
+
+void report_unrecorded(const Cause& cause) {
+  if (Listener* listener = Listener::current()) listener->on_unrecorded(cause, current_line);
+}
 
 const StepRegion* find_full_graph(const std::vector<std::shared_ptr<StepRegion>>& regions) {
   const auto found = std::ranges::find_if(regions, &StepRegion::is_full_graph);
@@ -47,6 +52,11 @@ Context::Hooks& Context::hooks() {
 Context::Diversion::Diversion(Trace& trace) : outer_(std::exchange(diverted_to, &trace)) {}
 Context::Diversion::~Diversion() { diverted_to = outer_; }
 bool Context::Diversion::is_active() { return diverted_to != nullptr; }
+
+void Context::report_node(const Lock& /*lock*/, const Trace& trace) {
+  Listener* listener = Listener::current();
+  if (listener != nullptr && diverted_to == nullptr) listener->on_node(trace);
+}
 
 Context& Context::instance() {
   static auto* const context = new Context;
@@ -105,7 +115,8 @@ void Context::await(c10::function_ref<bool()> condition) {
 }
 
 Context::Lock Context::lock() {
-  current_line = is_watched_.load(std::memory_order_relaxed) ? hooks().user_line() : SourceLine();
+  const bool wants_line = is_watched_.load(std::memory_order_relaxed) || Listener::current();
+  current_line = wants_line ? hooks().user_line() : SourceLine();
   acquire();
   Lock lock(mutex_, std::adopt_lock);
   while (waiters_ > 0 || own().is_busy) pause();
@@ -233,6 +244,7 @@ void Context::run_others(Cause::Kind kind, bool only_ended) {
 
 void Context::cut(const Lock& lock, const Cause& cause) {
   refuse_if_diverted(cause);
+  if (cause.kind == Cause::Kind::Operator) report_unrecorded(cause);
   run_others(Cause::Kind::OtherThread, /*only_ended=*/true);
   if (trace(lock).empty()) return;
   Recording& recording = own();
@@ -324,6 +336,7 @@ void Context::claim(const Lock& /*lock*/, std::span<const Claim> claims) {
 
 void Context::materialize(const Lock& lock, std::span<const Claim> claims, const Cause& cause) {
   refuse_if_diverted(cause);
+  report_unrecorded(cause);
   claim(lock, claims);
   const Trace& pending = trace(lock);
   const auto needs_cut = [&](const Claim& each) {

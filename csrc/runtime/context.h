@@ -66,6 +66,9 @@ class Context {
   // Where the calling thread took the lock, if anyone is watching.
   static SourceLine line(const Lock& lock);
 
+  // Tells the thread's listener of the trace's last node.
+  static void report_node(const Lock& lock, const Trace& trace);
+
   // Runs all that the calling thread has recorded.
   void cut(const Lock& lock, const Cause& cause);
   void cut(Cause::Kind kind) { cut(lock(), {kind}); }

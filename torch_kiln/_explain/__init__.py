@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch_kiln._explain import page, report
-from torch_kiln._explain.records import Cost, Cut, Graph, Kernel, Records
+from torch_kiln._explain import calls, page, report
+from torch_kiln._explain.records import Call, Cost, Cut, Graph, Kernel, Records
 from torch_kiln._extension import core
 
 
@@ -15,14 +15,20 @@ class Explanation:
 
     def __init__(self) -> None:
         self._journal = core.Journal()
+        self._calls: list[Call] = []
 
     def _read(self) -> Records:
-        return Records.read(self._journal)
+        return Records.read(self._journal, self._calls)
 
     @property
     def cuts(self) -> list[Cut]:
         """Every cut that ran something, in order."""
         return self._read().cuts
+
+    @property
+    def calls(self) -> list[Call]:
+        """Every call of a function that was compiled with `is_fn_pure`, in order."""
+        return list(self._calls)
 
     @property
     def graphs(self) -> list[Graph]:
@@ -52,7 +58,9 @@ def explain() -> Iterator[Explanation]:
     """Watch every thread's cuts. What is still pending at the end is not run, and not listed."""
     explanation = Explanation()
     core.watch(explanation._journal, True)
+    calls.logs[id(explanation)] = explanation._calls
     try:
         yield explanation
     finally:
+        del calls.logs[id(explanation)]
         core.watch(explanation._journal, False)

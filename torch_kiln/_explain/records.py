@@ -19,6 +19,16 @@ class Cut:
 
 
 @dataclass(frozen=True)
+class Call:
+    """Of a function that was promised to be pure. `cause` says why it was not replayed."""
+
+    function: str
+    is_replayed: bool
+    cause: str
+    line: str
+
+
+@dataclass(frozen=True)
 class Graph:
     id: int
     cause: str
@@ -70,9 +80,10 @@ class Records:
     kernels: list[Kernel]
     costs: list[Cost]
     drawings: dict[int, list[Box]]
+    calls: list[Call]
 
     @classmethod
-    def read(cls, journal: core.Journal) -> "Records":
+    def read(cls, journal: core.Journal, calls: list[Call]) -> "Records":
         cuts, graphs, kernels, totals, drawings = journal.read()
         boxes = ((Box(*box), runs, duration) for box, runs, duration in totals)
         costs = (Cost(b.name, b.is_kernel, b.cause, b.advice, b.line, n, ns) for b, n, ns in boxes)
@@ -82,6 +93,7 @@ class Records:
             [Kernel(*kernel) for kernel in kernels],
             sorted(costs, key=lambda cost: -cost.duration_ns),
             {graph: [Box(*box) for box in drawing] for graph, drawing in drawings.items()},
+            list(calls),
         )
 
     @property

@@ -3,7 +3,7 @@
 import collections
 from dataclasses import dataclass
 
-from torch_kiln._explain.records import Cost, Records
+from torch_kiln._explain.records import Call, Cost, Records
 
 MAX_ENTRIES = 20
 
@@ -42,10 +42,18 @@ def _cost_entry(cost: Cost) -> Entry:
     return Entry(what, cost.cause, cost.line, cost.advice)
 
 
+def _call_entry(call: Call, number: int) -> Entry:
+    outcome = "replayed" if call.is_replayed else "not replayed"
+    return Entry(f"{call.function}, {counted(number, 'call')} {outcome}", call.cause, call.line)
+
+
 def sections(records: Records) -> dict[str, list[Entry]]:
     cuts = collections.Counter((cut.cause, cut.line, cut.advice) for cut in records.cuts)
     kernels = [cost for cost in records.costs if cost.is_kernel]
     found = {
+        "Pure functions": [
+            _call_entry(*each) for each in collections.Counter(records.calls).items()
+        ],
         "Cuts": [Entry(counted(number, "cut"), *facts) for facts, number in cuts.most_common()],
         "New graphs": [Entry(f"graph {g.id}", g.cause, g.line, g.advice) for g in records.graphs],
         "Compiled kernels": [

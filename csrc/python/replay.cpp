@@ -1,0 +1,271 @@
+#include "python/replay.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <array>
+
+#include "capture/captured_call.h"
+#include "capture/replay.h"
+#include "python/facts.h"
+#include "support/made_once.h"
+#include "support/metrics.h"
+
+namespace kiln {
+namespace {
+
+namespace py = pybind11;
+
+// These two have twins in torch_kiln/_replay/actions.py, which says what they mean.
+enum class Act : uint8_t { Run, Splice, Assign, Release, Count, Bump, RequireGradient, Step };
+enum class Origin : uint8_t { Constant, Found, Made, MadeSpent, Computed };
+
+struct Reference {
+  Origin origin;
+  size_t index;
+};
+
+struct Action {
+  Act act;
+  size_t subject;  // a segment or a fact
+  Reference value;
+};
+
+py::object checked(PyObject* made) {
+  if (made == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(made);
+}
+
+// A script, with the facts under which it holds and what the call does around it. Its Python
+// objects are borrowed from the subclass, where the collector can see them. The GIL guards it.
+struct Recording {
+  Facts facts;
+  std::shared_ptr<Script> script;
+  std::vector<size_t> tensors;  // facts
+  std::vector<size_t> sources;  // facts: numbers, or counters on the host
+  py::handle compute;           // from the sources to a tuple of numbers, or to None
+  std::vector<std::pair<size_t, size_t>> links;  // a scalar, and the number that it takes
+  std::vector<Action> actions;
+  std::vector<Reference> leaves;
+  py::handle constants;
+  py::handle assemble;  // from a tuple of the leaves to the result; None if that is the one leaf
+  int64_t replays = 0;
+  int64_t next_check = 0;
+};
+
+// One attempt to replay a call.
+class Attempt {
+ public:
+  explicit Attempt(Recording& recording) : recording_(recording) {}
+
+  // Changes nothing.
+  bool prepare(std::span<PyObject* const> roots) {
+    if (!recording_.facts.check(roots, found_)) return false;
+    for (const size_t fact : recording_.tensors)
+      tensors_.push_back(&THPVariable_Unpack(found_[fact]));
+    Replay& replay = replay_.emplace(*recording_.script, tensors_);
+    return replay.bind() && (recording_.compute.is_none() || compute_numbers(replay));
+  }
+
+  // Null if the host read another value. Nothing has changed then.
+  py::object perform() {
+    made_.resize(recording_.script->results.size());
+    for (const Action& action : recording_.actions) {
+      if (!perform(action)) return {};
+    }
+    if (recording_.assemble.is_none()) return value_of(recording_.leaves.front());
+    const py::tuple leaves(recording_.leaves.size());
+    for (size_t at = 0; at < recording_.leaves.size(); ++at)
+      leaves[at] = value_of(recording_.leaves[at]);
+    return checked(PyObject_CallOneArg(recording_.assemble.ptr(), leaves.ptr()));
+  }
+
+ private:
+  Replay& replay() { return *replay_; }  // NOLINT(bugprone-unchecked-optional-access): prepared
+
+  bool compute_numbers(Replay& replay) {
+    const py::tuple sources(recording_.sources.size());
+    for (size_t at = 0; at < recording_.sources.size(); ++at) {
+      PyObject* source = found_[recording_.sources[at]];
+      PyTuple_SET_ITEM(sources.ptr(), at, as_plain_number(source));
+    }
+    numbers_ = checked(PyObject_Call(recording_.compute.ptr(), sources.ptr(), nullptr));
+    if (numbers_.is_none()) return false;
+    return std::ranges::all_of(recording_.links, [&](const auto& link) {
+      PyObject* number = PyTuple_GET_ITEM(numbers_.ptr(), link.second);
+      if (PyFloat_CheckExact(number))
+        return replay.set_scalar(link.first, PyFloat_AS_DOUBLE(number));
+      if (!PyLong_CheckExact(number)) return false;
+      int overflow = 0;
+      const int64_t whole = PyLong_AsLongLongAndOverflow(number, &overflow);
+      return overflow == 0 && replay.set_scalar(link.first, whole);
+    });
+  }
+
+  static PyObject* as_plain_number(PyObject* source) {
+    if (PyFloat_CheckExact(source) || PyLong_CheckExact(source)) return Py_NewRef(source);
+    return PyFloat_FromDouble(PyFloat_Check(source) ? PyFloat_AS_DOUBLE(source)
+                                                    : count_in(THPVariable_Unpack(source)));
+  }
+
+  static double count_in(const at::Tensor& counter) {
+    const void* data = counter.const_data_ptr();
+    return counter.scalar_type() == DType::Float ? *static_cast<const float*>(data)
+                                                 : *static_cast<const double*>(data);
+  }
+
+  static void set_count(const at::Tensor& counter, double count) {
+    if (counter.scalar_type() == DType::Float) {
+      *static_cast<float*>(counter.mutable_data_ptr()) = static_cast<float>(count);
+    } else {
+      *static_cast<double*>(counter.mutable_data_ptr()) = count;
+    }
+  }
+
+  py::object make(size_t index, bool is_spent) {
+    if (made_[index]) return made_[index];
+    at::Tensor tensor = replay().make_result(index);
+    if (is_spent) {
+      torch::autograd::set_history(tensor, c10::make_intrusive<torch::autograd::Error>(
+                                               "kiln: the backward pass through this tensor has "
+                                               "run already, inside a replayed function"));
+    }
+    return made_[index] = checked(THPVariable_Wrap(std::move(tensor)));
+  }
+
+  py::object value_of(const Reference& reference) {
+    const auto [origin, index] = reference;
+    if (origin == Origin::Made || origin == Origin::MadeSpent)
+      return make(index, origin == Origin::MadeSpent);
+    if (origin == Origin::Found) return py::reinterpret_borrow<py::object>(found_[index]);
+    PyObject* table = origin == Origin::Computed ? numbers_.ptr() : recording_.constants.ptr();
+    return py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(table, index));
+  }
+
+  bool perform(const Action& action) {
+    const auto tensor = [&]() -> const at::Tensor& {
+      return THPVariable_Unpack(found_[action.subject]);
+    };
+    switch (action.act) {
+      case Act::Run:
+        return replay().run(action.subject);
+      case Act::Splice:
+        replay().splice(action.subject);
+        break;
+      case Act::Assign:
+        recording_.facts.assign(action.subject, found_, value_of(action.value).ptr());
+        break;
+      case Act::Release:
+        recording_.facts.assign(action.subject, found_, Py_None);
+        found_.forget(action.subject);
+        break;
+      case Act::Count:
+        set_count(tensor(), value_of(action.value).cast<double>());
+        break;
+      case Act::Bump:
+        tensor().unsafeGetTensorImpl()->bump_version();
+        break;
+      case Act::RequireGradient:
+        tensor().set_requires_grad(value_of(action.value).ptr() == Py_True);
+        break;
+      case Act::Step:
+        checked(PyObject_CallOneArg(value_of(action.value).ptr(), found_[action.subject]));
+    }
+    return true;
+  }
+
+  Recording& recording_;
+  Facts::Found found_;
+  c10::SmallVector<const at::Tensor*, 16> tensors_;
+  std::optional<Replay> replay_;
+  py::object numbers_;
+  c10::SmallVector<py::object, 4> made_;
+};
+
+// Inside a backward pass, a tracer or a region that must not be cut, a call is part of more.
+bool may_replay() {
+  return torch::autograd::get_current_graph_task_id() < 0 && can_replay_at_once(kiln_device());
+}
+
+// The arguments are a list of recordings, the function to call if none holds, and the three roots:
+// the function, its `args` and its `kwargs`. The fallback gets the roots, and a recording that
+// holds but is due for a check.
+PyObject* replay_call(PyObject* /*module*/, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 5 && PyList_Check(args[0]), "expected a list and four more arguments");
+  PyObject* recordings = args[0];
+  const std::span<PyObject* const> roots(args + 2, 3);
+  py::object due = py::none();
+  const bool tries = PyList_GET_SIZE(recordings) > 0 && may_replay();
+  for (Py_ssize_t index = 0; tries && index < PyList_GET_SIZE(recordings); ++index) {
+    const auto held = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(recordings, index));
+    auto& recording = held.cast<Recording&>();
+    Attempt attempt(recording);
+    if (!attempt.prepare(roots)) continue;
+    if (recording.replays >= recording.next_check) {
+      due = held;
+      break;
+    }
+    py::object result = attempt.perform();
+    if (!result) continue;
+    ++recording.replays;
+    made_once([] { return &counter("ReplayedCall"); })->add();
+    return result.release().ptr();
+  }
+  const std::array<PyObject*, 4> fallback{roots[0], roots[1], roots[2], due.ptr()};
+  return PyObject_Vectorcall(args[1], fallback.data(), fallback.size(), nullptr);
+  END_HANDLE_TH_ERRORS
+}
+
+using Numbered = std::pair<int, size_t>;
+
+Reference as_reference(const Numbered& pair) {
+  return {static_cast<Origin>(pair.first), pair.second};
+}
+
+std::unique_ptr<Recording> make_recording(const py::object& parts) {
+  auto recording = std::make_unique<Recording>(Facts(parts.attr("facts")));
+  recording->script = parts.attr("script").cast<std::shared_ptr<Script>>();
+  recording->tensors = parts.attr("tensors").cast<std::vector<size_t>>();
+  recording->sources = parts.attr("sources").cast<std::vector<size_t>>();
+  recording->links = parts.attr("links").cast<std::vector<std::pair<size_t, size_t>>>();
+  recording->compute = py::object(parts.attr("compute"));
+  recording->constants = py::object(parts.attr("constants"));
+  recording->assemble = py::object(parts.attr("assemble"));
+  for (const auto& [act, subject, value] :
+       parts.attr("actions").cast<std::vector<std::tuple<int, size_t, Numbered>>>())
+    recording->actions.push_back({static_cast<Act>(act), subject, as_reference(value)});
+  for (const Numbered& leaf : parts.attr("leaves").cast<std::vector<Numbered>>())
+    recording->leaves.push_back(as_reference(leaf));
+  return recording;
+}
+
+}  // namespace
+
+void bind_replay(py::module_& module) {
+  bind_facts(module);
+  bind_observer(module);
+  py::class_<Recording>(module, "Recording")
+      .def(py::init(&make_recording))
+      .def_readwrite("replays", &Recording::replays)
+      .def_readwrite("next_check", &Recording::next_check)
+      .def("facts_that_hold",
+           [](Recording& recording, py::handle function, py::handle args, py::handle kwargs) {
+             Facts::Found found;
+             recording.facts.check(std::array{function.ptr(), args.ptr(), kwargs.ptr()}, found);
+             return found.size();
+           });
+  module.def("may_replay", may_replay);
+  // pybind11's dispatch would cost a quarter of a small call.
+  static std::array<PyMethodDef, 2> methods{
+      {{"replay", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(replay_call)),
+        METH_FASTCALL, nullptr}}};
+  PyModule_AddFunctions(module.ptr(), methods.data());
+}
+
+}  // namespace kiln

@@ -1,0 +1,51 @@
+"""`compile(f, is_fn_pure=True)`: calls that run a recording, and none of the function's Python."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, ParamSpec, TypeVar
+
+from torch_kiln._explain import calls
+from torch_kiln._extension import core
+from torch_kiln._replay.learner import Learner
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _line_of(function: object) -> str:
+    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)  # type: ignore[arg-type]
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else "its call"
+
+
+def _replay_and_log(learner: Learner, name: str, *roots: Any) -> Any:
+    missed = []
+
+    def fall_back(*args: Any) -> object:
+        missed.append(True)
+        return learner(*args)
+
+    result = core.replay(learner.recordings, fall_back, *roots)
+    if not missed:
+        calls.log(name, True, "", "")
+    return result
+
+
+def replaying(
+    function: Callable[_Arguments, _Result], name: str, region: AbstractContextManager[None]
+) -> Callable[_Arguments, _Result]:
+    """Calls that are not replayed run inside `region`."""
+    learner = Learner(name, _line_of(function), region)
+    recordings = learner.recordings
+
+    @functools.wraps(function, updated=())
+    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        result: _Result
+        if calls.logs:
+            result = _replay_and_log(learner, name, function, args, kwargs)
+        else:
+            result = core.replay(recordings, learner, function, args, kwargs)
+        return result
+
+    return wrapper
