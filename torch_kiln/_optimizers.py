@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 
 from torch_kiln import _interrupts
 from torch_kiln._extension import core
-from torch_kiln._replay import observation
+from torch_kiln._replay import observation, updates
 
 _failures_seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
@@ -41,10 +41,14 @@ def _subclasses_of(kind: type[Optimizer]) -> set[type[Optimizer]]:
 def _undoing_failures(step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(step)
     def run(self: Optimizer, *args: object, **kwargs: object) -> object:
-        observed = observation.thread.observation
-        if observed is not None and not args and not kwargs and _is_ours(self):
+        if args or kwargs or torch.compiler.is_compiling():
+            return run_whole(self, *args, **kwargs)
+        if (observed := observation.thread.observation) is not None and _is_ours(self):
             return observed.step(self, run_whole)
-        return run_whole(self, *args, **kwargs)
+        if not updates.can_replay(self):
+            return run_whole(self)
+        _forget_failed_state(self)
+        return updates.replay(self, run_whole)
 
     def run_whole(self: Optimizer, *args: object, **kwargs: object) -> object:
         # A closure is the user's own code, and its writes are no part of the update.

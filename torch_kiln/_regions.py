@@ -40,7 +40,7 @@ class Scope:
         name: str | None,
         full_graph: bool,
         limit: int | None,
-        is_fn_pure: bool,
+        is_fn_pure: bool = False,
     ) -> Self:
         if limit is not None and (not isinstance(limit, int) or limit < 1):
             raise ValueError(f"max_different_graphs must be None or at least 1, got {limit!r}")

@@ -20,7 +20,7 @@ class Observer final : public Listener {
     SourceLine line;
   };
 
-  // The call's tensors must be plain, and those on the device must have no pending writes.
+  // The call's tensors must be plain.
   explicit Observer(std::span<const at::Tensor> tensors);
 
   // Ends the present segment, and returns the number of segments so far.

@@ -1,5 +1,7 @@
 #include "capture/replay.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -159,7 +161,7 @@ bool Replay::run(size_t index) {
   return holds;
 }
 
-void Replay::splice(size_t index) {
+void Replay::splice_update(size_t index) {
   const Script::Segment& segment = script_.segments[index];
   std::vector<Substitute> substitutes;
   substitutes.reserve(segment.variables.size());
@@ -172,7 +174,13 @@ void Replay::splice(size_t index) {
     }
     substitutes.push_back(place);
   }
-  append_nodes(Context::instance().lock(), segment.trace, substitutes, values_of(index));
+  for (const Script::Anchor& anchor : script_.anchors) {
+    if (anchor.takes_gradient) places_[anchor.variable].buffer->is_state = true;
+  }
+  Context& context = Context::instance();
+  context.begin_update();
+  const auto end = c10::make_scope_exit([&] { context.end_update(); });
+  append_nodes(context.lock(), segment.trace, substitutes, values_of(index));
 }
 
 at::Tensor Replay::make_result(size_t index) {

@@ -23,8 +23,8 @@ class Replay {
   // The segments run in order. False if the host reads another value than it did, which it does
   // before any state has changed.
   bool run(size_t index);
-  // Adds the segment to the pending trace instead. It must have no read.
-  void splice(size_t index);
+  // Adds the segment to the pending trace instead, as an optimizer's update. It must have no read.
+  void splice_update(size_t index);
   // Once the segments that write it have run.
   at::Tensor make_result(size_t index);
 

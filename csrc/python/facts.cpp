@@ -128,6 +128,8 @@ PyObject* Facts::follow(const Fact& fact, PyObject* parent, Cursors& cursors) {
       return Py_NewRef(parent);
     case Access::Given:
       return Py_NewRef(fact.key);
+    case Access::Call:
+      return PyObject_CallOneArg(fact.key, parent);
     case Access::Item:
       return Py_XNewRef(PyDict_GetItem(parent, fact.key));
     case Access::NextKey:

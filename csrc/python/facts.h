@@ -52,7 +52,8 @@ class Facts {
     Gradient,
     Hooks,
     AccumulationHooks,
-    Self
+    Self,
+    Call
   };
   enum class Test : uint8_t { Any, Is, Equal, Type, Sized, Code, Same, Tensor, Contents, Ambient };
 

@@ -98,10 +98,11 @@ void bind_observer(py::module_& module) {
       .def("end", &CodeLog::end)
       .def_readonly("entries", &CodeLog::entries);
   py::class_<Observer>(module, "Observer")
-      .def(py::init([](const std::vector<at::Tensor>& tensors) {
-        counter("RecordedCall").add();
-        return std::make_unique<Observer>(tensors);
-      }))
+      .def(py::init(
+          torch::wrap_pybind_function([](const std::vector<at::Tensor>& tensors, bool is_update) {
+            counter(is_update ? "RecordedUpdate" : "RecordedCall").add();
+            return std::make_unique<Observer>(tensors);
+          })))
       .def("listen",
            [](Observer& observer, bool is_on) { Listener::exchange(is_on ? &observer : nullptr); })
       .def("end_segment", &Observer::end_segment)

@@ -13,7 +13,6 @@
 #include "capture/captured_call.h"
 #include "capture/replay.h"
 #include "python/facts.h"
-#include "support/made_once.h"
 #include "support/metrics.h"
 
 namespace kiln {
@@ -22,7 +21,17 @@ namespace {
 namespace py = pybind11;
 
 // These two have twins in torch_kiln/_replay/actions.py, which says what they mean.
-enum class Act : uint8_t { Run, Splice, Assign, Release, Count, Bump, RequireGradient, Step };
+enum class Act : uint8_t {
+  Run,
+  Splice,
+  Assign,
+  Release,
+  Count,
+  Bump,
+  RequireGradient,
+  Step,
+  EndUpdate
+};
 enum class Origin : uint8_t { Constant, Found, Made, MadeSpent, Computed };
 
 struct Reference {
@@ -54,6 +63,7 @@ struct Recording {
   std::vector<Reference> leaves;
   py::handle constants;
   py::handle assemble;  // from a tuple of the leaves to the result; None if that is the one leaf
+  Counter* count = nullptr;
   int64_t replays = 0;
   int64_t next_check = 0;
 };
@@ -155,7 +165,7 @@ class Attempt {
       case Act::Run:
         return replay().run(action.subject);
       case Act::Splice:
-        replay().splice(action.subject);
+        replay().splice_update(action.subject);
         break;
       case Act::Assign:
         recording_.facts.assign(action.subject, found_, value_of(action.value).ptr());
@@ -172,6 +182,9 @@ class Attempt {
         break;
       case Act::RequireGradient:
         tensor().set_requires_grad(value_of(action.value).ptr() == Py_True);
+        break;
+      case Act::EndUpdate:
+        Context::hooks().without_gil([] { Context::instance().cut(Cause::Kind::OptimizerStep); });
         break;
       case Act::Step:
         checked(PyObject_CallOneArg(value_of(action.value).ptr(), found_[action.subject]));
@@ -214,7 +227,7 @@ PyObject* replay_call(PyObject* /*module*/, PyObject* const* args, Py_ssize_t co
     py::object result = attempt.perform();
     if (!result) continue;
     ++recording.replays;
-    made_once([] { return &counter("ReplayedCall"); })->add();
+    recording.count->add();
     return result.release().ptr();
   }
   const std::array<PyObject*, 4> fallback{roots[0], roots[1], roots[2], due.ptr()};
@@ -242,6 +255,8 @@ std::unique_ptr<Recording> make_recording(const py::object& parts) {
     recording->actions.push_back({static_cast<Act>(act), subject, as_reference(value)});
   for (const Numbered& leaf : parts.attr("leaves").cast<std::vector<Numbered>>())
     recording->leaves.push_back(as_reference(leaf));
+  const bool is_update = std::ranges::count(recording->actions, Act::EndUpdate, &Action::act) > 0;
+  recording->count = &counter(is_update ? "ReplayedUpdate" : "ReplayedCall");
   return recording;
 }
 

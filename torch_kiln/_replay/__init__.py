@@ -19,7 +19,7 @@ def _line_of(function: object) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else "its call"
 
 
-def _replay_and_log(learner: Learner, name: str, *roots: Any) -> Any:
+def _replay_and_log(learner: Learner, name: str, *roots: object) -> object:
     missed = []
 
     def fall_back(*args: Any) -> object:
@@ -41,11 +41,8 @@ def replaying(
 
     @functools.wraps(function, updated=())
     def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        result: _Result
         if calls.logs:
-            result = _replay_and_log(learner, name, function, args, kwargs)
-        else:
-            result = core.replay(recordings, learner, function, args, kwargs)
-        return result
+            return _replay_and_log(learner, name, function, args, kwargs)  # type: ignore[return-value]
+        return core.replay(recordings, learner, function, args, kwargs)  # type: ignore[return-value]
 
     return wrapper

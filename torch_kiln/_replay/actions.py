@@ -31,6 +31,8 @@ class Act(enum.IntEnum):
     BUMP = 5  # a tensor's version
     REQUIRE_GRADIENT = 6
     STEP = 7  # calls the value with an optimizer
+    # It has none.
+    END_UPDATE = 8  # cuts, as an optimizer's step does
 
 
 class Action(NamedTuple):
@@ -39,10 +41,14 @@ class Action(NamedTuple):
     value: Reference = NONE
 
 
-class RefusalError(Exception):
-    """Why a call cannot be replayed."""
+class Reason(NamedTuple):
+    """Why a call is not replayed."""
 
+    cause: str
+    line: str = ""
+
+
+class RefusalError(Exception):
     def __init__(self, cause: str, line: str = "") -> None:
         super().__init__(cause, line)
-        self.cause = cause
-        self.line = line
+        self.reason = Reason(cause, line)

@@ -22,6 +22,7 @@ class Access(enum.IntEnum):
     HOOKS = 10
     ACCUMULATION_HOOKS = 11
     SELF = 12  # the parent's object, for another test
+    CALL = 13  # what the key returns for the parent's object
 
 
 class Test(enum.IntEnum):

@@ -5,7 +5,6 @@ import threading
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,15 +12,16 @@ from torch.utils import _pytree as pytree
 
 from torch_kiln._explain import calls
 from torch_kiln._extension import core
-from torch_kiln._replay.actions import RefusalError
+from torch_kiln._replay.actions import Reason, RefusalError
 from torch_kiln._replay.code import Names
 from torch_kiln._replay.lesson import FIRST_CHECK, Lesson, Recording, UnexplainedNumberError
+from torch_kiln._replay.library import MAX_LESSONS, Library
 from torch_kiln._replay.numbers import Number
-from torch_kiln._replay.observation import Observation, Trial
+from torch_kiln._replay.observation import Observation
+from torch_kiln._replay.patience import REFUSAL, Patience
+from torch_kiln._replay.trial import Trial
 from torch_kiln._replay.walk import Opaque, Role, Walk
 
-MAX_LESSONS = 64
-MAX_BYTES = 256 << 20
 _CHECK_GROWTH = 8
 
 
@@ -29,44 +29,26 @@ class ReplayWarning(UserWarning):
     """A function that was promised to be pure is not replayed."""
 
 
-class Recordings(list[Recording], Opaque):
-    pass
-
-
-@dataclass
-class _Patience:
-    """Observing costs many ordinary calls' time, so it rests for longer while it brings nothing."""
-
-    LIMIT = 80
-    REFUSAL = 16
-
-    spent: int = 0
-    rest: int = 0
-    next_rest: int = 32
-    reason: tuple[str, str] = ("", "")
-
-    def spend(self, amount: int, reason: tuple[str, str]) -> bool:
-        """Whether a rest begins."""
-        self.spent += amount
-        if self.spent < self.LIMIT:
-            return False
-        self.spent = self.LIMIT - 2 * self.REFUSAL
-        self.rest, self.next_rest = self.next_rest, min(4 * self.next_rest, 8192)
-        self.reason = reason
-        return True
+def _without_stand_ins(result: object) -> object:
+    if not any(type(leaf) is Number for leaf in pytree.tree_leaves(result)):
+        return result
+    return pytree.tree_map(lambda leaf: leaf.value if type(leaf) is Number else leaf, result)
 
 
 class Learner(Opaque):
+    is_update = False
+
     def __init__(self, name: str, line: str, region: AbstractContextManager[None]) -> None:
-        self.recordings = Recordings()
+        self._library = Library()
+        self.recordings = self._library.recordings
         self._name = name
         self._line = line
         self._region = region
         self._lock = threading.Lock()
         self._names = Names()
-        self._lessons: list[Lesson] = []  # the latest first
-        self._patience: dict[object, _Patience] = collections.defaultdict(_Patience)
-        self._refusals: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._patience: dict[object, Patience] = collections.defaultdict(Patience)
+        self._refusals: collections.Counter[Reason] = collections.Counter()
+        self._warned: set[Reason] = set()
         # Of numbers, by the names of their places.
         self._last_values: dict[str, object] = {}
         self._moving: set[str] = set()
@@ -78,95 +60,83 @@ class Learner(Opaque):
         """`due` is a recording that fits, but has to be compared with a real call again."""
         patience = self._patience[core.ambient_state()]
         if not core.may_replay():
-            reason = ("it is part of a backward pass, a full graph or another recording", "")
+            reason = Reason("it is part of a backward pass, a full graph or another recording")
         elif patience.rest > 0 and due is None:
             patience.rest -= 1
             reason = patience.reason
-        elif self._lock.acquire(blocking=False):
-            try:
+        elif not self._lock.locked():
+            with self._lock:
                 return self._observe([function, args, kwargs], due, patience)
-            finally:
-                self._lock.release()
         else:
-            reason = ("another thread was recording it", "")
-        self._log(*reason)
+            reason = Reason("another thread was recording it")
+        self._log(reason)
         with self._region:
             return function(*args, **kwargs)
 
-    def _log(self, cause: str, line: str) -> None:
-        calls.log(self._name, False, cause, line or self._line)
+    def _log(self, reason: Reason) -> None:
+        calls.log(self._name, False, reason.cause, reason.line or self._line)
 
-    def _warn(self, cause: str, line: str) -> None:
-        self._refusals[cause, line] = 2
-        text = f"kiln: {self._name} was not replayed, because {cause}, at {line or self._line}"
-        warnings.warn(text, ReplayWarning, stacklevel=5)
+    def _warn(self, reason: Reason) -> None:
+        if reason not in self._warned and len(self._warned) < MAX_LESSONS:
+            self._warned.add(reason)
+            line = reason.line or self._line
+            text = f"kiln: {self._name} was not replayed, because {reason.cause}, at {line}"
+            warnings.warn(text, ReplayWarning, stacklevel=1)
 
-    def _warn_once(self, cause: str, line: str) -> None:
-        if self._refusals[cause, line] < 2:
-            self._warn(cause, line)
+    def _prepare(self, roots: list[Any]) -> Observation | Reason:
+        if not self.is_update:
+            # A cast that autocast has kept would look like a constant.
+            torch.clear_autocast_cache()
+        try:
+            walk = Walk(roots, self._names)
+            return Observation(roots, walk, self._choose_moving(walk), self.is_update)
+        except RefusalError as error:
+            return error.reason
+        except RecursionError:
+            return Reason("its arguments or its state are nested too deeply")
 
-    def _observe(self, roots: list[Any], due: Recording | None, patience: _Patience) -> object:
-        reason = ("it was checked against its recording", "") if due else self._why_none_fits(roots)
-        log = core.CodeLog()
-        observation = result = None
+    def _observe(self, roots: list[Any], due: Recording | None, patience: Patience) -> object:
+        reason = Reason("it was compared with its recording") if due else self._why_none_fits(roots)
+        observation = self._prepare(roots)
+        if isinstance(observation, Reason):
+            self._log(self._refuse(observation, due, patience))
+            with self._region:
+                return roots[0](*roots[1], **roots[2])
         try:
             with self._region:
-                torch.clear_autocast_cache()
-                try:
-                    walk = Walk(roots, self._names)
-                    observation = Observation(roots, walk, self._choose_moving(walk), log)
-                except (RefusalError, RecursionError) as error:
-                    refusal = (
-                        error
-                        if isinstance(error, RefusalError)
-                        else RefusalError("its state is nested too deeply")
-                    )
-                result = observation.run() if observation else roots[0](*roots[1], **roots[2])
+                result = observation.run()
             try:
-                if observation is None:
-                    raise refusal
-                reason = self._learn(observation, walk, result, log, due) or reason
+                reason = self._learn(observation, result, due) or reason
                 if patience.spend(1, reason):
-                    self._warn_once(*reason)
+                    self._warn(reason)
             except RefusalError as error:
-                reason = self._refuse(error, due, patience)
-            self._log(*reason)
-            if any(type(leaf) is Number for leaf in pytree.tree_leaves(result)):
-                result = pytree.tree_map(
-                    lambda leaf: leaf.value if type(leaf) is Number else leaf, result
-                )
-            return result
+                reason = self._refuse(error.reason, due, patience)
+            self._log(reason)
+            result = _without_stand_ins(result)
         finally:
-            if observation:
-                observation.close()
+            observation.close()
+        return result
 
-    def _refuse(
-        self, refusal: RefusalError, due: Recording | None, patience: _Patience
-    ) -> tuple[str, str]:
+    def _refuse(self, reason: Reason, due: Recording | None, patience: Patience) -> Reason:
         """Warns of what happens twice, since a first call often sets things up."""
-        reason = refusal.cause, refusal.line
-        if due is not None:
-            self._drop(due)
-        patience.spend(patience.REFUSAL, reason)
+        self._library.drop(due)
+        patience.spend(REFUSAL, reason)
         if len(self._refusals) > MAX_LESSONS:
             self._refusals.clear()
         self._refusals[reason] += 1
-        if self._refusals[reason] == 2:
-            self._warn(*reason)
+        if self._refusals[reason] > 1:
+            self._warn(reason)
         return reason
 
-    def _why_none_fits(self, roots: list[Any]) -> tuple[str, str]:
+    def _why_none_fits(self, roots: list[Any]) -> Reason:
         if not self.recordings:
-            changed = ("it was being recorded", "")
-            return changed
-        held, nearest = max(
-            ((each.facts_that_hold(*roots), each) for each in self.recordings),
-            key=lambda pair: pair[0],
-        )
+            return Reason("it was being recorded")
+        counts = ((each.facts_that_hold(*roots), each) for each in self.recordings)
+        held, nearest = max(counts, key=lambda pair: pair[0] / len(pair[1].names))
         if held == len(nearest.names):
-            return "a number, a value on the device or the overlap of tensors has changed", ""
+            return Reason("a number, or the overlap of its tensors, has changed")
         name = nearest.names[held]
-        return f"{name} has changed", self._fixed.get(name, "")
+        return Reason(f"{name} has changed", self._fixed.get(name, ""))
 
     def _choose_moving(self, walk: Walk) -> list[int]:
         values = {walk.facts[index].name: walk.facts[index].value for index in walk.numbers}
@@ -175,65 +145,50 @@ class Learner(Opaque):
             name for name, value in values.items() if self._last_values.get(name, value) != value
         )
         self._last_values = values
-        return [
-            index
-            for index, role in walk.numbers.items()
-            if (name := walk.facts[index].name) not in self._fixed
-            and (
-                name in self._moving
-                or (role is Role.HYPERPARAMETER and isinstance(values[name], float))
-            )
-        ]
+
+        def may_move(index: int) -> bool:
+            fact = walk.facts[index]
+            is_rate = walk.numbers[index] is Role.HYPERPARAMETER and isinstance(fact.value, float)
+            return fact.name not in self._fixed and (is_rate or fact.name in self._moving)
+
+        return list(filter(may_move, walk.numbers))
 
     def _learn(
-        self,
-        observation: Observation,
-        walk: Walk,
-        result: object,
-        log: core.CodeLog,
-        due: Recording | None,
-    ) -> tuple[str, str] | None:
-        """Returns a better reason than the caller's for not having replayed this call."""
-        has_new_code = self._names.learn(log.entries)
-        try:
-            trial = observation.conclude(result)
-        except RefusalError:
-            if has_new_code and due is None:
-                return None
-            raise
+        self, observation: Observation, result: object, due: Recording | None
+    ) -> Reason | None:
+        """May return a better reason than the caller's for not having replayed this call."""
+        has_new_code = self._names.learn(observation.code.entries)
         if has_new_code:
             # The walk did not know where that code looks.
-            if due is not None:
-                self._drop(due)
+            self._library.drop(due)
+            observation.raise_refusals()
             return None
-        return self._fix_state(walk, trial) or self._add(trial, due)
+        trial = observation.conclude(result)
+        return self._fix_state(observation.walk, trial) or self._add(trial, due)
 
-    def _fix_state(self, walk: Walk, trial: Trial) -> tuple[str, str] | None:
+    def _fix_state(self, walk: Walk, trial: Trial) -> Reason | None:
         """Only arguments and hyperparameters may move. Other numbers count by their values."""
         reason = None
         for source, line in trial.tape.uses.items():
-            index = trial.sources[source]
-            if walk.numbers.get(index) is Role.STATE:
-                self._fixed[trial.names[index]] = line
-                reason = f"{trial.names[index]} changes between calls, and is no argument", line
-                self._warn_once(*reason)
+            if walk.numbers.get(trial.sources[source]) is Role.STATE:
+                name = trial.name_of_source(source)
+                self._fixed[name] = line
+                reason = Reason(f"{name} changes between calls, and is no argument", line)
+                self._warn(reason)
         return reason
 
-    def _add(self, trial: Trial, due: Recording | None) -> tuple[str, str] | None:
+    def _add(self, trial: Trial, due: Recording | None) -> Reason | None:
         reads = trial.script.reads()
-        alike = [each for each in self._lessons if each.trial.signature == trial.signature]
+        alike = self._library.alike(trial)
         lesson = next((each for each in alike if each.trial.script.reads() == reads), None)
         if due is not None and (lesson is None or lesson.recording is not due):
             due.next_check += FIRST_CHECK
             due = None
+        self._library.keep(lesson or Lesson(trial))
         if lesson is None:
-            self._remember(Lesson(trial))
             return self._describe_novelty(trial, alike)
-        self._lessons.remove(lesson)
-        self._remember(lesson)
-        earlier = lesson.recording
-        if earlier is not None:
-            self._drop(earlier)
+        is_first = lesson.recording is None
+        self._library.drop(lesson.recording)
         try:
             lesson.add(trial)
         except RefusalError as refusal:
@@ -243,51 +198,33 @@ class Learner(Opaque):
             self.recordings.insert(0, recording)
             if due is not None:
                 recording.replays, recording.next_check = due.replays, due.replays * _CHECK_GROWTH
-            if earlier is None and len(self._lessons) < MAX_LESSONS:
-                self._patience.pop(trial.facts[0][-1], None)
+            if is_first and self._library.has_room:
+                self._patience.pop(core.ambient_state(), None)
         return None
 
-    def _describe_novelty(self, trial: Trial, alike: list[Lesson]) -> tuple[str, str] | None:
+    def _describe_novelty(self, trial: Trial, alike: list[Lesson]) -> Reason | None:
         for lesson in alike:
             for read, other in zip(trial.script.reads(), lesson.trial.script.reads(), strict=False):
                 if read != other:
-                    reason = "a value that it reads on the host has changed", read[2]
-                    self._warn_once(*reason)
+                    reason = Reason("a value that it reads on the host has changed", read[2])
+                    self._warn(reason)
                     return reason
         for source, line in trial.tape.pins.items():
-            return f"it depends on the very value of {trial.names[trial.sources[source]]}", line
+            return Reason(f"it depends on the very value of {trial.name_of_source(source)}", line)
         for name in self._moving & self._fixed.keys():
-            return f"{name} changes between calls", self._fixed[name]
+            return Reason(f"{name} changes between calls", self._fixed[name])
         return None
 
-    def _blame(self, trial: Trial, refusal: RefusalError, due: Recording | None) -> tuple[str, str]:
-        suspects = [trial.names[trial.sources[each]] for each in trial.tape.suspects]
+    def _blame(self, trial: Trial, refusal: RefusalError, due: Recording | None) -> Reason:
+        cause, line = refusal.reason
+        suspects = list(map(trial.name_of_source, trial.tape.suspects))
         if isinstance(refusal, UnexplainedNumberError) and suspects:
-            self._fixed.update(dict.fromkeys(suspects, refusal.line))
-            return f"it depends on the very value of {suspects[0]}", refusal.line
-        if due is not None:
+            self._fixed.update(dict.fromkeys(suspects, line))
+            return Reason(f"it depends on the very value of {suspects[0]}", line)
+        if due is not None and not self.is_update:
             raise RuntimeError(
-                f"kiln: {self._name} is not pure: {refusal.cause}, at {refusal.line or self._line}."
-                f" This call ran as written, but the {due.replays:,} before it were replayed"
+                f"kiln: {self._name} is not pure: {cause}, at {line or self._line}. This call ran"
+                f" as written, but the {due.replays:,} before it were replayed"
             )
-        self._warn_once(refusal.cause, refusal.line)
+        self._warn(refusal.reason)
         raise refusal
-
-    def _remember(self, lesson: Lesson) -> None:
-        self._lessons.insert(0, lesson)
-        while len(self._lessons) > MAX_LESSONS or (
-            len(self._lessons) > 1
-            and sum(each.trial.script.bytes for each in self._lessons) > MAX_BYTES
-        ):
-            # One that was never repeated goes first.
-            unused = [each for each in self._lessons[MAX_LESSONS // 2 :] if each.recording is None]
-            oldest = (unused or self._lessons)[-1]
-            if oldest.recording is not None:
-                self._drop(oldest.recording)
-            self._lessons.remove(oldest)
-
-    def _drop(self, recording: Recording) -> None:
-        self.recordings[:] = (each for each in self.recordings if each is not recording)
-        for lesson in self._lessons:
-            if lesson.recording is recording:
-                lesson.recording = None

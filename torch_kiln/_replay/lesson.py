@@ -9,8 +9,8 @@ from torch.utils import _pytree as pytree
 from torch_kiln._extension import core
 from torch_kiln._replay.actions import Action, Reference, RefusalError
 from torch_kiln._replay.facts import Row
-from torch_kiln._replay.numbers import make_function
-from torch_kiln._replay.observation import Trial
+from torch_kiln._replay.numbers import make_function, text_of
+from torch_kiln._replay.trial import Trial
 
 _MAX_SAMPLES = 8
 FIRST_CHECK = 256
@@ -44,11 +44,11 @@ class _Parts:
 
 
 class Recording(core.Recording):
-    def __init__(self, parts: _Parts, lesson: "Lesson") -> None:
+    def __init__(self, parts: _Parts, names: list[str]) -> None:
         super().__init__(parts)
         # The core only borrows them.
         self._parts = parts
-        self.names = lesson.trial.names
+        self.names = names
         self.next_check = FIRST_CHECK
 
 
@@ -116,7 +116,9 @@ class Lesson:
         tables = list(
             self._candidates({name: each for name, each in passed.items() if _moves(each)})
         )
-        links, conditions, linked = {}, {}, set()
+        links: dict[int, str] = {}
+        conditions: dict[str, None] = {}
+        linked: set[str] = set()
         for index, column in enumerate(
             zip(*(scalars for scalars, _ in self._samples), strict=True)
         ):
@@ -133,11 +135,7 @@ class Lesson:
             conditions.update({f"{other} != {links[index]}": None for _, other in matches[1:]})
         # Whatever the others decide has not shown yet.
         conditions.update(
-            {
-                f"{name} != {float(names[name]) if isinstance(names[name], float) else names[name]!r}": None
-                for name in names
-                if name not in linked
-            }
+            {f"{name} != {text_of(names[name])}": None for name in names if name not in linked}
         )
         return links, [f"if {condition}: return None" for condition in conditions]
 
@@ -162,7 +160,7 @@ class Lesson:
             trial.leaves,
             _assembler(trial.structure),
         )
-        self.recording = Recording(parts, self)
+        self.recording = Recording(parts, trial.names)
         return self.recording
 
 
@@ -178,7 +176,9 @@ def _compare(earlier: Trial, later: Trial) -> None:
         )
 
     def effects(trial: Trial) -> tuple[object, ...]:
-        constants = [each if callable(each) else repr(each) for each in trial.constants]
+        constants: list[object] = [
+            each if callable(each) else repr(each) for each in trial.constants
+        ]
         return trial.actions, trial.leaves, trial.structure, trial.computed, constants
 
     if effects(earlier) != effects(later):

@@ -51,7 +51,7 @@ _CONVERT_TO_PASS_ON = {"_clip_grads_with_norm_"}
 _THRESHOLDS = (0, 1)
 
 
-def _text_of(value: Any) -> str:
+def text_of(value: Any) -> str:
     if type(value) is Number:
         return value.name
     return f"({(float(value) if isinstance(value, float) else int(value))!r})"
@@ -80,7 +80,7 @@ class Tape:
         return self._make(f"s{index}", value, frozenset([index]))
 
     def compute(self, form: str, value: _Real, *operands: object) -> "Number":
-        expression = form.format(*map(_text_of, operands))
+        expression = form.format(*map(text_of, operands))
         name = self._names.setdefault(expression, f"v{len(self._names)}")
         self.lines[expression] = f"{name} = {expression}"
         sources = (each.sources for each in operands if type(each) is Number)
@@ -93,7 +93,7 @@ class Tape:
 
     def require(self, form: str, outcome: bool, *operands: object) -> bool:
         self.use(*operands)
-        condition = form.format(*map(_text_of, operands))
+        condition = form.format(*map(text_of, operands))
         self.lines[condition] = f"if {'not ' * outcome}({condition}): return None"
         return outcome
 
@@ -144,7 +144,7 @@ def make_function(
         )
     )
     namespace: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "to_float32": core.to_float32}
-    exec(compile(text, "<numbers of a replayed call>", "exec"), namespace)  # noqa: S102
+    exec(compile(text, "<numbers of a replayed call>", "exec"), namespace)
     compute: Callable[..., object] = namespace.pop("compute")
     return compute
 
@@ -161,7 +161,7 @@ class Number:
         self.sources = sources
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self.value)
 
     def fixed(self) -> Any:
@@ -247,12 +247,13 @@ _define_operators()
 
 # Their numbers are operands and nothing else, in their gradients too. Names are without underscores
 # at the ends, and without the prefixes of the forms for lists.
-_COMPUTING = frozenset(
-    """add radd iadd sub rsub isub subtract mul rmul imul multiply div divide truediv rtruediv rdiv
-    itruediv true_divide addcmul addcdiv lerp clamp clip clamp_min clamp_max maximum minimum where
-    fill full full_like new_full scalar_tensor masked_fill index_fill lt le gt ge eq ne
-    adam adamw sgd adagrad""".split()
-)
+_COMPUTING = {
+    *("add", "radd", "iadd", "sub", "rsub", "isub", "subtract", "mul", "rmul", "imul", "multiply"),
+    *("div", "divide", "truediv", "rtruediv", "rdiv", "itruediv", "true_divide"),
+    *("addcmul", "addcdiv", "lerp", "clamp", "clip", "clamp_min", "clamp_max", "where"),
+    *("fill", "full", "full_like", "new_full", "scalar_tensor", "masked_fill", "index_fill"),
+    *("lt", "le", "gt", "ge", "eq", "ne", "adam", "adamw", "sgd", "adagrad"),
+}
 
 
 def _map_numbers(change: Callable[[Number], object], value: Any) -> Any:
@@ -276,7 +277,7 @@ def call_with_values(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     )
     if function is torch.broadcast_tensors:
         # torch.distributions takes a stand-in for a tensor.
-        like = next((each for each in args if isinstance(each, torch.Tensor)), torch.empty(()))
+        like: Any = next((each for each in args if isinstance(each, torch.Tensor)), torch.empty(()))
         args = tuple(like.new_full((), each) if type(each) is Number else each for each in args)
     elif name in ("tensor", "as_tensor") and len(args) == 1 and type(args[0]) is Number:
         return call_with_values(torch.full, ((), *args), kwargs)

@@ -4,7 +4,7 @@ from torch import Tensor, optim
 from torch.optim import optimizer as base
 
 # Their Python only does arithmetic on hyperparameters and counts of steps.
-_FOLLOWED = {
+FOLLOWED = {
     optim.Adadelta,
     optim.Adagrad,
     optim.Adam,
@@ -29,14 +29,14 @@ def is_followed(optimizer: optim.Optimizer) -> bool:
         or optimizer._optimizer_step_post_hooks
     )
     return (
-        type(optimizer) in _FOLLOWED
+        type(optimizer) in FOLLOWED
         and not has_hooks
         and all(map(_has_plain_numbers, optimizer.param_groups))
     )
 
 
 def _has_plain_numbers(group: dict[str, object]) -> bool:
-    """A tensor among the hyperparameters is read on the host, unless the step stays on the device."""
+    """The host reads a tensor among the hyperparameters, unless the step stays on the device."""
     stays = group.get("capturable") or group.get("fused")
     values = (
         value

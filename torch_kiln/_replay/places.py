@@ -13,6 +13,7 @@ class Places:
     def __init__(self, walk: Walk, roots: list[Any]) -> None:
         self._facts = walk.facts
         self._roots = roots
+        self.stand_ins: dict[int, Number] = {}
         self.held = [fact.value for fact in walk.facts]
 
     def read(self, index: int) -> object:
@@ -51,6 +52,10 @@ class Places:
         return self.read(index) is self.held[index] and (
             not is_in_tuple or self.is_untouched(fact.parent)
         )
+
+    def install(self, stand_ins: dict[int, Number]) -> None:
+        for index, stand_in in stand_ins.items():
+            self.write(index, stand_in)
 
     def restore(self, stand_ins: dict[int, Number]) -> None:
         for index, stand_in in stand_ins.items():

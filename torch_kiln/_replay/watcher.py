@@ -13,10 +13,11 @@ from torch_kiln._extension import core
 from torch_kiln._replay.actions import RefusalError
 from torch_kiln._replay.numbers import Number, call_with_values
 
-_METADATA = frozenset(
-    """shape dtype device ndim layout requires_grad is_cpu is_cuda is_meta is_sparse is_nested size
-    dim numel stride is_contiguous is_floating_point is_complex __len__ __hash__""".split()
-)
+_METADATA = {
+    *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cpu", "is_cuda"),
+    *("is_meta", "is_sparse", "is_nested", "size", "dim", "numel", "stride", "is_contiguous"),
+    *("is_floating_point", "is_complex", "__len__", "__hash__"),
+}
 _COUNTING = {
     "add_": "+",
     "__iadd__": "+",
@@ -52,7 +53,7 @@ def _upstream(roots: list[Node]) -> set[Node]:
 class Watcher(TorchFunctionMode):
     def __init__(self, host_tensors: set[int], counts: dict[int, Number]) -> None:
         """Tensors are known by their identity."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.is_paused = False
         self.refusal: RefusalError | None = None
         self.counts = counts  # what each of the optimizers' counters holds
@@ -90,7 +91,8 @@ class Watcher(TorchFunctionMode):
 
     def _note_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            name = getattr(function, "overloadpacket", function)._qualified_op_name
+            packet: Any = getattr(function, "overloadpacket", function)
+            name = packet._qualified_op_name
             if not name.startswith(_HARMLESS_NAMESPACES) and self.refusal is None:
                 self.refusal = RefusalError(
                     f"an operator had to run at once ({name})", core.user_line()
