@@ -1,10 +1,11 @@
-"""Runs each workload under eager PyTorch, torch.compile (Inductor) and Kiln, and compares them."""
+"""Runs each workload under eager PyTorch, torch.compile (Inductor), JAX and Kiln, and compares."""
 
 import argparse
 import importlib
+import importlib.util
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -14,31 +15,43 @@ from benchmarks.arguments import output_file, positive
 from benchmarks.chart import draw_chart
 from benchmarks.measure import measure
 from benchmarks.report import format_report, format_rows, summarize, this_machine
-from benchmarks.runners import REFERENCE, RUNNERS
+from benchmarks.runners import REFERENCE, RUNNERS, Runner
+from benchmarks.targets import format_targets
 from benchmarks.worker import census_of
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import JAX_RUNNERS, READING_PROGRAMS, SMALL_STEPS, WORKLOADS, Workload
 
 # Each is a module with a main(argv).
-OTHER_SUITES = ("kernels", "growth", "capture", "embeddings", "containers", "survey")
+OTHER_SUITES = ("kernels", "growth", "capture", "threads", "embeddings", "containers", "survey")
+# Parts of this suite: their workloads, and their runners.
+PARTS = {
+    "small": (
+        (*SMALL_STEPS, "mlp", "rnn", "replay-add"),
+        ("eager-fused", "inductor-step", "inductor-step-cpp", *JAX_RUNNERS, "kiln", "kiln-replay"),
+    ),
+    "reads": (READING_PROGRAMS, ("kiln",)),
+}
 
 
-def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="./dev bench",
         description=__doc__,
-        epilog=f"Other suites, as `./dev bench SUITE [--help]`: {', '.join(OTHER_SUITES)}.",
+        epilog=f"Parts of this suite, as `./dev bench PART [OPTIONS]`: {', '.join(PARTS)}."
+        f" Other suites, as `./dev bench SUITE [--help]`: {', '.join(OTHER_SUITES)}.",
     )
-    for option, table, note in (
-        ("--workloads", WORKLOADS, ""),
-        ("--runners", RUNNERS, f"; {REFERENCE} always runs, as the reference"),
+    is_part = bool(argv) and argv[0] in PARTS
+    workloads, runners = PARTS[argv[0]] if is_part else (WORKLOADS, RUNNERS)
+    for option, table, default, note in (
+        ("--workloads", WORKLOADS, workloads, ""),
+        ("--runners", RUNNERS, runners, f"; {REFERENCE} always runs, as the reference"),
     ):
         parser.add_argument(
             option,
             nargs="+",
             choices=table,
-            default=list(table),
+            default=list(default),
             metavar="NAME",
-            help=f"any of %(choices)s (default: all){note}",
+            help=f"any of %(choices)s (default: {', '.join(default) if is_part else 'all'}){note}",
         )
     parser.add_argument(
         "--rounds", type=positive, default=7, help="turns for each runner (default: %(default)s)"
@@ -59,7 +72,19 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="FOLDER",
         help="keep Inductor's work there; a later run is quicker, and its starts are not cold",
     )
-    return parser.parse_args(argv)
+    return parser.parse_args(argv[1:] if is_part else argv)
+
+
+def installed(names: Sequence[str], table: Mapping[str, Workload | Runner]) -> list[str]:
+    """Leaves out, with a note, those that need a missing module."""
+    kept = []
+    for name in dict.fromkeys(names):
+        if missing := [each for each in table[name].needs if not importlib.util.find_spec(each)]:
+            note = f"skipping {name}: install the `bench` extra for {' and '.join(missing)}"
+            print(note, file=sys.stderr)
+        else:
+            kept.append(name)
+    return kept
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -68,9 +93,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         importlib.import_module(f"benchmarks.{argv[0]}").main(argv[1:])
         return
     arguments = parse_arguments(argv)
-    chosen = {REFERENCE, *arguments.runners}
+    chosen = {REFERENCE, *installed(arguments.runners, RUNNERS)}
     rows, failures = [], []
-    for name in dict.fromkeys(arguments.workloads):
+    for name in installed(arguments.workloads, WORKLOADS):
         runners = [runner for runner in WORKLOADS[name].runners if runner in chosen]
         try:
             samples = measure(
@@ -86,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     machine = this_machine(rows) if rows else None
     if machine:
-        print(format_report(machine, rows))
+        print(format_report(machine, rows), *format_targets(rows), sep="\n\n")
     if arguments.json:
         document = {"machine": machine, "rows": rows, "failures": failures}
         arguments.json.write_text(json.dumps(document, indent=2, default=asdict) + "\n")

@@ -9,7 +9,7 @@ from statistics import median
 import torch
 import transformers
 
-from benchmarks import steps
+from benchmarks import networks, steps
 from benchmarks.census import take_census
 from benchmarks.report import Ratio, format_table
 from benchmarks.runners import REFERENCE, RUNNERS, Runner
@@ -22,7 +22,7 @@ MODELS = {
     "gpt2": steps.gpt2_training,
     "gpt2-dropout": partial(steps.gpt2_training, dropout=0.1),
     "resnet18": steps.resnet18_training,
-    "mlp": steps.mlp_training,
+    "mlp": partial(steps.network_training, networks.MLP),
     "rnn": steps.recurrent_training,
 }
 GROWN = {"ten layers": partial(SMALL, layers=10), "ten samples": partial(SMALL, batch=10)}

@@ -11,7 +11,7 @@ from benchmarks.agreement import check_agreement
 from benchmarks.limits import sample_limits
 from benchmarks.runners import REFERENCE, RUNNERS, Overheads
 from benchmarks.worker import Turn, fresh_worker
-from benchmarks.workloads import COLD_STEPS, WORKLOADS
+from benchmarks.workloads import COLD_STEPS, LEARNING_STEPS, WORKLOADS
 
 
 @dataclass
@@ -65,6 +65,10 @@ def measure(
     # The last processes stay for all rounds, so that Inductor compiles only once.
     with ExitStack() as stack:
         workers = start_cold(stack, runners)
+        if any(RUNNERS[runner].replays for runner in runners):
+            # All take them, or their weights would be at different steps.
+            turns = take_turns(workers, LEARNING_STEPS)
+            at_start |= {runner: turn.overheads for runner, turn in turns.items()}
         for _ in trange(rounds, desc=f"{name}: rounds", leave=False, disable=None):
             limits = sample_limits()
             for runner, turn in take_turns(workers, workload.steps_per_round).items():

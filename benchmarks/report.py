@@ -3,7 +3,7 @@
 import itertools
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -13,7 +13,7 @@ from tabulate import tabulate
 
 from benchmarks.census import Census
 from benchmarks.measure import Samples
-from benchmarks.runners import REFERENCE
+from benchmarks.runners import REFERENCE, RUNNERS
 from benchmarks.workloads import WORKLOADS
 
 HEADERS = ("workload", "runner", "cold start", "steady step", "speed-up", "of limit", "peak memory")
@@ -26,11 +26,30 @@ LEGEND = (
     "peak memory: the process's peak resident size, without any compiler that it starts",
 )
 UNITS = (("s", 1.0), ("ms", 1e-3), ("us", 1e-6))
-# A runner, and the peers whose fastest it is compared with.
+# Kiln records again now and then. Up to this point, that does not reach the medians.
+LEAST_REPLAYED_SHARE = 0.75
+NOT_REPLAYED = "NOT REPLAYED"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of a runner with the fastest of its peers."""
+
+    runner: str
+    peers: tuple[str, ...]
+    # Peers that count where they ran. Not every workload has an optimizer.
+    optional_peers: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.runner} over {' or '.join(self.peers)}"
+
+
+WITH_FASTER_OPTIMIZER = ("eager-fused", "inductor-step", "inductor-step-cpp")
 COMPARISONS = (
-    ("kiln", (REFERENCE, "inductor")),
-    ("kiln", ("inductor-max",)),
-    ("kiln-backend", ("inductor",)),
+    Comparison("kiln", (REFERENCE, "inductor"), WITH_FASTER_OPTIMIZER),
+    Comparison("kiln", ("inductor-max",)),
+    Comparison("kiln-backend", ("inductor",)),
+    Comparison("kiln-replay", (REFERENCE, "inductor"), (*WITH_FASTER_OPTIMIZER, "inductor-max")),
 )
 
 
@@ -70,6 +89,22 @@ class Row:
     share_of_limit: float | None
     peak_bytes: int
     samples: Samples
+    # Of the steady calls, for a runner that should replay them.
+    replayed_share: float | None
+
+    @property
+    def failed_to_replay(self) -> bool:
+        return self.replayed_share is not None and self.replayed_share < LEAST_REPLAYED_SHARE
+
+
+@dataclass(frozen=True)
+class Outcome:
+    row: Row
+    fastest_peer: str
+    speedup: Ratio
+
+    def __str__(self) -> str:
+        return f"{NOT_REPLAYED} {self.speedup}" if self.row.failed_to_replay else str(self.speedup)
 
 
 def cpu_name() -> str:
@@ -96,6 +131,11 @@ def share_of_limit(own: Samples, census: Census) -> float:
     )
 
 
+def replayed_share(workload: str, own: Samples) -> float:
+    calls = sum(map(len, own.steady_seconds)) * WORKLOADS[workload].calls_per_step
+    return own.overheads.replayed_calls / calls if own.overheads else 0.0
+
+
 def summarize(workload: str, samples: dict[str, Samples], census: Census | None) -> list[Row]:
     return [
         Row(
@@ -107,21 +147,34 @@ def summarize(workload: str, samples: dict[str, Samples], census: Census | None)
             share_of_limit=share_of_limit(own, census) if census else None,
             peak_bytes=own.peak_bytes,
             samples=own,
+            replayed_share=replayed_share(workload, own) if RUNNERS[runner].replays else None,
         )
         for runner, own in samples.items()
     ]
 
 
-def compare(rows: Sequence[Row], runner: str, peers: Sequence[str]) -> dict[str, Ratio]:
-    """Over the fastest peer, for each workload that all of them ran."""
+def compare(rows: Sequence[Row], comparison: Comparison) -> dict[str, Outcome]:
+    """For each workload that the runner and all its peers ran."""
     samples = {(row.workload, row.runner): row.samples for row in rows}
-    return {
-        name: min(
-            (speedup(own, samples[name, peer]) for peer in peers), key=lambda ratio: ratio.median
+
+    def over_fastest(row: Row) -> Outcome:
+        outcomes = (
+            Outcome(row, peer, speedup(row.samples, samples[row.workload, peer]))
+            for peer in comparison.peers + comparison.optional_peers
+            if (row.workload, peer) in samples
         )
-        for (name, each), own in samples.items()
-        if each == runner and all((name, peer) in samples for peer in peers)
+        return min(outcomes, key=lambda outcome: outcome.speedup.median)
+
+    return {
+        row.workload: over_fastest(row)
+        for row in rows
+        if row.runner == comparison.runner
+        and all((row.workload, peer) in samples for peer in comparison.peers)
     }
+
+
+def mean_speedup(outcomes: Iterable[Outcome]) -> float:
+    return geometric_mean(outcome.speedup.median for outcome in outcomes)
 
 
 def format_duration(seconds: float) -> str:
@@ -138,7 +191,7 @@ def format_table(cells: Sequence[Sequence[str]], headers: Sequence[str], names: 
 def format_row(row: Row) -> tuple[str, ...]:
     return (
         row.workload,
-        row.runner,
+        f"{row.runner}, {NOT_REPLAYED}" if row.failed_to_replay else row.runner,
         format_duration(row.cold_seconds),
         format_duration(row.steady_seconds),
         "" if row.runner == REFERENCE else str(row.speedup),
@@ -152,14 +205,10 @@ def format_rows(rows: Sequence[Row]) -> str:
 
 
 def format_comparisons(rows: Sequence[Row]) -> list[str]:
-    columns = {
-        f"{runner} over {' or '.join(peers)}": ratios
-        for runner, peers in COMPARISONS
-        if (ratios := compare(rows, runner, peers))
-    }
+    columns = {str(each): outcomes for each in COMPARISONS if (outcomes := compare(rows, each))}
     names = dict.fromkeys(itertools.chain.from_iterable(columns.values()))
     cells = [[name, *(str(each.get(name, "")) for each in columns.values())] for name in names]
-    means = (geometric_mean(r.median for r in each.values()) for each in columns.values())
+    means = (mean_speedup(each.values()) for each in columns.values())
     cells.append(["geometric mean", *(f"{mean:.2f}x" for mean in means)])
     return [format_table(cells, ["workload", *columns])] if columns else []
 
@@ -174,15 +223,23 @@ def format_overheads(row: Row) -> list[str]:
     recording = (sum(steps) - overheads.cut_seconds) / len(steps)
     return [
         f"{row.workload}, for each step: {format_duration(planning)} of planning and"
-        f" {format_duration(recording)} of recording;"
+        f" {format_duration(recording)} of recording, with"
+        f" {overheads.cuts / len(steps):,.1f} cuts;"
         f" {overheads.plans} plans and {overheads.shape_probes} shape probes in all"
     ]
+
+
+def format_replays(rows: Sequence[Row]) -> list[str]:
+    replaying = (row for row in rows if row.replayed_share is not None)
+    shares = ", ".join(f"{row.workload} {row.replayed_share:.1%}" for row in replaying)
+    return [f"steady calls that were replayed: {shares}"] if shares else []
 
 
 def format_report(machine: Machine, rows: Sequence[Row]) -> str:
     workloads = dict.fromkeys(row.workload for row in rows)
     notes = [f"{name}: {WORKLOADS[name].description}" for name in workloads]
-    notes += [*itertools.chain.from_iterable(map(format_overheads, rows)), *LEGEND]
+    notes += [*itertools.chain.from_iterable(map(format_overheads, rows)), *format_replays(rows)]
+    notes += LEGEND
     heading = (
         f"{machine.cpu}, {machine.threads} threads, PyTorch {machine.torch_version}:"
         f" an FMA peak of {machine.flops / 1e9:.0f} GFLOP/s, and memory is read at"

@@ -2,8 +2,9 @@
 
 import ctypes
 import operator
-from collections.abc import Callable
-from dataclasses import astuple, dataclass
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,8 @@ class Overheads:
     plan_seconds: float
     cut_seconds: float  # planning, compiling and running
     shape_probes: int
+    cuts: int = 0
+    replayed_calls: int = 0
 
     def since(self, earlier: "Overheads") -> "Overheads":
         return Overheads(*map(operator.sub, astuple(self), astuple(earlier)))
@@ -28,7 +31,16 @@ class Runner:
     # Runs first in each process.
     set_up: Callable[[], None] = lambda: None
     device: Callable[[], torch.device] = lambda: torch.device("cpu")
+    # Of the model alone, and of the whole step with its loss and its optimizer.
     compile: Callable[[Function], Function] = lambda function: function
+    compile_step: Callable[[Function], Function] = lambda function: function
+    optimizer_options: Mapping[str, bool] = field(default_factory=dict)
+    # Ends a step's timer: it returns the result on the host, once that is computed.
+    finish: Function = torch.Tensor.cpu
+    is_jax: bool = False
+    replays: bool = False
+    # Modules from the `bench` extra.
+    needs: tuple[str, ...] = ()
     # A cold start of a minute is too dear to repeat, and too long for noise to matter.
     repeats_cold_start: bool = True
     # Another process has run the workload before, with the same cache folder.
@@ -45,6 +57,11 @@ def keep_pages() -> None:
             raise OSError(f"mallopt refused option {option}")
 
 
+def keep_to_one_core() -> None:
+    """XLA counts the cores that it may use, and shares even small operators among them."""
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
 def freeze_weights() -> None:
     import torch._inductor.config
 
@@ -58,6 +75,12 @@ def kiln_device() -> torch.device:
     return torch_kiln.device()
 
 
+def kiln_replay(step: Function) -> Function:
+    import torch_kiln
+
+    return torch_kiln.compile(step, is_fn_pure=True)
+
+
 def kiln_overheads() -> Overheads:
     from torch_kiln.metrics import counter_value, metric_data
 
@@ -69,12 +92,21 @@ def kiln_overheads() -> Overheads:
         seconds("PlanTime"),
         seconds("PlanTime", "CompileTime", "ExecuteTime"),
         counter_value("ShapeProbe") or 0,
+        counter_value("ExecuteComputation") or 0,
+        counter_value("ReplayedCall") or 0,
     )
 
 
+JAX = Runner(
+    finish=operator.methodcaller("block_until_ready"),
+    is_jax=True,
+    needs=("jax", "optax"),
+    repeats_cold_start=False,
+)
 REFERENCE = "eager"
 RUNNERS = {
     REFERENCE: Runner(),
+    "eager-fused": Runner(optimizer_options={"fused": True}, repeats_cold_start=False),
     "eager-malloc": Runner(set_up=keep_pages, repeats_cold_start=False),
     "inductor": Runner(compile=torch.compile, repeats_cold_start=False),
     "inductor-max": Runner(
@@ -82,9 +114,18 @@ RUNNERS = {
         compile=partial(torch.compile, mode="max-autotune"),
         repeats_cold_start=False,
     ),
+    "inductor-step": Runner(compile_step=torch.compile, repeats_cold_start=False),
+    "inductor-step-cpp": Runner(
+        compile_step=partial(torch.compile, options={"cpp_wrapper": True}), repeats_cold_start=False
+    ),
+    "jax": JAX,
+    "jax-one-core": replace(JAX, set_up=keep_to_one_core),
     "kiln": Runner(device=kiln_device, overheads=kiln_overheads),
     "kiln-backend": Runner(
         compile=partial(torch.compile, backend="kiln"), repeats_cold_start=False
+    ),
+    "kiln-replay": Runner(
+        device=kiln_device, compile_step=kiln_replay, replays=True, overheads=kiln_overheads
     ),
     "kiln-warm": Runner(device=kiln_device, has_warm_disk=True),
 }

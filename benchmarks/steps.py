@@ -4,38 +4,55 @@ Weights and inputs are drawn on the CPU and then moved, so that every runner get
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from benchmarks.runners import Runner
+from benchmarks.networks import LEARNING_RATE, Batch, Problem
+from benchmarks.runners import Function, Runner
 
 Step = Callable[[], Tensor]
 
 SWEEPS_PER_STEP = 10
 PROMPT_LENGTH = 32
+STATIC_CACHE_LENGTH = 256
 RECURRENT_LENGTH = 32
 
 
-def repeated(runner: Runner, draw: Callable[[], Tensor]) -> Iterator[Tensor]:
-    """Two batches: a stale result cannot pass for a fresh one, and a loss can fall."""
-    return itertools.cycle([draw().to(runner.device()) for _ in range(2)])
+def two(draw: Callable[[], Batch]) -> list[Batch]:
+    """With two batches, a stale result cannot pass for a fresh one, and a loss can fall."""
+    return [draw(), draw()]
 
 
-def training(optimizer: torch.optim.Optimizer, next_loss: Step) -> Step:
-    """Runners compile the model alone, as is usual: an optimizer takes Inductor minutes."""
+def feeding(runner: Runner, whole_step: Callable[..., Tensor], batches: Iterable[Batch]) -> Step:
+    """The batches take turns as arguments, so that `whole_step` is the same on every call."""
+    moved = [[tensor.to(runner.device()) for tensor in batch] for batch in batches]
+    return partial(next, itertools.starmap(runner.compile_step(whole_step), itertools.cycle(moved)))
 
-    def step() -> Tensor:
-        loss = next_loss()
+
+def training(
+    runner: Runner,
+    make_optimizer: Callable[..., torch.optim.Optimizer],
+    loss_of: Callable[..., Tensor],
+    batches: Iterable[Batch],
+) -> Step:
+    optimizer = make_optimizer(**runner.optimizer_options)
+
+    def whole_step(*batch: Tensor) -> Tensor:
+        loss = loss_of(*batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
 
-    return step
+    return feeding(runner, whole_step, batches)
+
+
+def inference(runner: Runner, predict: Callable[..., Tensor], batches: Iterable[Batch]) -> Step:
+    return torch.no_grad()(feeding(runner, predict, batches))
 
 
 def gpt2_training(
@@ -51,29 +68,25 @@ def gpt2_training(
         attn_pdrop=dropout,
     )
     model = transformers.GPT2LMHeadModel(config).to(runner.device()).train()
-    batches = repeated(runner, lambda: torch.randint(words, (batch, 128)))
     forward = runner.compile(model)
-
-    def next_loss() -> Tensor:
-        tokens = next(batches)
-        return forward(input_ids=tokens, labels=tokens, use_cache=False).loss
-
-    return training(torch.optim.AdamW(model.parameters(), lr=1e-4), next_loss)
+    return training(
+        runner,
+        partial(torch.optim.AdamW, model.parameters(), lr=1e-4),
+        lambda tokens: forward(input_ids=tokens, labels=tokens, use_cache=False).loss,
+        two(lambda: (torch.randint(words, (batch, 128)),)),
+    )
 
 
 def bert_inference(shapes: Sequence[tuple[int, int]], runner: Runner) -> Step:
     config = transformers.BertConfig(
         num_hidden_layers=6, hidden_size=384, num_attention_heads=12, intermediate_size=1536
     )
-    device = runner.device()
-    forward = runner.compile(transformers.BertModel(config).to(device).eval())
-    batches = itertools.cycle(
-        [torch.randint(config.vocab_size, size).to(device) for size in shapes]
-    )
-    return torch.no_grad()(lambda: forward(input_ids=next(batches)).last_hidden_state)
+    forward = runner.compile(transformers.BertModel(config).to(runner.device()).eval())
+    batches = [(torch.randint(config.vocab_size, size),) for size in shapes]
+    return inference(runner, lambda ids: forward(input_ids=ids).last_hidden_state, batches)
 
 
-def llama_decoding(runner: Runner) -> Step:
+def llama_decoding(runner: Runner, *, has_static_cache: bool = False) -> Step:
     """The first step reads the prompt, uncompiled. Each later one adds a token to the cache."""
     config = transformers.LlamaConfig(
         vocab_size=49152,
@@ -85,22 +98,27 @@ def llama_decoding(runner: Runner) -> Step:
         tie_word_embeddings=True,
     )
     model = transformers.LlamaForCausalLM(config).to(runner.device()).eval()
-    cache = transformers.DynamicCache(config=config)
-    prompt, tokens = torch.randint(config.vocab_size, (2, 1, PROMPT_LENGTH)).to(runner.device())
-    calls = itertools.chain(
-        [(model, prompt)],
-        zip(
-            itertools.repeat(runner.compile(model)),
-            itertools.cycle([token.clone() for token in tokens.view(-1, 1, 1)]),
-        ),
-    )
+    if has_static_cache:
+        cache = transformers.StaticCache(config=config, max_cache_len=STATIC_CACHE_LENGTH)
+    else:
+        cache = transformers.DynamicCache(config=config)
+    prompt, tokens = torch.randint(config.vocab_size, (2, 1, PROMPT_LENGTH))
 
-    @torch.no_grad()
-    def step() -> Tensor:
-        forward, ids = next(calls)
+    def logits(forward: Function, ids: Tensor) -> Tensor:
         return forward(input_ids=ids, past_key_values=cache, logits_to_keep=1).logits
 
-    return step
+    batches = [(token.clone(),) for token in tokens.view(-1, 1, 1)]
+    decode = feeding(runner, partial(logits, runner.compile(model)), batches)
+
+    def results() -> Iterator[Tensor]:
+        while True:
+            yield logits(model, prompt.to(runner.device()))
+            room = STATIC_CACHE_LENGTH - PROMPT_LENGTH
+            for _ in range(room) if has_static_cache else itertools.count():
+                yield decode()
+            cache.reset()
+
+    return torch.no_grad()(partial(next, results()))
 
 
 def resnet18_training(runner: Runner) -> Step:
@@ -108,19 +126,19 @@ def resnet18_training(runner: Runner) -> Step:
         layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=1000
     )
     model = transformers.ResNetForImageClassification(config).to(runner.device()).train()
-    images = repeated(runner, lambda: torch.randn(8, 3, 224, 224))
-    labels = repeated(runner, lambda: torch.randint(1000, (8,)))
     forward = runner.compile(model)
     return training(
-        torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9),
-        lambda: forward(pixel_values=next(images), labels=next(labels)).loss,
+        runner,
+        partial(torch.optim.SGD, model.parameters(), lr=1e-4, momentum=0.9),
+        lambda images, labels: forward(pixel_values=images, labels=labels).loss,
+        two(lambda: (torch.randn(8, 3, 224, 224), torch.randint(1000, (8,)))),
     )
 
 
 def classification(model: nn.Module, runner: Runner) -> Step:
     forward = runner.compile(model.to(runner.device()).eval())
-    images = repeated(runner, lambda: torch.randn(4, 3, 224, 224))
-    return torch.no_grad()(lambda: forward(pixel_values=next(images)).logits)
+    batches = two(lambda: (torch.randn(4, 3, 224, 224),))
+    return inference(runner, lambda images: forward(pixel_values=images).logits, batches)
 
 
 def resnet50_inference(runner: Runner) -> Step:
@@ -135,17 +153,15 @@ def vit_inference(runner: Runner) -> Step:
     return classification(transformers.ViTForImageClassification(config), runner)
 
 
-def mlp_training(runner: Runner) -> Step:
-    model = nn.Sequential(
-        nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
-    ).to(runner.device())
-    inputs = repeated(runner, lambda: torch.randn(64, 784))
-    labels = repeated(runner, lambda: torch.randint(10, (64,)))
-    forward = runner.compile(model)
-    return training(
-        torch.optim.Adam(model.parameters(), lr=1e-5),
-        lambda: nn.functional.cross_entropy(forward(next(inputs)), next(labels)),
-    )
+def network_training(problem: Problem, runner: Runner) -> Step:
+    if runner.is_jax:
+        from benchmarks import in_jax
+
+        return in_jax.training(problem)
+    model, batches = problem.draw()
+    forward = runner.compile(model.to(runner.device()))
+    adam = partial(torch.optim.Adam, model.parameters(), lr=LEARNING_RATE)
+    return training(runner, adam, partial(problem.loss, forward), batches)
 
 
 class GatedRecurrence(nn.Module):
@@ -165,10 +181,12 @@ class GatedRecurrence(nn.Module):
 
 def recurrent_training(runner: Runner) -> Step:
     model = GatedRecurrence(128).to(runner.device())
-    inputs = repeated(runner, lambda: torch.randn(RECURRENT_LENGTH, 32, 128))
     forward = runner.compile(model)
     return training(
-        torch.optim.SGD(model.parameters(), lr=1e-2), lambda: forward(next(inputs)).square().mean()
+        runner,
+        partial(torch.optim.SGD, model.parameters(), lr=1e-2),
+        lambda inputs: forward(inputs).square().mean(),
+        two(lambda: (torch.randn(RECURRENT_LENGTH, 32, 128),)),
     )
 
 
@@ -180,4 +198,4 @@ def heat_stencil(runner: Runner) -> Step:
             grid[1:-1, 1:-1] = centre + 0.2 * (neighbours - 4.0 * centre)
         return grid
 
-    return partial(runner.compile(diffuse), torch.rand(1024, 1024).to(runner.device()))
+    return feeding(runner, runner.compile(diffuse), [(torch.rand(1024, 1024),)])

@@ -92,15 +92,16 @@ def _take_census() -> Census:
 
 def _take_turn(workload: str, runner: str, steps: int) -> Turn:
     reads_inside_timer = WORKLOADS[workload].reads_inside_timer
+    finish = RUNNERS[runner].finish
     seconds = []
     for _ in range(steps):
         start = time.perf_counter()
         result = _step()
         issued = time.perf_counter()
-        result = result.cpu()
+        result = finish(result)
         read = time.perf_counter()
         seconds.append((read if reads_inside_timer else issued) - start)
-    return Turn(seconds, result.numpy(), _peak_resident_bytes(), RUNNERS[runner].overheads())
+    return Turn(seconds, np.asarray(result), _peak_resident_bytes(), RUNNERS[runner].overheads())
 
 
 def _peak_resident_bytes() -> int:

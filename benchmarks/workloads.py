@@ -4,18 +4,26 @@ import itertools
 import operator
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
-from benchmarks import steps
-from benchmarks.runners import REFERENCE, Runner
+from benchmarks import networks, reads, steps
+from benchmarks.runners import REFERENCE, RUNNERS, Runner
 from benchmarks.steps import Step
 
-TRAINING_RUNNERS = (REFERENCE, "eager-malloc", "inductor", "kiln", "kiln-backend")
-INFERENCE_RUNNERS = (*TRAINING_RUNNERS, "inductor-max")
+COMMON_RUNNERS = (REFERENCE, "eager-malloc", "inductor", "kiln", "kiln-backend")
+TRAINING_RUNNERS = (*COMMON_RUNNERS, "eager-fused", "inductor-step", "kiln-replay")
+# Only a small step is short enough for the Python between Inductor's kernels to count.
+SMALL_TRAINING_RUNNERS = (*TRAINING_RUNNERS, "inductor-step-cpp")
+JAX_RUNNERS = ("jax", "jax-one-core")
+# A recording holds for the sizes that it saw.
+NEW_SIZE_RUNNERS = (*COMMON_RUNNERS, "inductor-max")
+INFERENCE_RUNNERS = (*NEW_SIZE_RUNNERS, "kiln-replay")
 COLD_STEPS = 3
+# Untimed, after the cold start: a replaying runner learns from its first calls.
+LEARNING_STEPS = 2
 CALLS_PER_BATCH = 2000
 SHAPES = list(itertools.product(range(2, 9), range(8, 129)))
 
@@ -35,13 +43,18 @@ class Workload:
     calls_per_step: int = 1
     # False measures recording alone: Kiln runs the work when the result is read.
     reads_inside_timer: bool = True
+    # Modules from the `bench` extra.
+    needs: tuple[str, ...] = ()
 
 
-def recording(expression: str, bind: Callable[[torch.Tensor, torch.Tensor], Step]) -> Workload:
+def tiny_calls(
+    expression: str, bind: Callable[[Runner, torch.Tensor, torch.Tensor], Step], kiln: str = "kiln"
+) -> Workload:
     """`bind` must return a built-in callable: a Python frame per call would flatter the ratio."""
+    replays = RUNNERS[kiln].replays
 
     def make_step(runner: Runner) -> Step:
-        call = bind(torch.randn(4, 4).to(runner.device()), torch.randn(4, 4).to(runner.device()))
+        call = bind(runner, *(torch.randn(4, 4).to(runner.device()) for _ in range(2)))
 
         def step() -> torch.Tensor:
             for _ in range(CALLS_PER_BATCH):
@@ -52,14 +65,40 @@ def recording(expression: str, bind: Callable[[torch.Tensor, torch.Tensor], Step
 
     return Workload(
         f"one call of `{expression}` on 4x4 tensors, in batches of {CALLS_PER_BATCH:,};"
-        " Kiln only records it",
+        f" Kiln {'replays' if replays else 'only records'} it",
         make_step,
         steps_per_round=20,
         tolerance=0.0,
-        runners=(REFERENCE, "kiln"),
+        runners=(REFERENCE, kiln),
         calls_per_step=CALLS_PER_BATCH,
-        reads_inside_timer=False,
+        reads_inside_timer=replays,
         has_census=False,
+    )
+
+
+def network(title: str, problem: networks.Problem, steps_per_round: int) -> Workload:
+    widths = "-".join(map(str, problem.widths))
+    return Workload(
+        f"training {title}: {widths}, batch {problem.batch_size}, Adam",
+        partial(steps.network_training, problem),
+        steps_per_round,
+        tolerance=1e-3,
+        runners=(*SMALL_TRAINING_RUNNERS, *JAX_RUNNERS),
+    )
+
+
+def reading(
+    description: str, make_step: Callable[[Runner], Step], module: str, steps_per_round: int
+) -> Workload:
+    return Workload(
+        description,
+        make_step,
+        steps_per_round,
+        tolerance=1e-3,
+        runners=(REFERENCE, "kiln"),
+        has_census=False,
+        reports_overheads=True,
+        needs=(module,),
     )
 
 
@@ -90,7 +129,7 @@ WORKLOADS = {
         partial(steps.bert_inference, random.Random(0).sample(SHAPES, len(SHAPES))),
         steps_per_round=7,
         tolerance=1e-4,
-        runners=INFERENCE_RUNNERS,
+        runners=NEW_SIZE_RUNNERS,
         has_census=False,
         reports_overheads=True,
     ),
@@ -99,8 +138,15 @@ WORKLOADS = {
         steps.llama_decoding,
         steps_per_round=9,
         tolerance=1e-4,
-        runners=INFERENCE_RUNNERS,
+        runners=NEW_SIZE_RUNNERS,
         reports_overheads=True,
+    ),
+    "llama-static": Workload(
+        f"the same with a static cache of {steps.STATIC_CACHE_LENGTH} tokens",
+        partial(steps.llama_decoding, has_static_cache=True),
+        steps_per_round=9,
+        tolerance=1e-4,
+        runners=INFERENCE_RUNNERS,
     ),
     "resnet18": Workload(
         "ResNet-18 training: batch 8 at 224x224, SGD with momentum",
@@ -122,11 +168,15 @@ WORKLOADS = {
         tolerance=1e-4,
         runners=INFERENCE_RUNNERS,
     ),
-    "mlp": Workload(
-        "a 784-256-256-10 MLP's training: batch 64, Adam",
-        steps.mlp_training,
-        steps_per_round=50,
-        tolerance=1e-3,
+    "mlp": network("an MLP", networks.MLP, steps_per_round=50),
+    "mlp-small": network("an MLP", networks.SMALL_MLP, steps_per_round=100),
+    "policy": network("a policy", networks.POLICY, steps_per_round=200),
+    "pinn": replace(
+        network("a physics-informed network on its second derivatives", networks.PINN, 100),
+        # AOTAutograd cannot differentiate twice.
+        runners=(REFERENCE, "eager-malloc", "eager-fused", "kiln", "kiln-replay", *JAX_RUNNERS),
+        # FlopCounterMode refuses a gradient with respect to a module's input.
+        has_census=False,
     ),
     "rnn": Workload(
         f"a gated cell's training in a Python loop: {steps.RECURRENT_LENGTH} turns, batch 32,"
@@ -134,14 +184,41 @@ WORKLOADS = {
         steps.recurrent_training,
         steps_per_round=15,
         tolerance=1e-3,
+        runners=SMALL_TRAINING_RUNNERS,
     ),
     "stencil": Workload(
         f"five-point heat stencil: 1024x1024 float32, {steps.SWEEPS_PER_STEP} sweeps in place",
         steps.heat_stencil,
         steps_per_round=10,
         tolerance=1e-5,
+        runners=(*COMMON_RUNNERS, "kiln-replay"),
     ),
-    "record-add": recording("a + b", lambda a, b: partial(operator.add, a, b)),
-    "record-scale": recording("a * 2.0", lambda a, _: partial(operator.mul, a, 2.0)),
-    "record-relu": recording("a.relu()", lambda a, _: a.relu),
+    "ppo": reading(
+        f"Stable-Baselines3's PPO on Pendulum: {reads.ROLLOUT_LENGTH} actions, then ten epochs",
+        reads.ppo,
+        "stable_baselines3",
+        steps_per_round=1,
+    ),
+    "svi": reading(
+        "Pyro's SVI of a hierarchical regression: 512 points, Adam",
+        reads.svi,
+        "pyro",
+        steps_per_round=30,
+    ),
+    "metrics": reading(
+        "mlp-small's step, and four of torchmetrics' scores of its batch",
+        reads.scored_training,
+        "torchmetrics",
+        steps_per_round=30,
+    ),
+    "record-add": tiny_calls("a + b", lambda _, a, b: partial(operator.add, a, b)),
+    "record-scale": tiny_calls("a * 2.0", lambda _, a, b: partial(operator.mul, a, 2.0)),
+    "record-relu": tiny_calls("a.relu()", lambda _, a, b: a.relu),
+    "replay-add": tiny_calls(
+        "a + b",
+        lambda runner, a, b: partial(runner.compile_step(operator.add), a, b),
+        kiln="kiln-replay",
+    ),
 }
+SMALL_STEPS = ("mlp-small", "policy", "pinn")
+READING_PROGRAMS = ("ppo", "svi", "metrics")

@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import sys
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,9 +16,11 @@ from benchmarks.chart import draw_chart
 from benchmarks.limits import sample_limits
 from benchmarks.measure import Samples
 from benchmarks.report import Machine, format_duration, format_report, summarize
-from benchmarks.runners import Overheads
+from benchmarks.runners import RUNNERS, Overheads
 from benchmarks.survey.architectures import ARCHITECTURES, Architecture
+from benchmarks.targets import format_targets
 from benchmarks.worker import Turn, fresh_worker
+from benchmarks.workloads import WORKLOADS
 
 MACHINE = Machine("Some CPU", 2, "2.14.1", flops=100e9, bandwidth=10e9)
 EXPECTED = np.array([0.0, -100.0])
@@ -63,10 +66,17 @@ def test_report_gives_medians_and_pairs_the_rounds():
     ]
 
 
-def test_kiln_is_compared_with_the_faster_peer_and_its_losses_show(tmp_path):
-    def rows(name, **seconds):
-        return summarize(name, {each: Samples([1], [[s]]) for each, s in seconds.items()}, None)
+def rows(name, replayed_calls=4, **seconds):
+    """Of one round of four steps. In a runner's name, _ stands for -."""
+    overheads = Overheads(0, 0, 0, 0, replayed_calls=replayed_calls)
+    samples = {
+        runner.replace("_", "-"): Samples([1], [[each] * 4], overheads=overheads)
+        for runner, each in seconds.items()
+    }
+    return summarize(name, samples, None)
 
+
+def test_kiln_is_compared_with_the_faster_peer_and_its_losses_show(tmp_path):
     both = rows("bert", eager=9, inductor=8, kiln=1) + rows("mlp", eager=1, inductor=3, kiln=2)
     report = format_report(MACHINE, both)
     assert cells(report, "mlp")[-1] == ["mlp", "0.50x (0.50 to 0.50)"]
@@ -78,11 +88,40 @@ def test_kiln_is_compared_with_the_faster_peer_and_its_losses_show(tmp_path):
     ]
 
 
+def test_targets_are_judged_against_each_peer_at_its_best():
+    (table,) = format_targets(
+        rows("mlp-small", eager=9, jax=8, jax_one_core=4, kiln_replay=1)
+        + rows("policy", eager=9, jax=1, jax_one_core=3, kiln_replay=2)
+        + rows("pinn", eager=9, jax=4, kiln_replay=1)
+        + rows("rnn", eager=9, eager_fused=2, kiln=2)
+    )
+    assert [line[1:] for line in cells(table, "kiln-replay over jax")] == [
+        ["policy", "0.50x (0.50 to 0.50)", "0.90x", "MISSED"],
+        ["pinn", "4.00x (4.00 to 4.00)", "0.90x", "met"],
+        ["geometric mean", "2.00x", "1.20x", "met"],
+    ]
+    assert cells(table, "kiln-replay over jax-one-core")[0][1] == "mlp-small"
+    assert cells(table, "kiln over eager-fused")[0][1::3] == ["rnn", "MISSED"]
+
+
+def test_a_row_that_was_not_replayed_says_so_and_meets_no_target():
+    both = [
+        *rows("mlp", replayed_calls=4, eager=9, inductor_step=8, kiln_replay=1),
+        *rows("rnn", replayed_calls=1, eager=9, inductor_step=8, kiln_replay=1),
+    ]
+    report = format_report(MACHINE, both)
+    assert cells(report, "mlp")[-1][1] == "kiln-replay"
+    assert cells(report, "rnn")[-1][1] == "kiln-replay, NOT REPLAYED"
+    assert "replayed: mlp 100.0%, rnn 25.0%" in report
+    targets = cells(*format_targets(both), "kiln-replay over inductor-step")
+    assert [line[-1] for line in targets] == ["met", "NOT REPLAYED"]
+
+
 def test_recording_is_what_the_cuts_leave_of_the_steps():
-    overheads = Overheads(plans=2, plan_seconds=0.01, cut_seconds=2.98, shape_probes=0)
+    overheads = Overheads(plans=2, plan_seconds=0.01, cut_seconds=2.98, shape_probes=0, cuts=3)
     samples = {"eager": Samples([9], [[1, 1]]), "kiln": Samples([1], [[1, 2]], overheads=overheads)}
     report = format_report(MACHINE, summarize("bert-shapes", samples, None))
-    assert "5.00 ms of planning and 10.00 ms of recording; 2 plans" in report
+    assert "5.00 ms of planning and 10.00 ms of recording, with 1.5 cuts; 2 plans" in report
 
 
 def test_census_counts_arithmetic_old_tensors_and_new_ones():
@@ -145,6 +184,39 @@ def test_late_disagreement_fails_the_run_and_keeps_the_other_workloads(monkeypat
         ("record-add", "eager", 0.001),
         ("record-add", "kiln", 0.001),
     ]
+
+
+def test_what_needs_a_missing_module_is_skipped(monkeypatch, capsys):
+    log = fake_workers(monkeypatch)
+    for module in ("jax", "stable_baselines3"):
+        monkeypatch.setitem(sys.modules, module, None)
+    main(["reads", "--workloads", "ppo", "pinn", "--runners", "jax", "--rounds", "1"])
+    report, notes = capsys.readouterr()
+    assert set(log) == {"eager"}
+    assert not cells(report, "ppo")
+    assert "skipping ppo: install the `bench` extra for stable_baselines3" in notes
+    assert "skipping jax: install the `bench` extra for jax" in notes
+
+
+@pytest.mark.parametrize("name", ["policy", "pinn", "metrics"])
+def test_small_steps_train_and_agree_with_eager(name):
+    def results(runner):
+        torch.manual_seed(0)
+        step = WORKLOADS[name].make_step(RUNNERS[runner])
+        return np.stack([step().cpu().numpy() for _ in range(3)]).reshape(3, -1)
+
+    expected = results("eager")
+    assert expected[2, 0] < expected[0, 0]
+    for runner in ("eager-fused", "kiln"):
+        check_agreement(runner, results(runner), expected, 1e-5)
+
+
+def test_threads_serve_eagers_answers_and_leave_the_thread_count(capsys):
+    threads = torch.get_num_threads()
+    main(["threads", "--runners", "kiln", "--rounds", "1", "--requests", "1"])
+    report = capsys.readouterr().out
+    assert [len(cells(report, runner)) for runner in ("eager", "kiln")] == [1, 1]
+    assert torch.get_num_threads() == threads
 
 
 def test_real_workers_agree_and_keep_their_state_between_turns():

@@ -1,0 +1,68 @@
+"""The speed-ups that Kiln aims for, and whether a run reached them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from benchmarks.report import NOT_REPLAYED, Comparison, Row, compare, format_table, mean_speedup
+from benchmarks.runners import REFERENCE
+from benchmarks.workloads import READING_PROGRAMS, SMALL_STEPS, WORKLOADS
+
+
+@dataclass(frozen=True)
+class Target:
+    comparison: Comparison
+    workloads: tuple[str, ...]
+    least: float
+    least_mean: float | None = None
+
+
+OVER_JAX = Comparison("kiln-replay", ("jax",), ("jax-one-core",))
+OVER_INDUCTOR = Comparison("kiln-replay", ("inductor-step",), ("inductor-step-cpp",))
+PLAIN_DEVICE = Comparison("kiln", (REFERENCE,), ("eager-fused",))
+WHOLE_STEPS = tuple(
+    name
+    for name, workload in WORKLOADS.items()
+    if workload.reads_inside_timer and name not in READING_PROGRAMS
+)
+TARGETS = (
+    Target(OVER_JAX, SMALL_STEPS, least=0.9, least_mean=1.2),
+    Target(OVER_INDUCTOR, ("mlp", "rnn"), least=1.5),
+    Target(Comparison("kiln-replay", (REFERENCE,)), ("replay-add",), least=0.5),
+    Target(PLAIN_DEVICE, WHOLE_STEPS, least=1.2),
+    Target(PLAIN_DEVICE, READING_PROGRAMS, least=1.0),
+)
+
+
+def verdict(ratio: float, least: float, failed_to_replay: bool = False) -> str:
+    if failed_to_replay:
+        return NOT_REPLAYED
+    return "met" if ratio >= least else "MISSED"
+
+
+def format_target(target: Target, rows: Sequence[Row]) -> list[list[str]]:
+    own = [row for row in rows if row.workload in target.workloads]
+    outcomes = compare(own, target.comparison)
+    cells = [
+        [
+            f"{each.row.runner} over {each.fastest_peer}",
+            name,
+            str(each.speedup),
+            f"{target.least:.2f}x",
+            verdict(each.speedup.median, target.least, each.row.failed_to_replay),
+        ]
+        for name, each in outcomes.items()
+    ]
+    # The mean of some would not be the target's.
+    if target.least_mean and len(outcomes) == len(target.workloads):
+        mean = mean_speedup(outcomes.values())
+        failed_to_replay = any(each.row.failed_to_replay for each in outcomes.values())
+        figures = f"{mean:.2f}x", f"{target.least_mean:.2f}x"
+        judged = verdict(mean, target.least_mean, failed_to_replay)
+        cells.append([str(target.comparison), "geometric mean", *figures, judged])
+    return cells
+
+
+def format_targets(rows: Sequence[Row]) -> list[str]:
+    cells = [line for target in TARGETS for line in format_target(target, rows)]
+    headers = ("target", "workload", "speed-up", "at least", "verdict")
+    return [format_table(cells, headers, names=2)] if cells else []
