@@ -16,11 +16,11 @@ from benchmarks.chart import draw_chart
 from benchmarks.limits import sample_limits
 from benchmarks.measure import Samples
 from benchmarks.report import Machine, format_duration, format_report, summarize
-from benchmarks.runners import RUNNERS, Overheads
+from benchmarks.runners import RUNNERS, Overheads, kiln_overheads
 from benchmarks.survey.architectures import ARCHITECTURES, Architecture
 from benchmarks.targets import format_targets
 from benchmarks.worker import Turn, fresh_worker
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import COLD_STEPS, LEARNING_STEPS, WORKLOADS
 
 MACHINE = Machine("Some CPU", 2, "2.14.1", flops=100e9, bandwidth=10e9)
 EXPECTED = np.array([0.0, -100.0])
@@ -209,6 +209,21 @@ def test_small_steps_train_and_agree_with_eager(name):
     assert expected[2, 0] < expected[0, 0]
     for runner in ("eager-fused", "kiln"):
         check_agreement(runner, results(runner), expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["policy", "pinn", "rnn", "replay-add"])
+def test_the_replaying_runner_replays_once_it_is_timed(name):
+    def first_timed_step(runner):
+        torch.manual_seed(0)
+        step = WORKLOADS[name].make_step(RUNNERS[runner])
+        for _ in range(COLD_STEPS + LEARNING_STEPS):
+            step()
+        before = kiln_overheads()
+        return step().cpu().numpy(), kiln_overheads().since(before).replayed_calls
+
+    (expected, _), (actual, replayed) = map(first_timed_step, ("eager", "kiln-replay"))
+    check_agreement("kiln-replay", actual, expected, 1e-5)
+    assert replayed == WORKLOADS[name].calls_per_step
 
 
 def test_threads_serve_eagers_answers_and_leave_the_thread_count(capsys):
