@@ -430,3 +430,50 @@ def test_the_device_and_the_backend_share_kernels(device):
     function(torch.ones(9).to(device)).cpu()
     kiln(function)(torch.ones(30))
     assert (count("KernelCompile"), count("KernelLaunch")) == (1, 2)
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_new_sizes_record_only_the_operators_that_depend_on_them(place, has_gradient):
+    def block(token):
+        first, second = (token * 2).sin().chunk(2, dim=1)
+        mixed = torch.cat([second.cos(), -first], 1)
+        mixed[:, 0] += 1
+        return (mixed @ mixed.t() @ mixed).tanh().t().contiguous().t()
+
+    def decode(token, cache, total):
+        for _ in range(3):
+            token = block(token)
+            total.add_(token.detach().sum())
+            token = (token @ cache.t()).softmax(1) @ cache + token
+        return token
+
+    compiled = kiln(decode)
+    recorded = []
+    for length in range(5, 13):
+        token, cache = torch.randn(2, 4, requires_grad=has_gradient), torch.randn(length, 4)
+        expected, actual = (on(each, (token, cache, torch.ones(()))) for each in ("cpu", place))
+        before = count("RecordedOp")
+        results = decode(*expected), compiled(*actual)
+        recorded.append(count("RecordedOp") - before)
+        assert_same((results[1], actual[2]), (results[0], expected[2]), rtol=1e-4, atol=1e-5)
+        if has_gradient:
+            for result in results:
+                result.sum().backward()
+            assert_same(actual[0].grad, expected[0].grad, rtol=1e-3, atol=1e-4)
+    assert recorded[-1] < recorded[2] / 2
+
+
+def test_new_sizes_draw_the_same_numbers_however_they_are_captured(place):
+    def noisy(token, cache):
+        for _ in range(5):
+            token = (token + torch.rand_like(token)).sin()
+        return nn.functional.dropout(cache).sum(0) + token
+
+    def draw(compiled, length):
+        torch.manual_seed(length)
+        return compiled(torch.ones(4, device=place), torch.ones(length, 4, device=place)).cpu()
+
+    compiled = kiln(noisy)
+    late = [draw(compiled, length) for length in range(5, 13)][-1]
+    torch.compiler.reset()
+    assert_identical(draw(kiln(noisy), 12), late)

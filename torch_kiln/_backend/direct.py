@@ -11,8 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from torch_kiln._backend.recording import Recorded, capture
+from torch_kiln._backend.static_runs import Resized
 from torch_kiln._extension import core
 from torch_kiln._tracing import storage_of
+
+# Making a module logs its use, and transformers makes some in each forward pass.
+_WITHOUT_VALUE = (operator.setitem, torch._C._log_api_usage_once)
 
 
 def compile_directly(
@@ -39,7 +43,7 @@ def _only_computes(node: fx.Node) -> bool:
     if not node.op.startswith("call"):
         return True
     has_value = node.meta.get("example_value") is not None
-    is_known = has_value or node.target is operator.setitem or "_foreach_" in str(node.target)
+    is_known = has_value or node.target in _WITHOUT_VALUE or "_foreach_" in str(node.target)
     return is_known and not isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
@@ -47,6 +51,7 @@ class _Graph(core.Replayer):
     def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
         super().__init__()
         self._module, self._device = module, device
+        self._resized = Resized(module, device)
 
     def record(self, args: list[Any]) -> Recorded | None:
         try:
@@ -56,7 +61,7 @@ class _Graph(core.Replayer):
 
     def _run_checked(self, *args: object) -> Sequence[Any]:
         """A replay's outputs share memory as these do, but are not views to autograd."""
-        results: Sequence[Any] = self._module.forward(*args)
+        results = self._resized(*args)
         tensors = {id(each): each for each in (*args, *results) if isinstance(each, Tensor)}
         if len(set(map(storage_of, tensors.values()))) < len(tensors):
             raise RuntimeError("outputs are views of inputs, or of each other")

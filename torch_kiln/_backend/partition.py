@@ -1,12 +1,8 @@
-"""Splits a graph of ATen operators into segments that can be captured, and the nodes between.
-
-Nothing moves past a node that stays outside, so effects keep their order.
-"""
+"""Splits a graph of ATen operators into segments that can be captured, and the nodes between."""
 
 import contextlib
-import itertools
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +11,9 @@ from torch.utils import _pytree as pytree
 
 from torch_kiln._backend.recording import Recorded, capture
 from torch_kiln._backend.rewrites import DECOMPOSITIONS, rewrite
+from torch_kiln._backend.split import Boxed, split
+from torch_kiln._backend.static_runs import Resized
 from torch_kiln._extension import core
-
-# It takes a list, and empties it so that each argument is freed after its last use.
-Boxed = Callable[[list[Any]], Sequence[Any]]
 
 _RUN_AT_ONCE = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
@@ -91,11 +86,12 @@ class _Segment(core.Replayer):
         self._module, self._device = module, device
         self._uncaptured: Boxed | None = None
         self._is_split = False
+        self._resized = Resized(module, device)
 
     def record(self, args: list[Any]) -> Recorded | None:
         with torch.no_grad(), torch._C._DisableAutocast():
             try:
-                return capture(self._module.forward, args, self._device)
+                return capture(self._resized, args, self._device)
             except Exception:
                 if not self._is_split:
                     self._split_at_refusal(args)
@@ -134,85 +130,9 @@ def _boxed(module: fx.GraphModule) -> Boxed:
 def _split(module: fx.GraphModule, outside: Collection[fx.Node], device: torch.device) -> Boxed:
     if not outside:
         return _Segment(module, device)
-    graph = fx.Graph()
-    args = graph.placeholder("args")
-    values = {
-        node: graph.call_function(operator.getitem, (args, at))
-        for at, node in enumerate(module.graph.find_nodes(op="placeholder"))
-    }
-    graph.call_method("clear", (args,))
-    for node in module.graph.nodes:
-        if node.op == "get_attr":
-            values[node] = graph.node_copy(node)
-
-    segments: list[Boxed] = []
-    for is_outside, nodes in _runs(module.graph, outside):
-        if is_outside or not any(map(_is_aten, nodes)):
-            for node in nodes:
-                values[node] = graph.node_copy(node, values.__getitem__)
-            continue
-        inner, inputs, outputs = _extract(module, nodes)
-        # A statement of its own, after which only the list refers to what the segment uses last.
-        box = graph.call_function(_box, tuple(values[node] for node in inputs))
-        name = f"_segment_{len(segments)}"
-        segments.append(_Segment(inner, device))
-        results = graph.call_function(_call, (graph.create_node("get_attr", name), box))
-        for at, node in enumerate(outputs):
-            values[node] = graph.call_function(operator.getitem, (results, at))
-    graph.node_copy(module.graph.output_node(), values.__getitem__)
-
-    attributes = {f"_segment_{at}": segment for at, segment in enumerate(segments)}
-    for node in module.graph.find_nodes(op="get_attr"):
-        attributes[node.target] = operator.attrgetter(node.target)(module)
-    return _Schedule(fx.GraphModule(attributes, graph))
-
-
-def _box(*values: object) -> list[object]:
-    return list(values)
-
-
-def _call(segment: Boxed, args: list[Any]) -> Sequence[Any]:
-    return segment(args)
-
-
-class _Schedule:
-    def __init__(self, module: fx.GraphModule) -> None:
-        self._module = module
-
-    def __call__(self, args: list[Any]) -> Sequence[Any]:
-        results: Sequence[Any] = self._module.forward(args)
-        return results
-
-
-def _runs(graph: fx.Graph, outside: Collection[fx.Node]) -> Iterator[tuple[bool, list[fx.Node]]]:
-    """The calls in order, in runs that are all outside or all not. An item of a node's result goes
-    with that node, so that only tensors and numbers pass between runs."""
-
-    def with_items(node: fx.Node) -> list[fx.Node]:
-        items = [user for user in node.users if is_item(user) and user.args[0] is node]
-        return [node, *itertools.chain.from_iterable(map(with_items, items))]
-
-    def is_item(node: fx.Node) -> bool:
-        return node.target is operator.getitem and [each.op for each in node.all_input_nodes] == [
-            "call_function"
-        ]
-
-    calls = [node for node in graph.nodes if node.op.startswith("call") and not is_item(node)]
-    for is_outside, nodes in itertools.groupby(calls, outside.__contains__):
-        yield is_outside, [each for node in nodes for each in with_items(node)]
-
-
-def _extract(
-    module: fx.GraphModule, nodes: list[fx.Node]
-) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
-    """A module of these nodes, the nodes that are its inputs, and those that are its outputs."""
-    members = set(nodes)
-    used = (each for node in nodes for each in node.all_input_nodes)
-    inputs = list(dict.fromkeys(each for each in used if each not in members))
-    outputs = [node for node in nodes if not members.issuperset(node.users)]
-    graph = fx.Graph()
-    values = {node: graph.placeholder(f"input_{at}") for at, node in enumerate(inputs)}
-    for node in nodes:
-        values[node] = graph.node_copy(node, values.__getitem__)
-    graph.output(tuple(values[node] for node in outputs))
-    return fx.GraphModule({}, graph), inputs, outputs
+    return split(
+        module,
+        outside,
+        lambda nodes: any(map(_is_aten, nodes)),
+        lambda inner: _Segment(inner, device),
+    )
