@@ -9,7 +9,10 @@ from tests.support import ROOT, count, snippets
 PAGES = ["README.md", "CONTRIBUTING.md", *(f"docs/{each.name}" for each in ROOT.glob("docs/*.md"))]
 RUN_HERE = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("getting-started", "compiling", "slow-steps", "frameworks")),
+    *(
+        f"docs/{name}.md"
+        for name in ("getting-started", "compiling", "replay", "slow-steps", "frameworks")
+    ),
 ]
 RUN_ELSEWHERE = [
     f"docs/{name}.md"
