@@ -156,6 +156,7 @@ void register_operators() {
   register_storage_kernels(aten);
   register_copy_kernels(aten);
   register_decompositions(aten);
+  register_recurrent_layers(aten);
   register_attention(aten);
 
   const std::vector<c10::OperatorHandle> operators = operators_in("aten");
