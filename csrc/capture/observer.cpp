@@ -193,11 +193,49 @@ void Observer::on_read(const TensorView& element, const c10::Scalar& value) {
   }
 }
 
+Script::Call::Argument Observer::describe(const c10::IValue& value, SourceLine line) {
+  if (!value.isTensor()) return {value};
+  const at::Tensor& tensor = value.toTensor();
+  if (!tensor.defined()) return {};
+  if (is_kiln(tensor)) {
+    const TensorView view = view_of(tensor);
+    const auto [variable, first_byte] = find_part(view, /*has_contents=*/true, line);
+    return {.on_device =
+                Script::Result{variable, Shape::of(tensor), view.byte_offset - first_byte}};
+  }
+  const auto known = host_tensors_.find(tensor.unsafeGetTensorImpl());
+  if (known == host_tensors_.end()) {
+    refuse("it gives an embedding table a tensor that it has made on the CPU", line);
+    return {};
+  }
+  passed_to_calls_.push_back(known->second);
+  return {.host_tensor = known->second};
+}
+
+void Observer::on_call(const c10::OperatorHandle& op, std::span<const c10::IValue> args,
+                       std::span<const c10::IValue> results) {
+  if (refusal_) return;
+  const SourceLine line = Context::hooks().user_line();
+  Script::Call call{op};
+  for (const c10::IValue& arg : args) call.arguments.push_back(describe(arg, line));
+  for (const c10::IValue& result : results) {
+    Buffer& buffer = *view_of(result.toTensor()).buffer;
+    call.results.push_back(add_variable({.bytes = buffer.bytes(), .is_kept = true}, buffer, 0));
+  }
+  script_->segments.back().call = call;
+  end_segment();
+  for (const auto& argument : call.arguments) {
+    if (argument.on_device) use(argument.on_device->variable, line);
+  }
+  for (const int32_t variable : call.results) use(variable, line);
+  has_changed_state_ = true;
+}
+
 void Observer::on_unrecorded(const Cause& cause, SourceLine line) { refuse(cause.text(), line); }
 
 size_t Observer::end_segment() {
   Script::Segment& segment = script_->segments.back();
-  if (segment.trace.empty() && !segment.read) return script_->segments.size() - 1;
+  if (segment.trace.empty() && !segment.read && !segment.call) return script_->segments.size() - 1;
   for (int32_t slot = 0; std::cmp_less(slot, segment.variables.size()); ++slot) {
     segment.trace.take_buffer(slot);
     lives_[segment.variables[slot]].stand_in.reset();
@@ -244,6 +282,7 @@ std::vector<int32_t> Observer::tensors_of(Variable::Kind kind) const {
     }
     return tensors;
   }
+  if (kind == Variable::Kind::Upload) tensors = passed_to_calls_;
   for (const Variable& variable : script_->variables) {
     if (variable.kind == kind) tensors.push_back(variable.tensor);
   }

@@ -32,7 +32,8 @@ class Observer final : public Listener {
   size_t add_result(const at::Tensor& tensor);
   // The line that made a tensor which is still reachable, and is no result.
   std::optional<SourceLine> find_leak() const;
-  // The indices of the call's tensors whose windows were used, or that were uploaded.
+  // The indices of the call's tensors whose windows were used, or of the host's that a replay reads
+  // afresh.
   std::vector<int32_t> tensors_of(Script::Variable::Kind kind) const;
 
   // Null if it was refused.
@@ -42,6 +43,8 @@ class Observer final : public Listener {
   void on_node(const Trace& trace) override;
   void on_upload(Buffer& copy, const at::Tensor& source) override;
   void on_read(const TensorView& element, const c10::Scalar& value) override;
+  void on_call(const c10::OperatorHandle& op, std::span<const c10::IValue> args,
+               std::span<const c10::IValue> results) override;
   void on_unrecorded(const Cause& cause, SourceLine line) override;
 
   ~Observer() override;
@@ -70,6 +73,7 @@ class Observer final : public Listener {
   int32_t add_unknown(Buffer& buffer, bool has_contents, SourceLine line);
   Part find_part(const TensorView& view, bool has_contents, SourceLine line);
   void use(int32_t variable, SourceLine line);
+  Script::Call::Argument describe(const c10::IValue& value, SourceLine line);
   void find_draws();
 
   std::shared_ptr<Script> script_ = std::make_shared<Script>();
@@ -77,7 +81,8 @@ class Observer final : public Listener {
   Streams streams_ = take_streams(0);
   std::unordered_map<uint64_t, c10::SmallVector<Part, 1>> parts_;  // by the buffer's serial
   std::unordered_map<const c10::TensorImpl*, int32_t> host_tensors_;
-  std::vector<Life> lives_;  // for each variable
+  std::vector<Life> lives_;               // for each variable
+  std::vector<int32_t> passed_to_calls_;  // host tensors
   bool has_changed_state_ = false;
   std::optional<Refusal> refusal_;
 };

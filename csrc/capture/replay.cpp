@@ -149,6 +149,40 @@ bool Replay::reads_the_same(const Script::Read& read) {
   return bits == read.bits;
 }
 
+at::Tensor Replay::view_for_call(const Script::Result& result) {
+  const auto& [variable, shape, byte_offset] = result;
+  if (!places_[variable].buffer) make_buffer(variable);
+  const auto& [buffer, first_byte] = places_[variable];
+  TensorView view = shape.view();
+  view.byte_offset = first_byte + byte_offset;
+  return native_tensor(bytes_at(buffer->address(), buffer->bytes()).storage(), view);
+}
+
+void Replay::perform(const Script::Call& call) {
+  const NativeScope scope;
+  torch::jit::Stack stack;
+  for (const auto& [value, host_tensor, on_device] : call.arguments) {
+    if (on_device) {
+      stack.emplace_back(view_for_call(*on_device));
+    } else {
+      stack.push_back(host_tensor >= 0 ? *tensors_[host_tensor] : value);
+    }
+  }
+  call.op.callBoxed(stack);
+  for (size_t at = 0; at < call.results.size(); ++at) {
+    const at::Tensor& result = stack[at].toTensor();
+    const int32_t variable = call.results[at];
+    places_[variable].buffer = BufferRef::reclaim_copy(view_of(result).buffer);
+    TORCH_INTERNAL_ASSERT(places_[variable].buffer->bytes() == script_.variables[variable].bytes);
+    storages_.emplace_back(variable, result.storage());
+  }
+}
+
+bool Replay::bind_again() {
+  for (const Script::Anchor& anchor : script_.anchors) places_[anchor.variable] = {};
+  return bind_windows() && are_writes_apart();
+}
+
 bool Replay::run(size_t index) {
   Script::Segment& segment = script_.segments[index];
   const std::span<const c10::IValue> values = values_of(index);
@@ -156,6 +190,7 @@ bool Replay::run(size_t index) {
   Context::hooks().without_gil([&] {
     if (!segment.trace.empty()) execute(segment, values);
     if (segment.read) holds = reads_the_same(*segment.read);
+    if (segment.call) perform(*segment.call);
   });
   if (!holds && streams_) give_back_streams(*streams_, script_.stream_count);
   return holds;

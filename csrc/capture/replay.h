@@ -20,6 +20,9 @@ class Replay {
   bool bind();
   bool set_scalar(size_t index, c10::IValue value);
 
+  // After other code has run, which may have given the tensors other memory.
+  bool bind_again();
+
   // The segments run in order. False if the host reads another value than it did, which it does
   // before any state has changed.
   bool run(size_t index);
@@ -35,6 +38,8 @@ class Replay {
   std::vector<c10::IValue>& own_values(size_t segment);
   Buffer& make_buffer(int32_t variable);
   void execute(Script::Segment& segment, std::span<const c10::IValue> values);
+  at::Tensor view_for_call(const Script::Result& result);
+  void perform(const Script::Call& call);
   bool reads_the_same(const Script::Read& read);
 
   Script& script_;

@@ -130,15 +130,24 @@ Key outline_of(const Script& script) {
   };
   for (const Script::Anchor& anchor : script.anchors)
     append_view(anchor.variable, anchor.byte_offset);
-  for (const Script::Segment& segment : script.segments) {
-    if (segment.read) append_view(segment.read->variable, segment.read->byte_offset);
-  }
-  for (const auto& [variable, shape, byte_offset] : script.results) {
+  const auto append_result = [&](const Script::Result& result) {
+    const auto& [variable, shape, byte_offset] = result;
     append_view(variable, byte_offset);
     key.insert(key.end(), {static_cast<int64_t>(shape.dtype), std::ssize(shape.sizes)});
     key.insert(key.end(), shape.sizes.begin(), shape.sizes.end());
     key.insert(key.end(), shape.strides.begin(), shape.strides.end());
+  };
+  for (const Script::Segment& segment : script.segments) {
+    if (segment.read) append_view(segment.read->variable, segment.read->byte_offset);
+    if (!segment.call) continue;
+    append_to_key(key, segment.call->op.schema().name());
+    for (const auto& [value, host_tensor, on_device] : segment.call->arguments) {
+      append_to_key(key, value);
+      key.push_back(host_tensor);
+      if (on_device) append_result(*on_device);
+    }
   }
+  std::ranges::for_each(script.results, append_result);
   return key;
 }
 

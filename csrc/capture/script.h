@@ -1,6 +1,8 @@
 // All that one call of a function did on the device, apart from the memory that it did it in.
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
+
 #include <deque>
 #include <optional>
 #include <vector>
@@ -51,6 +53,26 @@ struct Script {
     SourceLine line;
   };
 
+  // A tensor that a replay makes.
+  struct Result {
+    int32_t variable = 0;
+    Shape shape;
+    int64_t byte_offset = 0;
+  };
+
+  // Of an operator that runs at once.
+  struct Call {
+    struct Argument {
+      c10::IValue value;
+      int32_t host_tensor = -1;  // one of the call's
+      std::optional<Result> on_device;
+    };
+
+    c10::OperatorHandle op;
+    std::vector<Argument> arguments;
+    std::vector<int32_t> results;  // variables
+  };
+
   // What runs as one job.
   struct Segment {
     Trace trace;                     // has no buffers
@@ -58,13 +80,8 @@ struct Script {
     std::vector<Capture::Draw> draws;
     std::optional<size_t> update_start;  // the first node of an optimizer's step
     std::optional<Read> read;            // at its end
+    std::optional<Call> call;            // instead
     HeldPlan plan;
-  };
-
-  struct Result {
-    int32_t variable = 0;
-    Shape shape;
-    int64_t byte_offset = 0;
   };
 
   // An argument of a node that may have another value in a replay.

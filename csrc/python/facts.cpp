@@ -27,14 +27,16 @@ int64_t bits_from(Flags... flags) {
   return bits;
 }
 
+constexpr size_t kAutogradWord = 2;
+
 // All that a function can see of a tensor without its elements, but for its offset.
 Words layout_of(const at::Tensor& tensor) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   Words words{static_cast<int64_t>(impl.key_set().raw_repr()),
               static_cast<int64_t>(tensor.scalar_type()), 0};
   if (const auto* meta = torch::autograd::impl::get_autograd_meta(tensor)) {
-    words.back() = bits_from(meta->requires_grad(), meta->grad_fn_ != nullptr,
-                             meta->fw_grad_ && !meta->fw_grad_->empty());
+    words[kAutogradWord] = bits_from(meta->requires_grad(), meta->grad_fn_ != nullptr,
+                                     meta->fw_grad_ && !meta->fw_grad_->empty());
   }
   if (tensor.layout() != at::kStrided || tensor.is_nested()) return words;
   words.append(impl.sizes().begin(), impl.sizes().end());
@@ -203,6 +205,12 @@ bool Facts::check(std::span<PyObject* const> roots, Found& found) const {
     found.objects_.push_back(object);
   }
   return true;
+}
+
+bool Facts::has_same_layout(size_t fact, const Found& found) const {
+  Words words = layout_of(THPVariable_Unpack(found[fact]));
+  words[kAutogradWord] = facts_[fact].words[kAutogradWord];
+  return std::ranges::equal(words, facts_[fact].words);
 }
 
 void Facts::assign(size_t index, const Found& found, PyObject* value) const {

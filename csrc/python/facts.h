@@ -34,6 +34,8 @@ class Facts {
 
   // If a fact fails, it is the first that `found` lacks.
   bool check(std::span<PyObject* const> roots, Found& found) const;
+  // Of a tensor that has passed its test, but for whether it requires a gradient.
+  bool has_same_layout(size_t fact, const Found& found) const;
   // Puts `value` in the place where the fact's object was found.
   void assign(size_t fact, const Found& found, PyObject* value) const;
 

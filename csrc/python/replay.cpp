@@ -157,6 +157,17 @@ class Attempt {
     return py::reinterpret_borrow<py::object>(PyTuple_GET_ITEM(table, index));
   }
 
+  // Some optimizers assign `.data` now and then.
+  void follow_step() {
+    const auto has_its_layout = [&](const Script::Anchor& anchor) {
+      return recording_.facts.has_same_layout(recording_.tensors[anchor.tensor], found_);
+    };
+    TORCH_CHECK(
+        std::ranges::all_of(recording_.script->anchors, has_its_layout) && replay().bind_again(),
+        "kiln: an optimizer's step has changed the layout of a tensor, or what it overlaps, in "
+        "the middle of a replayed function. Take that step outside the function");
+  }
+
   bool perform(const Action& action) {
     const auto tensor = [&]() -> const at::Tensor& {
       return THPVariable_Unpack(found_[action.subject]);
@@ -188,6 +199,7 @@ class Attempt {
         break;
       case Act::Step:
         checked(PyObject_CallOneArg(value_of(action.value).ptr(), found_[action.subject]));
+        follow_step();
     }
     return true;
   }

@@ -9,6 +9,7 @@
 #include "record/generator.h"
 #include "record/transfer.h"
 #include "runtime/context.h"
+#include "runtime/listener.h"
 #include "runtime/native.h"
 
 namespace kiln {
@@ -120,11 +121,23 @@ class ImmediateCall {
   std::vector<Pair> written_;
 };
 
+// Its results are new, and their layouts follow from those of its arguments.
+bool is_repeatable(const Signature& signature) {
+  return signature.op.name.starts_with("kiln_embedding::");
+}
+
 }  // namespace
 
 void run_at_once(const Signature& signature, torch::jit::Stack& stack) {
   const size_t count = signature.parameters.size();
-  torch::jit::Stack results = ImmediateCall(signature).run(torch::jit::last(stack, count));
+  const Args args = torch::jit::last(stack, count);
+  Listener* const listener = is_repeatable(signature) ? Listener::current() : nullptr;
+  torch::jit::Stack results = [&] {
+    std::optional<Listener::Pause> pause;
+    if (listener != nullptr) pause.emplace();
+    return ImmediateCall(signature).run(args);
+  }();
+  if (listener != nullptr) listener->on_call(signature.handle, args, results);
   torch::jit::drop(stack, count);
   std::ranges::move(results, std::back_inserter(stack));
 }

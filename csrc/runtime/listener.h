@@ -1,6 +1,9 @@
 // Learns of all that one thread does on the device, as it happens.
 #pragma once
 
+#include <span>
+
+#include "graph/operator.h"
 #include "graph/trace.h"
 #include "runtime/cause.h"
 
@@ -31,6 +34,9 @@ class Listener {
   // A new buffer got a copy of a tensor of the host.
   virtual void on_upload(Buffer& copy, const at::Tensor& source) = 0;
   virtual void on_read(const TensorView& element, const c10::Scalar& value) = 0;
+  // An operator has run at once, and may run again in a replay.
+  virtual void on_call(const c10::OperatorHandle& op, std::span<const c10::IValue> args,
+                       std::span<const c10::IValue> results) = 0;
   // Any other work that no node stands for. The context's lock is held.
   virtual void on_unrecorded(const Cause& cause, SourceLine line) = 0;
 };
