@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <optional>
 #include <string_view>
 #include <utility>
 
 #include "compiler/lowering/lowering.h"
+#include "compiler/measures.h"
 #include "graph/operator.h"
-#include "graph/trace.h"
 
 namespace kiln {
 namespace {
@@ -48,29 +49,33 @@ constexpr auto kFollowers = std::to_array<Follower>({
     {"aten::upsample_nearest2d_backward", Follower::Resampling::Exact, true},
 });
 
+// A whole ratio holds for other sizes too.
+double ratio_of(Quantity output, Quantity input) {
+  if (input > 0 && output % input == 0) return static_cast<double>((output / input).fixed());
+  return static_cast<double>(output.fixed()) / static_cast<double>(input.fixed());
+}
+
 // The last two arguments are the scales of the height and the width, which are in the plan's key.
-bool resamples_alike(const Trace& trace, const Node& node, const Follower& follower) {
-  const Graph& graph = trace.graph;
-  IntArrayRef input = graph.sizes(graph.operands_of(node).front());
-  IntArrayRef output = graph.sizes(graph.operands_of(node).back());
+bool resamples_alike(const Graph& graph, Measures& measures, const Node& node,
+                     const Follower& follower) {
+  Quantities input = measures.sizes(graph.operands_of(node).front());
+  Quantities output = measures.sizes(graph.operands_of(node).back());
   if (follower.is_gradient) std::swap(input, output);
   return std::ranges::all_of(std::array<size_t, 2>{0, 1}, [&](size_t axis) {
-    const double ratio =
-        static_cast<double>(output[2 + axis]) / static_cast<double>(input[2 + axis]);
-    const c10::IValue& scale = trace.bindings.values[graph.args_of(node).last(2)[axis].index];
+    const double ratio = ratio_of(output[2 + axis], input[2 + axis]);
+    const std::optional<double> scale = measures.real(graph.args_of(node).last(2)[axis]);
     int exponent = 0;
-    return (scale.isNone() || scale.toDouble() == ratio) &&
-           (follower.resampling != Follower::Resampling::Exact ||
-            std::frexp(ratio, &exponent) == 0.5);
+    return (!scale || *scale == ratio) && (follower.resampling != Follower::Resampling::Exact ||
+                                           std::frexp(ratio, &exponent) == 0.5);
   });
 }
 
-bool follows_layout(const Trace& trace, const Node& node) {
+bool follows_layout(const Graph& graph, Measures& measures, const Node& node) {
   const auto* follower = std::ranges::find(kFollowers, node.op->name, &Follower::name);
   return follower != kFollowers.end() &&
-         c10::isFloatingType(trace.graph.operands_of(node).front().dtype) &&
+         c10::isFloatingType(graph.operands_of(node).front().dtype) &&
          (follower->resampling == Follower::Resampling::Any ||
-          resamples_alike(trace, node, *follower));
+          resamples_alike(graph, measures, node, *follower));
 }
 
 const Convolution* find_convolution(const Node& node) {
@@ -79,9 +84,9 @@ const Convolution* find_convolution(const Node& node) {
 }
 
 // Its lowering does, and so must ATen, which may yet run the node. ATen's attention does not.
-bool takes_any_layout(const Trace& trace, const Node& node) {
+bool takes_any_layout(const Graph& graph, Measures& measures, const Node& node) {
   const Lowering* lowering = node.op->lowering;
-  if (lowering == nullptr) return follows_layout(trace, node);
+  if (lowering == nullptr) return follows_layout(graph, measures, node);
   return !lowering->is_heavy || find_convolution(node) != nullptr;
 }
 
@@ -99,28 +104,34 @@ void for_each_image(const Graph& graph, const Node& node, const Visit& visit) {
   }
 }
 
+bool is_row_major(const Quantities& sizes, const Quantities& strides) {
+  const Quantities expected = row_major_strides(sizes);
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] > 1 && strides[dim] != expected[dim]) return false;
+  }
+  return true;
+}
+
 // The temporaries that are only ever seen whole, as the same row-major batch of images.
-std::vector<bool> find_movable(const Trace& trace, const std::vector<bool>& live,
-                               const std::vector<bool>& kept) {
-  const Graph& graph = trace.graph;
+std::vector<bool> find_movable(const Graph& graph, Measures& measures,
+                               const std::vector<bool>& live, const std::vector<bool>& kept) {
   std::vector<bool> is_movable(graph.buffers.size());
   for (size_t buffer = 0; buffer < is_movable.size(); ++buffer) {
     is_movable[buffer] = !kept[buffer] && !graph.buffers[buffer].is_input;
   }
-  std::vector<IntArrayRef> seen_as(graph.buffers.size());
+  std::vector<const Operand*> first_seen(graph.buffers.size());
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     if (!live[index]) continue;
     const Node& node = graph.nodes[index];
-    const bool is_indifferent = takes_any_layout(trace, node);
+    const bool is_indifferent = takes_any_layout(graph, measures, node);
     for (const Operand& operand : graph.operands_of(node)) {
       if (!operand.defined() || !is_movable[operand.buffer]) continue;
-      const IntArrayRef sizes = graph.sizes(operand);
-      IntArrayRef& seen = seen_as[operand.buffer];
-      if (seen.empty()) seen = sizes;
+      const Operand*& first = first_seen[operand.buffer];
+      if (first == nullptr) first = &operand;
       is_movable[operand.buffer] =
           is_indifferent && !node.is_order_dependent && operand.rank == 4 && operand.is_whole &&
-          sizes == seen && element_count(sizes) > 0 &&
-          same_strides(sizes, graph.strides(operand), row_major_strides(sizes));
+          measures.sizes(operand) == measures.sizes(*first) && measures.has_elements(operand) &&
+          is_row_major(measures.sizes(operand), measures.strides(operand));
     }
   }
   return is_movable;
@@ -128,9 +139,9 @@ std::vector<bool> find_movable(const Trace& trace, const std::vector<bool>& live
 
 }  // namespace
 
-std::vector<bool> choose_channels_last(const Trace& trace, const std::vector<bool>& live,
+std::vector<bool> choose_channels_last(const Graph& graph, Measures& measures,
+                                       const std::vector<bool>& live,
                                        const std::vector<bool>& kept) {
-  const Graph& graph = trace.graph;
   std::vector<bool> chosen(graph.buffers.size());
   std::vector<int32_t> pending;  // nodes whose images are to be chosen
   for (int32_t node = 0; std::cmp_less(node, graph.nodes.size()); ++node) {
@@ -138,7 +149,7 @@ std::vector<bool> choose_channels_last(const Trace& trace, const std::vector<boo
   }
   if (pending.empty()) return chosen;
 
-  const std::vector<bool> is_movable = find_movable(trace, live, kept);
+  const std::vector<bool> is_movable = find_movable(graph, measures, live, kept);
   std::vector<c10::SmallVector<int32_t, 4>> users(graph.buffers.size());
   for (int32_t node = 0; std::cmp_less(node, graph.nodes.size()); ++node) {
     if (!live[node]) continue;

@@ -6,10 +6,12 @@
 
 namespace kiln {
 
-class Trace;
+class Measures;
+struct Graph;
 
 // For each buffer, whether its operands take channels_last_strides() in place of their own.
-std::vector<bool> choose_channels_last(const Trace& trace, const std::vector<bool>& live,
+std::vector<bool> choose_channels_last(const Graph& graph, Measures& measures,
+                                       const std::vector<bool>& live,
                                        const std::vector<bool>& kept);
 
 }  // namespace kiln

@@ -12,9 +12,8 @@ constexpr int32_t kMaxCallsCrossed = 2;
 
 }  // namespace
 
-Fuser::Fuser(const Graph& graph, std::span<const int64_t> byte_offsets,
-             std::vector<OffsetGuard>& guards)
-    : graph_(graph), merger_(graph, byte_offsets, guards), users_(graph.buffers.size()) {
+Fuser::Fuser(const Graph& graph, Merger& merger)
+    : graph_(graph), merger_(merger), users_(graph.buffers.size()) {
   entries_.reserve(graph.nodes.size() * 5 / 4);
 }
 
@@ -65,8 +64,8 @@ void Fuser::add_piece(Group piece) {
   for (const Access& access : piece.accesses) {
     if (access.buffer >= 0) use(access.buffer, access.prim == Prim::Store, dependencies);
   }
-  for (const Array& array : piece.arrays()) {
-    if (array) use(array.address.buffer, array.address.is_written, dependencies);
+  for (const ArrayDraft& array : piece.arrays()) {
+    if (array) use(array.buffer, array.is_written, dependencies);
   }
   if (piece.stands_alone()) {
     add_closed({.group = std::move(piece)}, dependencies);

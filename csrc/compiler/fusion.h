@@ -6,7 +6,6 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <vector>
 
 #include "compiler/merge.h"
@@ -22,8 +21,7 @@ struct Work {
 
 class Fuser {
  public:
-  Fuser(const Graph& graph, std::span<const int64_t> byte_offsets,
-        std::vector<OffsetGuard>& guards);
+  Fuser(const Graph& graph, Merger& merger);
 
   void add_piece(Group piece);
   void add_call(int32_t node, Refusal refusal);
@@ -51,7 +49,7 @@ class Fuser {
   bool is_near(const Entry& entry) const;
 
   const Graph& graph_;
-  Merger merger_;
+  Merger& merger_;
   std::vector<Entry> entries_;
   std::vector<Users> users_;
   Positions fallible_;

@@ -12,8 +12,8 @@ bool belongs_outside(const Group& group, size_t dim, size_t other) {
   for (const bool stores : {true, false}) {
     for (const Access& access : group.accesses) {
       if (access.prim == Prim::Index || (access.prim == Prim::Store) != stores) continue;
-      const int64_t stride = access.strides[dim];
-      const int64_t other_stride = access.strides[other];
+      const Quantity stride = access.strides[dim];
+      const Quantity other_stride = access.strides[other];
       if (stride != 0 && other_stride != 0 && stride != other_stride) return stride > other_stride;
     }
   }
@@ -56,8 +56,8 @@ bool Group::spans_reduced(const Access& access) const {
   return false;
 }
 
-std::span<const Array> Group::arrays() const {
-  return routine ? std::span(routine->arrays) : std::span<const Array>();
+std::span<const ArrayDraft> Group::arrays() const {
+  return routine ? std::span(routine->arrays) : std::span<const ArrayDraft>();
 }
 
 const Access& Group::product() const {
@@ -76,7 +76,7 @@ void simplify_loops(Group& group) {
   }
 
   c10::SmallVector<size_t, 6> innermost;  // of each run of joined dimensions
-  Dims sizes;
+  Quantities sizes;
   DimMask reduced = 0;
   for (const size_t dim : order) {
     if (!innermost.empty() && can_join(group, innermost.back(), dim)) {
@@ -89,7 +89,7 @@ void simplify_loops(Group& group) {
     sizes.push_back(group.sizes[dim]);
   }
   for (Access& access : group.accesses) {
-    Dims strides;
+    Quantities strides;
     for (const size_t dim : innermost) strides.push_back(access.strides[dim]);
     access.strides = std::move(strides);
   }
@@ -99,9 +99,9 @@ void simplify_loops(Group& group) {
 
 bool fits_loop_nest(const Group& group) { return std::popcount(group.reduced) <= 2; }
 
-bool separates_columns(IntArrayRef sizes, IntArrayRef strides, int64_t columns) {
+bool separates_columns(const Quantities& sizes, const Quantities& strides, Quantity columns) {
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
-    const int64_t span = sizes[dim] * strides[dim];
+    const Quantity span = sizes[dim] * strides[dim];
     if (strides[dim] < columns && span > columns)
       return columns % strides[dim] == 0 && span % columns == 0;
   }
@@ -113,7 +113,7 @@ void remove_dead_code(Group& group) {
   const c10::SmallVector<bool, 128> live = find_live(group);
 
   std::vector<Access> accesses;
-  std::vector<Param> params;
+  std::vector<ParamDraft> params;
   accesses.reserve(group.accesses.size());
   params.reserve(group.params.size());
   c10::SmallVector<int16_t, 128> renamed(group.body.size());

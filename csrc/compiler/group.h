@@ -1,11 +1,13 @@
 // Work that runs as one loop nest: a piece of a lowered node, or several pieces fused.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "compiler/ir.h"
+#include "compiler/quantity.h"
 #include "compiler/routine.h"
 
 namespace kiln {
@@ -16,29 +18,53 @@ struct Access {
   DType dtype = DType::Long;
   int32_t buffer = -1;   // none for an Index or a Product
   int32_t operand = -1;  // whose offset in the bindings it starts from
-  int64_t extra_bytes = 0;
-  Dims strides;
+  Quantity extra_bytes;
+  Quantities strides;
   int16_t instr = -1;
 };
 
-// A run-time scalar, passed as a double or an int64.
-struct Param {
-  int32_t value = -1;  // in the bindings; if none, `bits` holds what follows from the sizes
+// A plan's Param, Array and Routine, while their numbers are still quantities.
+struct ParamDraft {
+  int32_t value = -1;
   bool is_double = false;
-  int64_t bits = 0;
+  Quantity bits;
+};
+
+struct ArrayDraft {
+  int32_t buffer = -1;
+  int32_t operand = -1;
+  Quantity extra_bytes;
+  bool is_written = false;
+  Quantities sizes;
+  Quantities strides;
+
+  explicit operator bool() const { return buffer >= 0; }
+};
+
+struct RoutineDraft {
+  Routine::Kind kind = Routine::Kind::Matrices;
+  std::vector<ArrayDraft> arrays;
+  Quantity columns;
+  std::array<Quantity, 2> positions;  // in place of the window's
+  Window window;
+  int64_t groups = 1;
+  int64_t channel_run = 0;
+  bool is_causal = false;
+
+  bool is_product() const { return Routine::gives_product(kind); }
 };
 
 struct Group {
-  Dims sizes;
+  Quantities sizes;
   DimMask reduced = 0;
   // Each access and parameter belongs to one instruction. Loads see memory as it was before the
   // group ran.
   std::vector<Access> accesses;
-  std::vector<Param> params;
+  std::vector<ParamDraft> params;
   std::vector<Instr> body;
   c10::SmallVector<int32_t, 4> nodes;
   // A product that feeds the body, or another routine, beside which the body is empty.
-  std::shared_ptr<const Routine> routine;
+  std::unique_ptr<const RoutineDraft> routine;
 
   bool is_total = false;  // it reduces a whole tensor, whatever the sizes
   bool can_fail = false;
@@ -46,7 +72,7 @@ struct Group {
 
   bool spans_reduced(const Access& access) const;
   bool stands_alone() const { return routine && !routine->is_product(); }
-  std::span<const Array> arrays() const;
+  std::span<const ArrayDraft> arrays() const;
   const Access& product() const;
 };
 
@@ -59,7 +85,7 @@ bool fits_loop_nest(const Group& group);
 
 // Whether each loop runs over a product's rows or over its columns, or can be cut in two that do.
 // `strides` are those of its access.
-bool separates_columns(IntArrayRef sizes, IntArrayRef strides, int64_t columns);
+bool separates_columns(const Quantities& sizes, const Quantities& strides, Quantity columns);
 
 // Removes the stores whose access has lost its buffer, and all that nothing needs.
 void remove_dead_code(Group& group);

@@ -75,6 +75,8 @@ struct Instr {
   DType dtype = DType::Undefined;
   std::array<int16_t, 3> operands{-1, -1, -1};  // earlier instructions
   int64_t immediate = 0;
+
+  bool operator==(const Instr&) const = default;
 };
 
 // Every kernel is a nest of three loops (outer, middle, inner), vectorized along the inner one.
@@ -90,6 +92,8 @@ enum class InnerStride : uint8_t { Unit, Broadcast, Other };
 struct AccessPattern {
   InnerStride inner = InnerStride::Unit;
   bool spans_reduced = false;  // it moves along a reduced dimension
+
+  bool operator==(const AccessPattern&) const = default;
 };
 
 // All that machine code depends on. It holds no size, stride or scalar value.
@@ -97,6 +101,8 @@ struct KernelSpec {
   LoopKind kind = LoopKind::Pointwise;
   std::vector<AccessPattern> accesses;
   std::vector<Instr> body;
+
+  bool operator==(const KernelSpec&) const = default;
 };
 
 void write_key(const KernelSpec& spec, Key& key);

@@ -36,46 +36,47 @@ class Needs {
   std::vector<bool> needed_;
 };
 
-bool covers_buffer(const Graph& graph, const Group& group, const Access& store) {
-  int64_t bytes = item_bytes(store.dtype);
+bool covers_buffer(const Measures& measures, const Group& group, const Access& store) {
+  Quantity bytes = item_bytes(store.dtype);
   for (size_t dim = 0; dim < group.sizes.size(); ++dim) {
     if (store.strides[dim] != 0) bytes *= group.sizes[dim];
   }
-  return bytes == graph.buffers[store.buffer].bytes;
+  return bytes == measures.bytes(store.buffer);
 }
 
-void pass_group(const Graph& graph, const Group& group, Needs& needs) {
+void pass_group(const Measures& measures, const Group& group, Needs& needs) {
   for (const Access& access : group.accesses) {
-    if (access.prim == Prim::Store && covers_buffer(graph, group, access)) {
+    if (access.prim == Prim::Store && covers_buffer(measures, group, access)) {
       needs.overwrite(access.buffer);
     }
   }
   for (const Access& access : group.accesses) {
     if (access.prim == Prim::Load || access.prim == Prim::Gather) needs.read(access.buffer);
   }
-  for (const Array& array : group.arrays()) {
-    if (array && !array.address.is_written) needs.read(array.address.buffer);
+  for (const ArrayDraft& array : group.arrays()) {
+    if (array && !array.is_written) needs.read(array.buffer);
   }
 }
 
 }  // namespace
 
-std::vector<bool> live_nodes(const Graph& graph, const std::vector<bool>& kept) {
+std::vector<bool> live_nodes(const Graph& graph, const Measures& measures,
+                             const std::vector<bool>& kept) {
   Needs needs(graph, kept);
   std::vector<bool> live(graph.nodes.size());
   for (size_t index = graph.nodes.size(); index-- > 0;) {
     const Node& node = graph.nodes[index];
     const std::span<const Operand> operands = graph.operands_of(node);
-    live[index] = node.can_fail || std::ranges::any_of(operands, [&](const Operand& operand) {
-                    return operand.writes() && needs[operand.buffer] &&
-                           element_count(graph.sizes(operand)) > 0;
-                  });
+    live[index] =
+        node.can_fail || std::ranges::any_of(operands, [&](const Operand& operand) {
+          return operand.writes() && needs[operand.buffer] && measures.has_elements(operand);
+        });
     if (live[index]) needs.pass(operands);
   }
   return live;
 }
 
-void remove_dead_stores(const Graph& graph, const std::vector<bool>& kept,
+void remove_dead_stores(const Graph& graph, const Measures& measures, const std::vector<bool>& kept,
                         std::vector<Work>& work) {
   Needs needs(graph, kept);
   for (Work& item : std::views::reverse(work)) {
@@ -89,7 +90,7 @@ void remove_dead_stores(const Graph& graph, const std::vector<bool>& kept,
     }
     remove_dead_code(group);
     simplify_loops(group);
-    pass_group(graph, group, needs);
+    pass_group(measures, group, needs);
   }
   std::erase_if(work, [](const Work& item) {
     return item.group && item.group->body.empty() && !item.group->routine;

@@ -8,9 +8,11 @@
 namespace kiln {
 
 // The nodes that a kept buffer depends on, and those that can fail.
-std::vector<bool> live_nodes(const Graph& graph, const std::vector<bool>& kept);
+std::vector<bool> live_nodes(const Graph& graph, const Measures& measures,
+                             const std::vector<bool>& kept);
 
 // After fusion: removes the stores that no later step reads, and the groups that this empties.
-void remove_dead_stores(const Graph& graph, const std::vector<bool>& kept, std::vector<Work>& work);
+void remove_dead_stores(const Graph& graph, const Measures& measures, const std::vector<bool>& kept,
+                        std::vector<Work>& work);
 
 }  // namespace kiln

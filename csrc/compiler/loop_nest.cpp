@@ -7,6 +7,8 @@
 namespace kiln {
 namespace {
 
+using Field = Blanks::Field;
+
 // The group's dimension for each loop; kAbsent runs once.
 using LoopOrder = c10::SmallVector<int, 6>;
 constexpr int kAbsent = -1;
@@ -48,11 +50,11 @@ LoopOrder order_loops(const Group& group, LoopKind kind) {
 
 // Cuts in two the loop that runs over both the rows and the columns of the group's product.
 void separate_columns(Group& group) {
-  const int64_t columns = group.routine->columns;
+  const Quantity columns = group.routine->columns;
   for (size_t dim = 0; dim < group.sizes.size(); ++dim) {
-    const int64_t stride = group.product().strides[dim];
+    const Quantity stride = group.product().strides[dim];
     if (stride >= columns || stride * group.sizes[dim] <= columns) continue;
-    const int64_t inner = columns / stride;
+    const Quantity inner = columns / stride;
     group.sizes.insert(group.sizes.begin() + dim, group.sizes[dim] / inner);
     group.sizes[dim + 1] = inner;
     for (Access& access : group.accesses) {
@@ -66,7 +68,7 @@ void separate_columns(Group& group) {
 LoopOrder order_product_loops(Group& group, Geometry& geometry) {
   separate_columns(group);
   const Access& product = group.product();
-  const int64_t width = group.routine->columns;
+  const Quantity width = group.routine->columns;
   LoopOrder outer;
   LoopOrder inner;
   for (int dim = 0; std::cmp_less(dim, group.sizes.size()); ++dim) {
@@ -132,40 +134,83 @@ InnerStride classify(const Access& access, int inner) {
   return access.strides[inner] == 0 ? InnerStride::Broadcast : InnerStride::Other;
 }
 
+void write_geometry(const Group& group, const LoopOrder& loops, Geometry& geometry,
+                    Blanks& blanks) {
+  geometry.strides.reserve(loops.size() * group.accesses.size());
+  for (const int dim : loops) {
+    const Quantity size = dim == kAbsent ? 1 : group.sizes[dim];
+    geometry.sizes.push_back(blanks.note(size, Field::LoopSize, geometry.sizes.size()));
+    for (const Access& access : group.accesses) {
+      const int64_t unit = access.prim == Prim::Index ? 1 : item_bytes(access.dtype);
+      const Quantity stride = dim == kAbsent ? 0 : access.strides[dim] * unit;
+      geometry.strides.push_back(blanks.note(stride, Field::LoopStride, geometry.strides.size()));
+    }
+  }
+}
+
+void write_bindings(const Group& group, Step& step, Blanks& blanks) {
+  const auto add_address = [&](const auto& view, bool is_written) {
+    const int64_t bytes = blanks.note(view.extra_bytes, Field::AddressBytes, step.addresses.size());
+    step.addresses.push_back({view.buffer, view.operand, bytes, is_written});
+  };
+  step.addresses.reserve(group.accesses.size() + group.arrays().size());
+  for (const Access& access : group.accesses) add_address(access, access.prim == Prim::Store);
+  for (const ArrayDraft& array : group.arrays()) add_address(array, array.is_written);
+  step.params.reserve(group.params.size());
+  for (const auto& [value, is_double, bits] : group.params) {
+    step.params.push_back(
+        {value, is_double, blanks.note(bits, Field::ParamBits, step.params.size())});
+  }
+}
+
+std::shared_ptr<const Routine> finish_routine(const RoutineDraft& draft, Blanks& blanks) {
+  auto routine =
+      std::make_shared<Routine>(Routine{.kind = draft.kind,
+                                        .columns = blanks.note(draft.columns, Field::Columns),
+                                        .window = draft.window,
+                                        .groups = draft.groups,
+                                        .channel_run = draft.channel_run,
+                                        .is_causal = draft.is_causal});
+  for (size_t axis = 0; axis < draft.positions.size(); ++axis) {
+    routine->window.positions[axis] = blanks.note(draft.positions[axis], Field::Position, axis);
+  }
+  routine->arrays.resize(draft.arrays.size());
+  for (size_t at = 0; at < draft.arrays.size(); ++at) {
+    const auto& [buffer, operand, extra_bytes, is_written, sizes, strides] = draft.arrays[at];
+    Array& array = routine->arrays[at];
+    array.address = {buffer, operand, blanks.note(extra_bytes, Field::ArrayBytes, 0, at),
+                     is_written};
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      array.sizes.push_back(blanks.note(sizes[dim], Field::ArraySize, dim, at));
+      array.strides.push_back(blanks.note(strides[dim], Field::ArrayStride, dim, at));
+    }
+  }
+  return routine;
+}
+
 }  // namespace
 
-KernelSpec make_loop_nest(Group group, Step& step) {
+KernelSpec make_loop_nest(Group group, Step& step, Blanks& blanks) {
   KernelSpec spec;
   spec.kind = choose_kind(group);
   const bool has_product = group.routine && group.routine->is_product();
   const LoopOrder loops =
       has_product ? order_product_loops(group, step.geometry) : order_loops(group, spec.kind);
 
-  step.geometry.strides.reserve(loops.size() * group.accesses.size());
-  for (const int dim : loops) {
-    step.geometry.sizes.push_back(dim == kAbsent ? 1 : group.sizes[dim]);
-    for (const Access& access : group.accesses) {
-      const int64_t unit = access.prim == Prim::Index ? 1 : item_bytes(access.dtype);
-      step.geometry.strides.push_back(dim == kAbsent ? 0 : access.strides[dim] * unit);
-    }
-  }
+  write_geometry(group, loops, step.geometry, blanks);
+  write_bindings(group, step, blanks);
   spec.accesses.reserve(group.accesses.size());
-  step.addresses.reserve(group.accesses.size() + group.arrays().size());
   for (const Access& access : group.accesses) {
     spec.accesses.push_back({classify(access, loops.back()), group.spans_reduced(access)});
-    step.addresses.push_back(
-        {access.buffer, access.operand, access.extra_bytes, access.prim == Prim::Store});
   }
-  for (const Array& array : group.arrays()) step.addresses.push_back(array.address);
   find_overlays(group, step);
   if (has_product) {
     if (!group.can_fail) share_across_rows(group, {loops.data(), step.geometry.outer_dims}, spec);
     group.body[group.product().instr].prim = Prim::Load;
   }
-  step.routine = std::move(group.routine);
+  if (group.routine) step.routine = finish_routine(*group.routine, blanks);
   std::ranges::sort(group.nodes);
   step.nodes = std::move(group.nodes);
-  step.params = std::move(group.params);
   spec.body = std::move(group.body);
   return spec;
 }

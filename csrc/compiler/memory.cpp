@@ -8,9 +8,6 @@
 namespace kiln {
 namespace {
 
-// A cache line: threads that write neighbouring buffers do not share one.
-constexpr int64_t kAlignment = 64;
-
 // Best fit over the gaps, which are kept in order of address.
 class ArenaLayout {
  public:
@@ -76,24 +73,6 @@ void for_each_buffer(const Graph& graph, const Step& step, const Visit& visit) {
   }
 }
 
-void find_lifetimes(const Graph& graph, const std::vector<bool>& kept, Plan& plan) {
-  for (int32_t index = 0; std::cmp_less(index, plan.steps.size()); ++index) {
-    for_each_buffer(graph, plan.steps[index], [&](int32_t buffer, bool is_allocated_by_aten) {
-      Placement& placement = plan.placements[buffer];
-      placement.last_step = index;
-      if (placement.place != Place::None) return;
-      placement.first_step = index;
-      if (graph.buffers[buffer].is_input) {
-        placement.place = Place::Input;
-      } else if (is_allocated_by_aten) {
-        placement.place = Place::Adopted;
-      } else {
-        placement.place = kept[buffer] ? Place::Kept : Place::Arena;
-      }
-    });
-  }
-}
-
 // Whether a temporary that the step begins can lie over one that it ends. That saves the memory,
 // and the fetch of every line that is about to be overwritten.
 bool can_overlay(const Graph& graph, const Plan& plan, int32_t step, const Overlay& overlay) {
@@ -148,14 +127,30 @@ void find_input_writes(const Graph& graph, Plan& plan) {
 
 }  // namespace
 
-void plan_memory(const Graph& graph, const std::vector<bool>& kept, int64_t guard_bytes,
-                 Plan& plan) {
+void find_lifetimes(const Graph& graph, const std::vector<bool>& kept, Plan& plan) {
   plan.placements.assign(graph.buffers.size(), {});
-  find_lifetimes(graph, kept, plan);
+  for (int32_t index = 0; std::cmp_less(index, plan.steps.size()); ++index) {
+    for_each_buffer(graph, plan.steps[index], [&](int32_t buffer, bool is_allocated_by_aten) {
+      Placement& placement = plan.placements[buffer];
+      placement.last_step = index;
+      if (placement.place != Place::None) return;
+      placement.first_step = index;
+      if (graph.buffers[buffer].is_input) {
+        placement.place = Place::Input;
+      } else if (is_allocated_by_aten) {
+        placement.place = Place::Adopted;
+      } else {
+        placement.place = kept[buffer] ? Place::Kept : Place::Arena;
+      }
+    });
+  }
+}
 
+void place_buffers(const Graph& graph, const PlanOptions& options, Plan& plan) {
+  const int64_t guard_bytes = options.guard_bytes;
   const auto padded = [&](int32_t buffer) {
     return round_up(std::max<int64_t>(graph.buffers[buffer].bytes, 1) + 2 * guard_bytes,
-                    kAlignment);
+                    options.traits.alignment);
   };
   ArenaLayout arena;
   std::vector<bool> is_live(graph.buffers.size());

@@ -3,11 +3,13 @@
 
 #include <vector>
 
-#include "compiler/plan.h"
+#include "compiler/passes.h"
 
 namespace kiln {
 
-void plan_memory(const Graph& graph, const std::vector<bool>& kept, int64_t guard_bytes,
-                 Plan& plan);
+// The part that no size bears on.
+void find_lifetimes(const Graph& graph, const std::vector<bool>& kept, Plan& plan);
+// The rest, which is never reused.
+void place_buffers(const Graph& graph, const PlanOptions& options, Plan& plan);
 
 }  // namespace kiln

@@ -3,32 +3,29 @@
 #include <algorithm>
 #include <bit>
 #include <optional>
+#include <span>
 #include <utility>
 
 namespace kiln {
 namespace {
 
-// Past these, registers run out and compile time grows faster than fusion pays.
-constexpr size_t kMaxAccesses = 32;
-constexpr size_t kMaxInstrs = 192;
-
 // How a dimension of the merged loops steps through one group: `factor` steps of its `dim`.
 struct Part {
   int dim = -1;  // none: the group does not vary along it
-  int64_t factor = 0;
+  Quantity factor;
 };
 using Parts = c10::SmallVector<Part, 6>;
 
 // Loops that refine both groups'. Outermost first.
 struct Alignment {
-  Dims sizes;
+  Quantities sizes;
   DimMask reduced = 0;
   Parts early;
   Parts late;
 };
 
-Dims restride(const Access& access, const Parts& parts) {
-  Dims strides;
+Quantities restride(const Access& access, const Parts& parts) {
+  Quantities strides;
   for (const Part& part : parts) {
     strides.push_back(part.dim < 0 ? 0 : access.strides[part.dim] * part.factor);
   }
@@ -52,10 +49,10 @@ class Walk {
   bool done() const { return dims_.empty(); }
   DimMask unvisited() const { return unvisited_; }
   Part part() const { return {dims_.back(), factor_}; }
-  int64_t stride() const { return link_.strides[dims_.back()] * factor_; }
-  int64_t remaining() const { return group_.sizes[dims_.back()] / factor_; }
+  Quantity stride() const { return link_.strides[dims_.back()] * factor_; }
+  Quantity remaining() const { return group_.sizes[dims_.back()] / factor_; }
 
-  void advance(int64_t size) {
+  void advance(Quantity size) {
     factor_ *= size;
     if (remaining() > 1) return;
     dims_.pop_back();
@@ -67,7 +64,7 @@ class Walk {
   const Access& link_;
   c10::SmallVector<int, 6> dims_;
   DimMask unvisited_ = 0;
-  int64_t factor_ = 1;
+  Quantity factor_ = 1;
 };
 
 DimMask reduced_parts(const Group& group, const Parts& parts) {
@@ -96,7 +93,7 @@ std::optional<Alignment> align(const Group& early, const Access& early_link, con
   }
 
   Alignment loops;
-  const auto add_outermost = [&](int64_t size, Part in_early, Part in_late) {
+  const auto add_outermost = [&](Quantity size, Part in_early, Part in_late) {
     loops.sizes.insert(loops.sizes.begin(), size);
     loops.early.insert(loops.early.begin(), in_early);
     loops.late.insert(loops.late.begin(), in_late);
@@ -106,11 +103,9 @@ std::optional<Alignment> align(const Group& early, const Access& early_link, con
     if (has_dim(second.unvisited(), dim)) add_outermost(late.sizes[dim], {}, {dim, 1});
   }
   while (!first.done() && !second.done()) {
-    const int64_t size = std::min(first.remaining(), second.remaining());
-    if (first.stride() != second.stride() || first.remaining() % size != 0 ||
-        second.remaining() % size != 0) {
-      return std::nullopt;
-    }
+    if (first.stride() != second.stride()) return std::nullopt;
+    const Quantity size = std::min(first.remaining(), second.remaining());
+    if (first.remaining() % size != 0 || second.remaining() % size != 0) return std::nullopt;
     add_outermost(size, first.part(), second.part());
     first.advance(size);
     second.advance(size);
@@ -151,13 +146,13 @@ bool hinders_product(const Group& product, const Group& other) {
          other.routine || other.reduced != 0 ||
          std::ranges::any_of(other.accesses, [&](const Access& access) {
            return access.prim == Prim::Store &&
-                  std::ranges::any_of(product.arrays(), [&](const Array& array) {
-                    return array.address.buffer == access.buffer;
+                  std::ranges::any_of(product.arrays(), [&](const ArrayDraft& array) {
+                    return array.buffer == access.buffer;
                   });
          });
 }
 
-bool keeps_product_whole(const Group& group, const Dims& sizes, const Parts& parts) {
+bool keeps_product_whole(const Group& group, const Quantities& sizes, const Parts& parts) {
   return !group.routine ||
          separates_columns(sizes, restride(group.product(), parts), group.routine->columns);
 }
@@ -167,18 +162,28 @@ bool keeps_product_whole(const Group& group, const Dims& sizes, const Parts& par
 bool Merger::start_together(const Access& left, const Access& right) const {
   return left.buffer >= 0 && left.buffer == right.buffer && left.dtype == right.dtype &&
          left.prim != Prim::Gather && right.prim != Prim::Gather &&
-         byte_offsets_[left.operand] + left.extra_bytes ==
-             byte_offsets_[right.operand] + right.extra_bytes;
+         measures_.byte_offset(left.operand) + left.extra_bytes ==
+             measures_.byte_offset(right.operand) + right.extra_bytes;
 }
 
 void Merger::rely_on(const Access& left, const Access& right) {
   if (graph_.operands[left.operand].is_whole && graph_.operands[right.operand].is_whole) return;
-  guards_.push_back({left.operand, right.operand, right.extra_bytes - left.extra_bytes});
+  reliances_.push_back({left.operand, right.operand, right.extra_bytes - left.extra_bytes});
+}
+
+std::vector<OffsetGuard> Merger::guards(Blanks& blanks) const {
+  std::vector<OffsetGuard> guards;
+  guards.reserve(reliances_.size());
+  for (const auto& [left, right, difference] : reliances_) {
+    guards.push_back(
+        {left, right, blanks.note(difference, Blanks::Field::GuardDifference, guards.size())});
+  }
+  return guards;
 }
 
 Refusal Merger::merge(Group& early, Group& late) {
-  if (early.accesses.size() + late.accesses.size() > kMaxAccesses ||
-      early.body.size() + late.body.size() > kMaxInstrs) {
+  if (early.accesses.size() + late.accesses.size() > traits_.max_accesses ||
+      early.body.size() + late.body.size() > traits_.max_instrs) {
     return Refusal::TooLarge;
   }
   if ((early.can_fail || late.can_fail) && (early.overwrites || late.overwrites)) {
@@ -204,13 +209,13 @@ Refusal Merger::merge_through(Group& early, Group& late, const Access& early_lin
     return Refusal::Loops;
   }
 
-  const size_t guard_count = guards_.size();
+  const size_t reliance_count = reliances_.size();
   for (const Access& second : late.accesses) {
     for (const Access& first : early.accesses) {
       if (!conflict(first, second)) continue;
       if (!start_together(first, second) ||
           restride(first, loops->early) != restride(second, loops->late)) {
-        guards_.resize(guard_count);
+        reliances_.resize(reliance_count);
         return Refusal::Overlap;
       }
       rely_on(first, second);

@@ -1,25 +1,31 @@
 // Joins two groups into one loop nest, where that leaves every result as it was.
 #pragma once
 
-#include <span>
 #include <vector>
 
+#include "compiler/blanks.h"
 #include "compiler/group.h"
-#include "compiler/plan.h"
+#include "compiler/measures.h"
 
 namespace kiln {
 
 class Merger {
  public:
-  // Relations between offsets that a merge relies on are added to `guards`.
-  Merger(const Graph& graph, std::span<const int64_t> byte_offsets,
-         std::vector<OffsetGuard>& guards)
-      : graph_(graph), byte_offsets_(byte_offsets), guards_(guards) {}
+  Merger(const Graph& graph, Measures& measures, const Traits& traits)
+      : graph_(graph), measures_(measures), traits_(traits) {}
 
   // On success `early` does the work of both. On a refusal neither changes.
   Refusal merge(Group& early, Group& late);
+  // The relations between offsets that the merges so far rely on.
+  std::vector<OffsetGuard> guards(Blanks& blanks) const;
 
  private:
+  struct Reliance {
+    int32_t left;  // operands
+    int32_t right;
+    Quantity difference;
+  };
+
   bool start_together(const Access& left, const Access& right) const;
   void rely_on(const Access& left, const Access& right);
   Refusal merge_through(Group& early, Group& late, const Access& early_link,
@@ -28,8 +34,9 @@ class Merger {
   void append(Group& early, Group& late);
 
   const Graph& graph_;
-  std::span<const int64_t> byte_offsets_;
-  std::vector<OffsetGuard>& guards_;
+  Measures& measures_;
+  const Traits& traits_;
+  std::vector<Reliance> reliances_;
 };
 
 }  // namespace kiln

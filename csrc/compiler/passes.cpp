@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "compiler/blanks.h"
 #include "compiler/channels_last.h"
 #include "compiler/fusion.h"
 #include "compiler/liveness.h"
@@ -12,26 +13,27 @@
 
 namespace kiln {
 
-Plan make_plan(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
-               const KernelSource& kernels) {
+Plan make_steps(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
+                const KernelSource& kernels, Measures& measures, Blanks& blanks) {
   const Graph& graph = trace.graph;
   Plan plan;
 
   // 1. Drop the nodes that nothing needs.
-  const std::vector<bool> live = live_nodes(graph, kept);
+  const std::vector<bool> live = live_nodes(graph, measures, kept);
 
   // 2. Choose the layout of the images between convolutions.
-  plan.is_channels_last = options.fuse ? choose_channels_last(trace, live, kept)
+  plan.is_channels_last = options.fuse ? choose_channels_last(graph, measures, live, kept)
                                        : std::vector<bool>(graph.buffers.size());
 
   // 3. Lower each node to pieces, and 4. fuse them as they come.
-  Fuser fuser(graph, trace.bindings.byte_offsets, plan.guards);
+  const LoweringContext context{trace, measures, options.traits, plan.is_channels_last};
+  Merger merger(graph, measures, options.traits);
+  Fuser fuser(graph, merger);
   std::vector<Group> pieces;
   for (int32_t node = 0; std::cmp_less(node, graph.nodes.size()); ++node) {
     if (!live[node]) continue;
     pieces.clear();
-    const Refusal refusal =
-        options.fuse ? lower_node(trace, plan.is_channels_last, node, pieces) : Refusal::FusionOff;
+    const Refusal refusal = options.fuse ? lower_node(context, node, pieces) : Refusal::FusionOff;
     if (refusal == Refusal::None) {
       for (Group& piece : pieces) fuser.add_piece(std::move(piece));
     } else {
@@ -39,25 +41,37 @@ Plan make_plan(const Trace& trace, const std::vector<bool>& kept, const PlanOpti
     }
   }
   std::vector<Work> work = fuser.finish();
+  plan.guards = merger.guards(blanks);
 
   // 5. Keep in registers what no other step reads.
-  remove_dead_stores(graph, kept, work);
+  remove_dead_stores(graph, measures, kept, work);
 
   // 6. Choose each group's loops, and find or compile its kernel.
   plan.steps.reserve(work.size());
   for (Work& item : work) {
+    blanks.begin_step(static_cast<int32_t>(plan.steps.size()));
     Step& step = plan.steps.emplace_back();
     step.refusal = item.refusal;
     if (item.group) {
-      const KernelSpec spec = make_loop_nest(std::move(*item.group), step);
+      const KernelSpec spec = make_loop_nest(std::move(*item.group), step, blanks);
       if (!spec.body.empty()) step.kernel = kernels(spec, step);
     } else {
       step.nodes.push_back(item.call);
     }
   }
 
-  // 7. Place the buffers.
-  plan_memory(graph, kept, options.guard_bytes, plan);
+  // 7. Find each buffer's lifetime, and the kind of its place.
+  find_lifetimes(graph, kept, plan);
+  return plan;
+}
+
+Plan make_plan(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
+               const KernelSource& kernels) {
+  Measures measures(trace);
+  Blanks blanks;
+  Plan plan = make_steps(trace, kept, options, kernels, measures, blanks);
+  // 8. Place the buffers.
+  place_buffers(trace.graph, options, plan);
   return plan;
 }
 

@@ -9,11 +9,14 @@
 
 namespace kiln {
 
+class Blanks;
+class Measures;
 class Trace;
 
 using KernelSource = std::function<std::shared_ptr<const Kernel>(const KernelSpec&, const Step&)>;
 
 struct PlanOptions {
+  Traits traits;
   bool fuse = true;         // otherwise ATen runs every node
   int64_t guard_bytes = 0;  // left free on each side of a temporary
 };
@@ -22,5 +25,9 @@ struct PlanOptions {
 // only through its guards.
 Plan make_plan(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
                const KernelSource& kernels);
+
+// The same but for the last pass, which places the buffers. Notes in `blanks` what may vary.
+Plan make_steps(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
+                const KernelSource& kernels, Measures& measures, Blanks& blanks);
 
 }  // namespace kiln

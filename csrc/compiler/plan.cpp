@@ -2,8 +2,20 @@
 
 #include <algorithm>
 #include <sstream>
+#include <tuple>
 
 namespace kiln {
+
+bool Step::operator==(const Step& other) const {
+  // A field that is added must be named here.
+  const auto by_value = [](const Step& step) {
+    const auto& [nodes, kernel, routine, refusal, geometry, addresses, params, released, overlays] =
+        step;
+    return std::tie(nodes, kernel, refusal, geometry, addresses, params, released, overlays);
+  };
+  return by_value(*this) == by_value(other) &&
+         (routine && other.routine ? *routine == *other.routine : routine == other.routine);
+}
 
 bool Plan::accepts(std::span<const int64_t> byte_offsets) const {
   return std::ranges::all_of(guards, [&](const OffsetGuard& guard) {

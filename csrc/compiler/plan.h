@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "compiler/group.h"
 #include "compiler/refusal.h"
 #include "compiler/target.h"
 
@@ -17,28 +16,44 @@ struct OffsetGuard {
   int32_t left = 0;  // operands
   int32_t right = 0;
   int64_t difference = 0;
+
+  bool operator==(const OffsetGuard&) const = default;
 };
 
 // A kernel that writes `stored` element by element where it has read `loaded`.
 struct Overlay {
   int32_t loaded = 0;  // buffers
   int32_t stored = 0;
+
+  bool operator==(const Overlay&) const = default;
 };
 
+// A run-time scalar, passed as a double or an int64.
+struct Param {
+  int32_t value = -1;  // in the bindings; if none, `bits` holds what follows from the sizes
+  bool is_double = false;
+  int64_t bits = 0;
+
+  bool operator==(const Param&) const = default;
+};
+
+// Most fit their inline storage, so copying a plan takes few allocations.
 struct Step {
   c10::SmallVector<int32_t, 4> nodes;
   std::shared_ptr<const Kernel> kernel;
   std::shared_ptr<const Routine> routine;
   Refusal refusal = Refusal::None;
   Geometry geometry;
-  std::vector<Address> addresses;
-  std::vector<Param> params;
+  c10::SmallVector<Address, 6> addresses;
+  c10::SmallVector<Param, 3> params;
   // Buffers outside the arena that no later step uses.
   c10::SmallVector<int32_t, 2> released;
   c10::SmallVector<Overlay, 2> overlays;
 
   // There is one node, and ATen runs it.
   bool is_call() const { return !kernel && !routine; }
+  // Routines are compared by value.
+  bool operator==(const Step& other) const;
 };
 
 enum class Place : uint8_t {
@@ -54,6 +69,8 @@ struct Placement {
   int64_t arena_offset = 0;
   int32_t first_step = -1;
   int32_t last_step = -1;
+
+  bool operator==(const Placement&) const = default;
 };
 
 // A node's write to a tensor that existed before the trace.
@@ -61,6 +78,8 @@ struct InputWrite {
   int32_t node = 0;
   int32_t operand = 0;
   bool precedes_allocation = false;  // the run may yet run out of memory
+
+  bool operator==(const InputWrite&) const = default;
 };
 
 struct Plan {
@@ -75,6 +94,7 @@ struct Plan {
   std::vector<InputWrite> input_writes;
 
   bool accepts(std::span<const int64_t> byte_offsets) const;
+  bool operator==(const Plan&) const = default;
 };
 
 std::string describe(const Graph& graph, const Plan& plan);

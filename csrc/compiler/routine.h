@@ -13,6 +13,8 @@ struct Address {
   int32_t operand = -1;
   int64_t extra_bytes = 0;
   bool is_written = false;
+
+  bool operator==(const Address&) const = default;
 };
 
 // A view that a routine uses at any position. Its elements are floats, unless its routine says so.
@@ -22,6 +24,7 @@ struct Array {
   Dims strides;
 
   explicit operator bool() const { return address.buffer >= 0; }
+  bool operator==(const Array&) const = default;
 };
 
 // Position p of a result sees the image at p * stride + origin + tap * dilation, for each tap below
@@ -34,6 +37,8 @@ struct Window {
   Pair stride{};
   Pair origin{};
   Pair dilation{};
+
+  bool operator==(const Window&) const = default;
 };
 
 struct Routine {
@@ -71,9 +76,11 @@ struct Routine {
   int64_t channel_run = 0;
   bool is_causal = false;
 
-  bool is_product() const { return kind <= Kind::DepthwiseGradient; }
+  static bool gives_product(Kind kind) { return kind <= Kind::DepthwiseGradient; }
+  bool is_product() const { return gives_product(kind); }
   // A matmul must not: an optimizer's update fuses into it, and would have to be saved first.
   bool may_allocate() const { return kind != Kind::Matrices && kind != Kind::SumRows; }
+  bool operator==(const Routine&) const = default;
 };
 
 }  // namespace kiln

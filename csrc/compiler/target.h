@@ -8,10 +8,10 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "compiler/ir.h"
 #include "compiler/routine.h"
+#include "compiler/traits.h"
 
 namespace kiln {
 
@@ -19,13 +19,15 @@ namespace kiln {
 struct Geometry {
   Dims sizes;
   // For each dimension, every access's stride: in bytes, or in elements for an Index.
-  std::vector<int64_t> strides;
+  c10::SmallVector<int64_t, 18> strides;
 
   // After a product there are only outer and inner dimensions, at least one of each. One kind
   // counts its rows in row-major order, and the other its columns.
   size_t outer_dims = 0;
   bool has_rows_inside = false;
   size_t product_access = 0;
+
+  bool operator==(const Geometry&) const = default;
 };
 
 class Kernel {
@@ -80,6 +82,7 @@ class Target {
 
   // The PyTorch device whose ATen kernels can work on this target's memory.
   virtual c10::Device native_device() const = 0;
+  virtual Traits traits() const = 0;
 
   virtual c10::DataPtr allocate(int64_t bytes) = 0;
   // Takes charge of memory that ATen allocated.

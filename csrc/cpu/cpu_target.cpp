@@ -69,6 +69,22 @@ class CpuTarget final : public Target {
 
   c10::Device native_device() const override { return c10::DeviceType::CPU; }
 
+  Traits traits() const override {
+    return {
+        // Past these, registers run out and compile time grows faster than fusion pays.
+        .max_accesses = 32,
+        .max_instrs = 192,
+        // A cache line: threads that write neighbouring buffers do not share one.
+        .alignment = 64,
+        .max_pooling_taps = 9,
+        // Below this, gathering patches costs more than ATen's whole kernel.
+        .min_group_width = 32,
+        .max_gradient_stride = 4,
+        // A block of the gradient is then compact.
+        .channel_run = 32,
+    };
+  }
+
   c10::DataPtr allocate(int64_t bytes) override { return pool_.allocate(bytes); }
   c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) override {
     return pool_.adopt(std::move(memory), bytes);

@@ -39,6 +39,7 @@ class GuardedTarget final : public Target {
   }
 
   c10::Device native_device() const override { return inner_->native_device(); }
+  Traits traits() const override { return inner_->traits(); }
   void copy(void* to, const void* from, int64_t bytes) override { inner_->copy(to, from, bytes); }
   void release_unused_memory() override { inner_->release_unused_memory(); }
   MemoryUse memory_use() override { return inner_->memory_use(); }

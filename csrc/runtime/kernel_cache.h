@@ -22,6 +22,7 @@ class KernelCache {
 
   Found find(const KernelSpec& spec);
   void clear() { kernels_.clear(); }
+  Traits traits() const { return target_.traits(); }
   DiskCache& disk() { return disk_; }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <optional>
 
 #include "compiler/passes.h"
 #include "compiler/verify.h"
@@ -18,22 +19,26 @@ constexpr size_t kBitsPerWord = 63;
 constexpr uint32_t kFirstGrant = 64;
 constexpr uint32_t kLongestGrant = 1U << 28U;
 
-void append_bits(Key& key, const std::vector<bool>& bits) {
-  for (size_t at = 0; at < bits.size(); ++at) {
+// All that a plan is keyed on but the sizes.
+void append_family(Key& key, const Outline& graph, const std::vector<bool>& kept, bool fuses) {
+  for (size_t at = 0; at < kept.size(); ++at) {
     if (at % kBitsPerWord == 0) key.push_back(0);
-    key.back() = key.back() * 2 + int{bits[at]};
+    key.back() = key.back() * 2 + int{kept[at]};
   }
+  key.push_back(graph.id * 2 + int{fuses});
 }
 
 }  // namespace
 
 PlanCache::PlanCache(KernelCache& kernels, const Settings& settings)
     : kernels_(kernels),
+      families_(kMaxEntries / PlanFamily::kMaxBlueprints,
+                kMaxKeyWords / PlanFamily::kMaxBlueprints),
       settings_(settings),
       graphs_(kMaxEntries, kMaxKeyWords),
       plans_(kMaxEntries, kMaxKeyWords) {}
 
-std::shared_ptr<const Plan> PlanCache::find_plan(const Key& key, const Trace& trace) {
+std::shared_ptr<const Plan> PlanCache::find_plan(const HashedKey& key, const Trace& trace) {
   const std::scoped_lock lock(mutex_);
   const auto* plans = plans_.find(key);
   if (plans == nullptr) return nullptr;
@@ -52,11 +57,11 @@ PlanChoice PlanCache::plan_for(const Trace& trace, std::vector<bool> wanted, Wis
     choice.graph = known.outline;
     if (wish == Wish::Reachable) keep_demanded(trace.graph, known, kept, choice);
   }
-  Key key;
-  key.reserve(trace.graph.shapes.size() + kept.size() / kBitsPerWord + 2);
-  key = trace.graph.shapes;
-  append_bits(key, kept);
-  key.push_back(choice.graph->id * 2 + int{settings_.fuse});
+  Key words;
+  words.reserve(trace.graph.shapes.size() + kept.size() / kBitsPerWord + 2);
+  words = trace.graph.shapes;
+  append_family(words, *choice.graph, kept, settings_.fuse);
+  const HashedKey key(words);
 
   choice.plan = find_plan(key, trace);
   if (!choice.plan) {
@@ -125,8 +130,16 @@ void PlanCache::keep_demanded(const Graph& graph, KnownGraph& known, std::vector
   }
 }
 
+PlanFamily& PlanCache::find_family(const Outline& graph, const std::vector<bool>& kept) {
+  Key key;
+  append_family(key, graph, kept, settings_.fuse);
+  if (PlanFamily* family = families_.find(key)) return *family;
+  return families_.insert(key, PlanFamily(graph.graph), graph.graph.shapes.size());
+}
+
 Plan PlanCache::build(const Trace& trace, const std::vector<bool>& kept, PlanChoice& choice) {
   static Counter& builds = counter("PlanBuild");
+  static Counter& reuses = counter("PlanReuse");
   static Timing& plan_time = timing("PlanTime");
   builds.add();
   choice.is_new_plan = true;
@@ -140,18 +153,30 @@ Plan PlanCache::build(const Trace& trace, const std::vector<bool>& kept, PlanCho
   };
 
   const int64_t start = now_ns();
-  Plan plan =
-      make_plan(trace, kept, {settings_.fuse, settings_.guards ? kGuardBytes : 0}, find_kernel);
+  const PlanOptions options{kernels_.traits(), settings_.fuse, settings_.guards ? kGuardBytes : 0};
+  // Most graphs never meet a second size, and need no family.
+  PlanFamily* family = choice.is_new_graph ? nullptr : &find_family(*choice.graph, kept);
+  std::optional<Plan> plan = family != nullptr ? family->reuse(trace, options) : std::nullopt;
+  const bool is_reused = plan.has_value();
+  if (!plan) {
+    plan = family != nullptr ? family->make(trace, kept, options, find_kernel)
+                             : make_plan(trace, kept, options, find_kernel);
+  }
   int64_t duration = now_ns() - start;
   for (const NewKernel& kernel : choice.new_kernels) duration -= kernel.duration_ns;
   plan_time.add(duration);
-  if (settings_.dump_plans) std::cerr << describe(trace.graph, plan);
-  return plan;
+  if (settings_.dump_plans) std::cerr << describe(trace.graph, *plan);
+  if (is_reused) {
+    reuses.add();
+    if (settings_.verifies) family->verify_reuse(trace, kept, options, *plan);
+  }
+  return std::move(*plan);
 }
 
 void PlanCache::clear() {
   graphs_.clear();
   plans_.clear();
+  families_.clear();
 }
 
 }  // namespace kiln

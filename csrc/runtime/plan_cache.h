@@ -3,7 +3,7 @@
 
 #include <mutex>
 
-#include "compiler/plan.h"
+#include "compiler/plan_family.h"
 #include "runtime/explain/outline.h"
 #include "runtime/kernel_cache.h"
 
@@ -56,12 +56,15 @@ class PlanCache {
   KnownGraph& find_graph(const Trace& trace, bool finds_nearest, PlanChoice& choice);
   static void keep_demanded(const Graph& graph, KnownGraph& known, std::vector<bool>& kept,
                             PlanChoice& choice);
-  std::shared_ptr<const Plan> find_plan(const Key& key, const Trace& trace);
+  std::shared_ptr<const Plan> find_plan(const HashedKey& key, const Trace& trace);
+  PlanFamily& find_family(const Outline& graph, const std::vector<bool>& kept);
   Plan build(const Trace& trace, const std::vector<bool>& kept, PlanChoice& choice);
 
-  // One plan is built at a time, which guards the kernels' cache too. Look-ups do not wait for it.
+  // One plan is built at a time, which guards the kernels and the families too. Look-ups do not
+  // wait for it.
   std::mutex build_mutex_;
   KernelCache& kernels_;
+  LruCache<PlanFamily> families_;
   const Settings& settings_;
   std::mutex mutex_;  // guards the rest
   LruCache<KnownGraph> graphs_;

@@ -63,6 +63,7 @@ class DeferringTarget final : public Target {
   }
 
   c10::Device native_device() const override { return inner_.native_device(); }
+  Traits traits() const override { return inner_.traits(); }
   c10::DataPtr allocate(int64_t bytes) override { return inner_.allocate(bytes); }
   c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) override {
     return inner_.adopt(std::move(memory), bytes);

@@ -30,9 +30,10 @@ class Verify : public testing::Test {
     kept_.back() = true;
     Context& context = Context::instance();
     const Context::Lock lock = context.quiet_lock();
-    plan_ = make_plan(trace_, kept_, {}, [&](const KernelSpec& spec, const Step& /*step*/) {
-      return context.kernels(lock).find(spec).kernel;
-    });
+    plan_ = make_plan(trace_, kept_, {context.kernels(lock).traits()},
+                      [&](const KernelSpec& spec, const Step& /*step*/) {
+                        return context.kernels(lock).find(spec).kernel;
+                      });
     ASSERT_EQ(plan_.steps.size(), 5);
   }
 

@@ -10,13 +10,6 @@
 namespace kiln {
 namespace {
 
-// The input's gradient takes a product for each position within a stride.
-constexpr int64_t kMaxGradientStride = 4;
-// The filter's gradient comes in runs of this many channels, so that a block of it is compact.
-constexpr int64_t kChannelRun = 32;
-// With fewer channels or filters in a group, gathering patches costs more than ATen's whole kernel.
-constexpr int64_t kMinGroupWidth = 32;
-
 // From [batch, channels, height, width] to the order of a convolution's rows and columns.
 View channels_inside(const View& images) { return images.transposed(1, 2).transposed(2, 3); }
 
@@ -26,10 +19,11 @@ View as_images(const View& view) { return view.rank() == 3 ? view.unsqueezed(dim
 struct Convolution {
   View input;
   View filter;  // [group, filter, channel, taps...]
+  std::array<Quantity, 2> positions;
   Window window;
   bool is_depthwise;
 
-  int64_t groups() const { return filter.sizes[0]; }
+  int64_t groups() const { return filter.sizes[0].fixed(); }
 };
 
 // From `first`: (input, weight, _, stride, padding, dilation, transposed, output_padding, groups)
@@ -40,8 +34,9 @@ std::optional<Convolution> find_convolution(const Lowerer& lowerer, int first, c
   const View filter = as_images(lowerer.tensor(first + 1));
   const int64_t groups = lowerer.integer(first + 8);
   const bool is_depthwise = groups > 1 && groups == input.sizes[1] && groups == filter.sizes[0];
-  const int64_t filters = filter.sizes[0] / (is_depthwise ? 1 : groups);
-  const bool is_narrow = groups > 1 && std::min(filters, filter.sizes[1]) < kMinGroupWidth;
+  const Quantity filters = filter.sizes[0] / (is_depthwise ? 1 : groups);
+  const bool is_narrow =
+      groups > 1 && std::min(filters, filter.sizes[1]) < lowerer.traits().min_group_width;
   if (!suits_routine(input) || (is_narrow && !is_depthwise)) return std::nullopt;
   const auto pair = [&](int arg, int64_t of_sequence) {
     const Window::Pair given = pair_argument(lowerer.integers(first + arg));
@@ -50,8 +45,8 @@ std::optional<Convolution> find_convolution(const Lowerer& lowerer, int first, c
   const Window::Pair padding = pair(4, 0);
   return Convolution{input,
                      filter.split(0, filters),
-                     {.positions = {output.sizes[2], output.sizes[3]},
-                      .taps = {filter.sizes[2], filter.sizes[3]},
+                     {output.sizes[2], output.sizes[3]},
+                     {.taps = {filter.sizes[2].fixed(), filter.sizes[3].fixed()},
                       .stride = pair(3, 1),
                       .origin = {-padding[0], -padding[1]},
                       .dilation = pair(5, 1)},
@@ -60,7 +55,7 @@ std::optional<Convolution> find_convolution(const Lowerer& lowerer, int first, c
 
 void store_convolved(Lowerer& lowerer, const Convolution& call, const View& result,
                      const View& bias) {
-  const int64_t filters = call.filter.sizes[1];
+  const Quantity filters = call.filter.sizes[1];
   View filter = call.filter;
   for (size_t dim = 0; dim + 1 < filter.rank(); ++dim) filter = filter.transposed(dim, dim + 1);
   const View ordered =
@@ -70,6 +65,7 @@ void store_convolved(Lowerer& lowerer, const Convolution& call, const View& resu
       {.kind = call.is_depthwise ? Routine::Kind::Depthwise : Routine::Kind::Convolution,
        .arrays = {lowerer.array(call.input), lowerer.array(filter)},
        .columns = filters,
+       .positions = call.positions,
        .window = call.window,
        .groups = call.groups()});
   const DimMask rows = dim_bit(1) | dim_bit(2) | dim_bit(3);
@@ -97,8 +93,7 @@ void store_input_gradient(Lowerer& lowerer, const Convolution& call, const View&
     const int64_t padded = phase[axis] - forward.origin[axis];
     result = result.sliced(2 + axis, phase[axis], stride);
     filter = filter.sliced(3 + axis, padded % stride, stride);
-    window.positions[axis] = result.sizes[2 + axis];
-    window.taps[axis] = filter.sizes[3 + axis];
+    window.taps[axis] = filter.sizes[3 + axis].fixed();
     window.stride[axis] = 1;
     window.origin[axis] = padded / stride;
     window.dilation[axis] = -forward.dilation[axis];
@@ -108,26 +103,30 @@ void store_input_gradient(Lowerer& lowerer, const Convolution& call, const View&
     lowerer.begin(result.sizes);
     lowerer.store(result, lowerer.constant(0, DType::Float));
   } else {
-    store_convolved(lowerer, {grad, filter, window, call.is_depthwise}, result, {});
+    store_convolved(lowerer,
+                    {grad, filter, {result.sizes[2], result.sizes[3]}, window, call.is_depthwise},
+                    result, {});
   }
 }
 
 void store_filter_gradient(Lowerer& lowerer, const Convolution& call, const View& grad) {
   const View result = as_images(lowerer.result(1));
-  Routine routine{.arrays = {lowerer.array(call.input), lowerer.array(grad)},
-                  .window = call.window,
-                  .groups = call.groups()};
+  RoutineDraft routine{.arrays = {lowerer.array(call.input), lowerer.array(grad)},
+                       .positions = call.positions,
+                       .window = call.window,
+                       .groups = call.groups()};
   View ordered;
   if (call.is_depthwise) {
     routine.kind = Routine::Kind::DepthwiseGradient;
     routine.columns = result.sizes[0];
     ordered = channels_inside(result.transposed(0, 1));
   } else {
-    const int64_t channels = result.sizes[1];
-    const bool has_runs = channels % kChannelRun == 0 && call.window.taps != Window::Pair{1, 1};
+    const int64_t channels = result.sizes[1].fixed();
+    const int64_t run = lowerer.traits().channel_run;
+    const bool has_runs = channels % run == 0 && call.window.taps != Window::Pair{1, 1};
     routine.kind = Routine::Kind::FilterGradient;
     routine.columns = element_count(result.sizes) / result.sizes[0];
-    routine.channel_run = has_runs ? kChannelRun : channels;
+    routine.channel_run = has_runs ? run : channels;
     ordered = result.split(1, routine.channel_run).transposed(2, 3).transposed(3, 4);
   }
   lowerer.store(ordered, lowerer.begin_product(ordered.sizes, std::move(routine)));
@@ -141,7 +140,8 @@ bool convolution_backward(Lowerer& lowerer) {
   const Window& window = call->window;
   const auto has_phases = [&](size_t axis) {
     return window.stride[axis] == 1 ||
-           (window.stride[axis] <= kMaxGradientStride && window.dilation[axis] == 1);
+           (window.stride[axis] <= lowerer.traits().max_gradient_stride &&
+            window.dilation[axis] == 1);
   };
   if (lowerer.result(0) && !(has_phases(0) && has_phases(1))) return false;
 

@@ -38,10 +38,10 @@ template <bool kIsLower>
 bool triangle(Lowerer& lowerer) {
   const View input = lowerer.tensor(0);
   lowerer.begin(input.sizes);
-  Dims strides(input.rank() - 2, 0);
+  Quantities strides(input.rank() - 2);
   strides.append({-1, 1});
   const Value band = lowerer.index(strides);
-  const Value diagonal = lowerer.number(lowerer.integer(1), DType::Long);
+  const Value diagonal = lowerer.number(lowerer.quantity(1), DType::Long);
   const Value x = lowerer.load(input);
   lowerer.store(lowerer.result(), select(kIsLower ? band <= diagonal : band >= diagonal, x, 0));
   return true;
@@ -65,7 +65,7 @@ bool embedding_backward(Lowerer& lowerer) {
   const View grad = lowerer.tensor(0);
   const View indices = lowerer.tensor(1);
   const View result = lowerer.result();
-  Dims sizes = indices.sizes;
+  Quantities sizes = indices.sizes;
   sizes.push_back(result.sizes[1]);
   if (!suits_routine(grad) || !suits_routine(result) || indices.dtype != DType::Long ||
       lowerer.flag(4) || grad.sizes != sizes) {
@@ -74,7 +74,7 @@ bool embedding_backward(Lowerer& lowerer) {
   lowerer.begin_routine({.kind = Routine::Kind::SumRows,
                          .arrays = {lowerer.array(grad), lowerer.array(indices),
                                     lowerer.array(result, /*is_written=*/true)}});
-  lowerer.number(lowerer.integer(3), DType::Long);
+  lowerer.number(lowerer.quantity(3), DType::Long);
   return true;
 }
 
@@ -93,7 +93,7 @@ bool gather(Lowerer& lowerer) {
   const View positions = lowerer.tensor(2);
   if (source.rank() == 0 || source.rank() != positions.rank()) return false;
   const size_t dim = wrap_dim(lowerer.integer(1), source.rank());
-  const int64_t length = source.sizes[dim];
+  const Quantity length = source.sizes[dim];
   source.sizes = positions.sizes;
   source.sizes[dim] = length;
   return store_gathered(lowerer, source, dim, positions);

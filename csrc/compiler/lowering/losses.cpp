@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kClassDim = 1;
 
-void begin_loss(Lowerer& lowerer, IntArrayRef sizes, int64_t reduction) {
+void begin_loss(Lowerer& lowerer, const Quantities& sizes, int64_t reduction) {
   if (reduction == at::Reduction::None) {
     lowerer.begin(sizes);
   } else {
@@ -142,7 +142,7 @@ struct Label {
 Label load_label(Lowerer& lowerer, int first, DType dtype) {
   const Value target =
       lowerer.load(lowerer.tensor(first).unsqueezed(dim_bit(kClassDim)), DType::Long);
-  const Value counts = differs(target, lowerer.number(lowerer.integer(first + 3), DType::Long));
+  const Value counts = differs(target, lowerer.number(lowerer.quantity(first + 3), DType::Long));
   const Value index = select(counts, target, 0);
   const View weights = lowerer.tensor(first + 1);
   const Value weight =

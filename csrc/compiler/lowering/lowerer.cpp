@@ -37,12 +37,12 @@ View View::transposed(size_t dim, size_t other) const {
 View View::sliced(size_t dim, int64_t first, int64_t step) const {
   View view = *this;
   view.extra_bytes += first * strides[dim] * item_bytes(dtype);
-  view.sizes[dim] = divide_up(std::max<int64_t>(sizes[dim] - first, 0), step);
+  view.sizes[dim] = divide_up(std::max<Quantity>(sizes[dim] - first, 0), step);
   view.strides[dim] *= step;
   return view;
 }
 
-View View::split(size_t dim, int64_t inner) const {
+View View::split(size_t dim, Quantity inner) const {
   View view = *this;
   view.sizes.insert(view.sizes.begin() + dim, sizes[dim] / inner);
   view.strides.insert(view.strides.begin() + dim, strides[dim] * inner);
@@ -50,13 +50,14 @@ View View::split(size_t dim, int64_t inner) const {
   return view;
 }
 
-Lowerer::Lowerer(const Trace& trace, const std::vector<bool>& is_channels_last, int32_t node,
-                 std::vector<Group>& pieces)
-    : trace_(trace),
-      is_channels_last_(is_channels_last),
+Lowerer::Lowerer(const LoweringContext& context, int32_t node, std::vector<Group>& pieces)
+    : trace_(context.trace),
+      measures_(context.measures),
+      traits_(context.traits),
+      is_channels_last_(context.is_channels_last),
       node_index_(node),
-      node_(trace.graph.nodes[node]),
-      args_(trace.graph.args_of(node_)),
+      node_(trace_.graph.nodes[node]),
+      args_(trace_.graph.args_of(node_)),
       pieces_(pieces) {}
 
 const c10::IValue& Lowerer::value(int arg) const {
@@ -68,14 +69,14 @@ bool Lowerer::is_none(int arg) const {
 }
 
 View Lowerer::view_of(uint32_t operand_index) const {
-  const Graph& graph = trace_.graph;
-  const Operand& operand = graph.operands[operand_index];
+  const Operand& operand = trace_.graph.operands[operand_index];
   if (!operand.defined()) return {};
   return {.operand = static_cast<int32_t>(operand_index),
           .dtype = operand.dtype,
-          .sizes = Dims(graph.sizes(operand)),
-          .strides = is_channels_last_[operand.buffer] ? channels_last_strides(graph.sizes(operand))
-                                                       : Dims(graph.strides(operand))};
+          .sizes = measures_.sizes(operand),
+          .strides = is_channels_last_[operand.buffer]
+                         ? channels_last_strides(measures_.sizes(operand))
+                         : measures_.strides(operand)};
 }
 
 View Lowerer::tensor(int arg) const {
@@ -90,9 +91,16 @@ std::vector<View> Lowerer::tensors(int arg) const {
   return views;
 }
 
-int64_t Lowerer::integer(int arg) const { return value(arg).toInt(); }
+Quantity Lowerer::quantity(int arg) const { return measures_.element(args_[arg], 0); }
 
-Dims Lowerer::integers(int arg) const { return Dims(dims_argument(value(arg))); }
+Dims Lowerer::integers(int arg) const {
+  Dims numbers(length(arg));
+  for (size_t at = 0; at < numbers.size(); ++at)
+    numbers[at] = measures_.element(args_[arg], at).fixed();
+  return numbers;
+}
+
+size_t Lowerer::length(int arg) const { return measures_.length(args_[arg]); }
 
 bool Lowerer::flag(int arg) const { return value(arg).toBool(); }
 
@@ -113,9 +121,9 @@ View Lowerer::result(int index) const {
   return view_of(operand);
 }
 
-void Lowerer::begin(IntArrayRef sizes, DimMask reduced) {
+void Lowerer::begin(const Quantities& sizes, DimMask reduced) {
   Group& group = pieces_.emplace_back();
-  group.sizes = Dims(sizes);
+  group.sizes = sizes;
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     if (has_dim(reduced, dim) && sizes[dim] != 1) group.reduced |= dim_bit(dim);
   }
@@ -124,15 +132,15 @@ void Lowerer::begin(IntArrayRef sizes, DimMask reduced) {
   group.body.reserve(16);
 }
 
-void Lowerer::begin_total(IntArrayRef sizes) {
+void Lowerer::begin_total(const Quantities& sizes) {
   begin(sizes, first_dims(sizes.size()));
   piece().is_total = true;
 }
 
-Value Lowerer::begin_product(IntArrayRef sizes, Routine routine) {
+Value Lowerer::begin_product(const Quantities& sizes, RoutineDraft routine) {
   begin(sizes);
   Group& group = piece();
-  group.routine = std::make_shared<const Routine>(std::move(routine));
+  group.routine = std::make_unique<const RoutineDraft>(std::move(routine));
   const Value value(group, {.prim = Prim::Product, .dtype = DType::Float});
   group.accesses.push_back({.prim = Prim::Product,
                             .dtype = DType::Float,
@@ -141,14 +149,17 @@ Value Lowerer::begin_product(IntArrayRef sizes, Routine routine) {
   return value;
 }
 
-void Lowerer::begin_routine(Routine routine) {
+void Lowerer::begin_routine(RoutineDraft routine) {
   begin({});
-  piece().routine = std::make_shared<const Routine>(std::move(routine));
+  piece().routine = std::make_unique<const RoutineDraft>(std::move(routine));
 }
 
-Array Lowerer::array(const View& view, bool is_written) const {
+ArrayDraft Lowerer::array(const View& view, bool is_written) const {
   if (!view) return {};
-  return {{trace_.graph.operands[view.operand].buffer, view.operand, view.extra_bytes, is_written},
+  return {trace_.graph.operands[view.operand].buffer,
+          view.operand,
+          view.extra_bytes,
+          is_written,
           view.sizes,
           view.strides};
 }
@@ -156,7 +167,7 @@ Array Lowerer::array(const View& view, bool is_written) const {
 Value Lowerer::access(Prim prim, const View& view, Value operand) {
   Group& group = piece();
   const size_t rank = group.sizes.size();
-  Access access{.prim = prim, .strides = Dims(rank, 0)};
+  Access access{.prim = prim, .strides = Quantities(rank)};
   if (view) {
     access.dtype = view.dtype;
     access.buffer = trace_.graph.operands[view.operand].buffer;
@@ -166,7 +177,7 @@ Value Lowerer::access(Prim prim, const View& view, Value operand) {
     succeeded_ = false;
   }
   for (size_t back = 1; back <= view.rank(); ++back) {
-    const int64_t size = view.sizes[view.rank() - back];
+    const Quantity size = view.sizes[view.rank() - back];
     if (size == 1) continue;
     if (back > rank || size != group.sizes[rank - back]) {
       succeeded_ = false;
@@ -204,7 +215,7 @@ Value Lowerer::gather(const View& first, Value offset) {
   return access(Prim::Gather, first, offset).to(math_dtype(first.dtype));
 }
 
-Value Lowerer::index(Dims strides) {
+Value Lowerer::index(Quantities strides) {
   Group& group = piece();
   const Value value(group, {.prim = Prim::Index,
                             .dtype = DType::Long,
@@ -215,12 +226,12 @@ Value Lowerer::index(Dims strides) {
 }
 
 Value Lowerer::index_along(size_t dim) {
-  Dims strides(piece().sizes.size(), 0);
+  Quantities strides(piece().sizes.size());
   strides[dim] = 1;
   return index(std::move(strides));
 }
 
-Value Lowerer::param(const Param& param, DType dtype) {
+Value Lowerer::param(const ParamDraft& param, DType dtype) {
   Group& group = piece();
   group.params.push_back(param);
   return Value(group, {.prim = Prim::Param,
@@ -237,10 +248,10 @@ Value Lowerer::operand(int arg, DType dtype) {
                dtype);
 }
 
-Value Lowerer::number(int64_t number, DType dtype) { return param({.bits = number}, dtype); }
+Value Lowerer::number(Quantity number, DType dtype) { return param({.bits = number}, dtype); }
 
 Value Lowerer::reduced_count(DType dtype) {
-  int64_t count = 1;
+  Quantity count = 1;
   for (size_t dim = 0; dim < piece().sizes.size(); ++dim) {
     if (has_dim(piece().reduced, dim)) count *= piece().sizes[dim];
   }

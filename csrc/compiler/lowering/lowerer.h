@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "compiler/lowering/value.h"
+#include "compiler/measures.h"
+#include "compiler/traits.h"
 
 namespace c10 {
 struct IValue;
@@ -18,9 +20,9 @@ class Trace;
 struct View {
   int32_t operand = -1;
   DType dtype = DType::Undefined;
-  Dims sizes;
-  Dims strides;
-  int64_t extra_bytes = 0;
+  Quantities sizes;
+  Quantities strides;
+  Quantity extra_bytes;
 
   explicit operator bool() const { return operand >= 0; }
   size_t rank() const { return sizes.size(); }
@@ -33,15 +35,23 @@ struct View {
   // Every `step`th element along `dim`, from `first` on.
   View sliced(size_t dim, int64_t first, int64_t step) const;
   // With `dim` cut in two, of which the second has `inner` elements.
-  View split(size_t dim, int64_t inner) const;
+  View split(size_t dim, Quantity inner) const;
+};
+
+// What all nodes of a plan share.
+struct LoweringContext {
+  const Trace& trace;
+  Measures& measures;
+  const Traits& traits;
+  const std::vector<bool>& is_channels_last;
 };
 
 class Lowerer {
  public:
-  Lowerer(const Trace& trace, const std::vector<bool>& is_channels_last, int32_t node,
-          std::vector<Group>& pieces);
+  Lowerer(const LoweringContext& context, int32_t node, std::vector<Group>& pieces);
 
   const Node& node() const { return node_; }
+  const Traits& traits() const { return traits_; }
   // False once a view did not fit its piece: ATen then runs the node.
   bool succeeded() const { return succeeded_; }
 
@@ -50,8 +60,11 @@ class Lowerer {
   bool is_none(int arg) const;
   View tensor(int arg) const;  // empty unless it is a device tensor
   std::vector<View> tensors(int arg) const;
-  int64_t integer(int arg) const;
+  // An int for number(). Reading it by the next two instead ties the plan to its value.
+  Quantity quantity(int arg) const;
+  int64_t integer(int arg) const { return quantity(arg).fixed(); }
   Dims integers(int arg) const;
+  size_t length(int arg) const;  // of a list of ints
   bool flag(int arg) const;
   std::string_view text(int arg) const;
   // The scalar that selects the algorithm if it is one of the lowering's cases; otherwise NaN.
@@ -60,14 +73,14 @@ class Lowerer {
   View result(int index = 0) const;
 
   // Starts a piece. Values of earlier pieces must not be used after this.
-  void begin(IntArrayRef sizes, DimMask reduced = 0);
-  void begin_total(IntArrayRef sizes);
+  void begin(const Quantities& sizes, DimMask reduced = 0);
+  void begin_total(const Quantities& sizes);
   // One over the elements of a product, in its row-major order. Returns the element.
-  Value begin_product(IntArrayRef sizes, Routine routine);
+  Value begin_product(const Quantities& sizes, RoutineDraft routine);
   // A routine that stands alone. Its parameters are those that are read next.
-  void begin_routine(Routine routine);
+  void begin_routine(RoutineDraft routine);
   // An absent view gives an absent array.
-  Array array(const View& view, bool is_written = false) const;
+  ArrayDraft array(const View& view, bool is_written = false) const;
 
   Value load(const View& view);  // in its math dtype
   Value load(const View& view, DType dtype) { return load(view).to(dtype); }
@@ -77,13 +90,13 @@ class Lowerer {
   Value checked_offset(const View& view, size_t dim, Value position);
   Value gather(const View& first, Value offset);
   // The sum of each loop's index times its stride.
-  Value index(Dims strides);
+  Value index(Quantities strides);
   Value index_along(size_t dim);
   // A scalar argument or a device tensor, converted to `dtype`; empty for None.
   Value operand(int arg, DType dtype);
   Value constant(double number, DType dtype) { return make_constant(piece(), dtype, number); }
   // A number that follows from sizes, and so must not be baked into the kernel.
-  Value number(int64_t number, DType dtype);
+  Value number(Quantity number, DType dtype);
   Value reduced_count(DType dtype);
   // Uniform in [0, 1), from the node's random stream and the element's position.
   Value random(DType dtype, int draw = 0);
@@ -100,10 +113,12 @@ class Lowerer {
   Group& piece() { return pieces_.back(); }
   const c10::IValue& value(int arg) const;
   View view_of(uint32_t operand) const;
-  Value param(const Param& param, DType dtype);
+  Value param(const ParamDraft& param, DType dtype);
   Value access(Prim prim, const View& view, Value operand = {});
 
   const Trace& trace_;
+  Measures& measures_;
+  const Traits& traits_;
   const std::vector<bool>& is_channels_last_;
   int32_t node_index_;
   const Node& node_;

@@ -122,8 +122,8 @@ Dims dims_argument(const c10::IValue& value) {
   return dims;
 }
 
-Refusal lower_node(const Trace& trace, const std::vector<bool>& is_channels_last,
-                   int32_t node_index, std::vector<Group>& pieces) {
+Refusal lower_node(const LoweringContext& context, int32_t node_index, std::vector<Group>& pieces) {
+  const Trace& trace = context.trace;
   const Node& node = trace.graph.nodes[node_index];
   const Lowering* lowering = node.op->lowering;
   if (lowering == nullptr) return Refusal::NoLowering;
@@ -131,7 +131,7 @@ Refusal lower_node(const Trace& trace, const std::vector<bool>& is_channels_last
   if (!std::ranges::all_of(trace.graph.operands_of(node), is_plain)) return Refusal::Dtype;
   if (lowering->pointwise == nullptr && !has_plain_args(trace, node)) return Refusal::Arguments;
 
-  Lowerer lowerer(trace, is_channels_last, node_index, pieces);
+  Lowerer lowerer(context, node_index, pieces);
   if (!lowering->lower(lowerer)) return Refusal::Arguments;
   for (Group& piece : pieces) {
     if (element_count(piece.sizes) == 0) return Refusal::Empty;

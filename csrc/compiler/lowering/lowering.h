@@ -121,7 +121,6 @@ Window::Pair pair_argument(const Dims& numbers);
 Dims dims_argument(const c10::IValue& value);
 
 // Appends the node's pieces, unless it refuses.
-Refusal lower_node(const Trace& trace, const std::vector<bool>& is_channels_last, int32_t node,
-                   std::vector<Group>& pieces);
+Refusal lower_node(const LoweringContext& context, int32_t node, std::vector<Group>& pieces);
 
 }  // namespace kiln

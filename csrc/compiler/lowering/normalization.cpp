@@ -43,7 +43,7 @@ DimMask leading_dims(const View& input, size_t normalized_rank) {
 // (input, normalized_shape, weight?, bias?, eps) -> (output, mean, rstd)
 bool layer_norm(Lowerer& lowerer) {
   const View input = lowerer.tensor(0);
-  lowerer.begin(input.sizes, ~leading_dims(input, lowerer.integers(1).size()));
+  lowerer.begin(input.sizes, ~leading_dims(input, lowerer.length(1)));
   const Value x = lowerer.load(input);
   const DType dtype = x.dtype();
   const Value mean = lowerer.mean(x);
@@ -64,7 +64,7 @@ bool layer_norm_backward(Lowerer& lowerer) {
   if (lowerer.tensor(3).rank() != input.rank() || lowerer.tensor(4).rank() != input.rank()) {
     return false;
   }
-  const DimMask leading = leading_dims(input, lowerer.integers(2).size());
+  const DimMask leading = leading_dims(input, lowerer.length(2));
   const DType dtype = math_dtype(input.dtype);
   Value grad;
   Value rstd;

@@ -7,7 +7,6 @@
 namespace kiln {
 namespace {
 
-constexpr int64_t kMaxTaps = 9;
 // Below this, a float quotient floors as the exact one does.
 constexpr int64_t kMaxSide = int64_t{1} << 22;
 
@@ -19,7 +18,8 @@ std::optional<Window> find_window(const Lowerer& lowerer, int first) {
   const Window::Pair taps = pair_argument(lowerer.integers(first + 1));
   const Dims stride = lowerer.integers(first + 2);
   const Window::Pair padding = pair_argument(lowerer.integers(first + 3));
-  if (taps[0] * taps[1] > kMaxTaps || std::max(input.sizes[2], input.sizes[3]) > kMaxSide) {
+  if (taps[0] * taps[1] > lowerer.traits().max_pooling_taps || input.sizes[2] > kMaxSide ||
+      input.sizes[3] > kMaxSide) {
     return std::nullopt;
   }
   return Window{.taps = taps,
@@ -38,7 +38,7 @@ struct Place {
   Value exists;
   Value position;
 };
-using Places = c10::SmallVector<Place, kMaxTaps>;
+using Places = c10::SmallVector<Place, 9>;
 
 // The heights or widths of the input that a position of the result sees. A tap in the padding moves
 // to the edge, which is in the window too.
@@ -147,7 +147,7 @@ class Divisor {
   Divisor(Lowerer& lowerer, const Window& window, int first) : window_(window) {
     const View input = lowerer.tensor(first);
     dtype_ = math_dtype(input.dtype);
-    if (!lowerer.is_none(first + 6)) fixed_ = lowerer.number(lowerer.integer(first + 6), dtype_);
+    if (!lowerer.is_none(first + 6)) fixed_ = lowerer.number(lowerer.quantity(first + 6), dtype_);
     for (size_t axis = 0; axis < 2 && !fixed_; ++axis) {
       begins_[axis] = lowerer.flag(first + 5) ? window.origin[axis] : 0;
       ends_[axis] = lowerer.number(input.sizes[2 + axis] - begins_[axis], DType::Long);

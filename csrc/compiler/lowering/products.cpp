@@ -49,7 +49,7 @@ struct AttentionArgs {
 View expanded_mask(const View& mask, const View& query, const View& key) {
   if (!mask) return mask;
   View expanded = mask.unsqueezed(first_dims(4 - mask.rank()));
-  const Dims sizes{query.sizes[0], query.sizes[1], query.sizes[2], key.sizes[2]};
+  const Quantities sizes{query.sizes[0], query.sizes[1], query.sizes[2], key.sizes[2]};
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     if (expanded.sizes[dim] == 1) expanded.strides[dim] = 0;
   }
@@ -68,7 +68,7 @@ bool begin_attention(Lowerer& lowerer, Routine::Kind kind, AttentionArgs args,
   const View query = lowerer.tensor(args.query);
   const View key = lowerer.tensor(args.query + 1);
   const bool has_seed = std::cmp_less(args.seed(), lowerer.node().arg_count);
-  Routine routine{.kind = kind, .is_causal = lowerer.flag(args.causal())};
+  RoutineDraft routine{.kind = kind, .is_causal = lowerer.flag(args.causal())};
   routine.arrays = {lowerer.array(query), lowerer.array(key),
                     lowerer.array(lowerer.tensor(args.query + 2)),
                     lowerer.array(expanded_mask(lowerer.tensor(args.mask()), query, key)),

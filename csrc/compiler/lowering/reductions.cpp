@@ -33,7 +33,7 @@ Value vector_norm(Lowerer& lowerer, Value x) {
   const double order = lowerer.baked();
   // Eager takes no power of a lone element, which could overflow, unless it is a 0-d tensor's and
   // a dimension is named.
-  const bool names_absent_dim = lowerer.tensor(0).rank() == 0 && !lowerer.integers(2).empty();
+  const bool names_absent_dim = lowerer.tensor(0).rank() == 0 && lowerer.length(2) > 0;
   if (order != 0 && !lowerer.reduces() && !names_absent_dim) return abs(x);
   if (order == 1) return lowerer.sum(abs(x));
   if (order == 2) return sqrt(lowerer.sum(square(x)));
@@ -46,8 +46,8 @@ Value vector_norm(Lowerer& lowerer, Value x) {
 
 // The first position that holds `best`, counted over the reduced dimensions.
 Value position_of(Lowerer& lowerer, Value x, Value best, const View& input, DimMask reduced) {
-  Dims strides(input.rank(), 0);
-  int64_t count = 1;
+  Quantities strides(input.rank());
+  Quantity count = 1;
   for (size_t dim = input.rank(); dim-- > 0;) {
     if (!has_dim(reduced, dim)) continue;
     strides[dim] = count;

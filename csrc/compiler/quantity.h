@@ -1,0 +1,139 @@
+// The integer that the planner holds sizes, strides and offsets in. If it follows from sizes that
+// vary between runs it also has a formula, and each comparison of it becomes a condition. Sizes
+// that meet the same conditions would take the planner down the same path.
+#pragma once
+
+#include <concepts>
+#include <deque>
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "graph/layout.h"
+
+namespace kiln {
+
+class Formulas;
+
+struct Formula {
+  enum class Op : uint8_t { Input, Constant, Add, Sub, Mul, Div, Rem, Equal, Less };
+
+  Op op;
+  int32_t index;
+  // Earlier formulas. `left` numbers an Input.
+  int32_t left;
+  int32_t right;
+  int64_t value;  // at the sizes that were planned
+  Formulas* owner;
+};
+
+// It never converts to a plain integer silently, so no decision can go unrecorded.
+class Quantity {
+ public:
+  Quantity() = default;
+  Quantity(std::integral auto value) : value_(static_cast<int64_t>(value)) {}
+
+  // The plan then holds only for this value.
+  int64_t fixed() const {
+    if (formula_ != nullptr) record(Op::Equal, *this, value_, 1);
+    return value_;
+  }
+
+  friend Quantity operator+(Quantity a, Quantity b) {
+    return derive(Op::Add, a, b, a.value_ + b.value_);
+  }
+  friend Quantity operator-(Quantity a, Quantity b) {
+    return derive(Op::Sub, a, b, a.value_ - b.value_);
+  }
+  friend Quantity operator*(Quantity a, Quantity b) {
+    return derive(Op::Mul, a, b, a.value_ * b.value_);
+  }
+  friend Quantity operator/(Quantity a, Quantity b) {
+    return derive(Op::Div, a, b, a.value_ / b.value_);
+  }
+  friend Quantity operator%(Quantity a, Quantity b) {
+    return derive(Op::Rem, a, b, a.value_ % b.value_);
+  }
+  Quantity& operator+=(Quantity other) { return *this = *this + other; }
+  Quantity& operator*=(Quantity other) { return *this = *this * other; }
+
+  friend bool operator==(Quantity a, Quantity b) {
+    return decide(Op::Equal, a, b, a.value_ == b.value_);
+  }
+  friend bool operator<(Quantity a, Quantity b) {
+    return decide(Op::Less, a, b, a.value_ < b.value_);
+  }
+  friend bool operator>(Quantity a, Quantity b) { return b < a; }
+  friend bool operator<=(Quantity a, Quantity b) { return !(b < a); }
+  friend bool operator>=(Quantity a, Quantity b) { return !(a < b); }
+
+ private:
+  friend class Blanks;
+  friend class Formulas;
+  using Op = Formula::Op;
+
+  static Quantity derive(Op op, Quantity left, Quantity right, int64_t value) {
+    if (left.formula_ == nullptr && right.formula_ == nullptr) return value;
+    return record(op, left, right, value);
+  }
+  static bool decide(Op op, Quantity left, Quantity right, bool holds) {
+    if (left.formula_ != right.formula_) record(op, left, right, int{holds});
+    return holds;
+  }
+  static Quantity record(Op op, Quantity left, Quantity right, int64_t value);
+
+  int64_t value_ = 0;
+  const Formula* formula_ = nullptr;
+};
+
+using Quantities = c10::SmallVector<Quantity, 5>;
+
+// As their namesakes in graph/layout.h.
+inline Quantity divide_up(Quantity value, Quantity divisor) {
+  return (value + divisor - 1) / divisor;
+}
+Quantity element_count(const Quantities& sizes);
+Quantities row_major_strides(const Quantities& sizes);
+Quantities channels_last_strides(const Quantities& sizes);
+
+// The arithmetic and the comparisons of one planning, in their order and each only once.
+class Formulas {
+ public:
+  Formulas() = default;
+  // Quantities point into it.
+  Formulas(const Formulas&) = delete;
+  Formulas& operator=(const Formulas&) = delete;
+
+  // Inputs are numbered in the order of these calls.
+  Quantity input(int64_t value);
+  size_t size() const { return formulas_.size(); }
+
+  // Each formula's value, unless a comparison comes out otherwise than it did.
+  std::optional<std::vector<int64_t>> evaluate(std::span<const int64_t> inputs) const;
+
+ private:
+  friend class Quantity;
+  using Op = Formula::Op;
+
+  struct Identity {
+    Op op;
+    int64_t operands;  // or a constant's value
+
+    bool operator==(const Identity&) const = default;
+  };
+  struct Hash {
+    size_t operator()(const Identity& identity) const {
+      return static_cast<size_t>(identity.operands) * 16 + static_cast<size_t>(identity.op);
+    }
+  };
+
+  Quantity add(Op op, int32_t left, int32_t right, int64_t value);
+  int32_t index_of(Quantity quantity);
+
+  std::deque<Formula> formulas_;
+  std::unordered_map<Identity, const Formula*, Hash> known_;
+  int32_t input_count_ = 0;
+};
+
+}  // namespace kiln
