@@ -111,6 +111,7 @@ void Fuser::add_closed(Work work, const Positions& dependencies) {
 
 std::vector<Work> Fuser::finish() {
   std::vector<Work> work;
+  work.reserve(std::ranges::count(entries_, -1, &Entry::merged_into));
   for (Entry& entry : entries_) {
     if (entry.merged_into < 0) work.push_back(std::move(entry.work));
   }

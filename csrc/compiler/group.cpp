@@ -1,5 +1,7 @@
 #include "compiler/group.h"
 
+#include <c10/util/Exception.h>
+
 #include <algorithm>
 #include <bit>
 #include <utility>
@@ -27,10 +29,12 @@ bool can_join(const Group& group, size_t outer, size_t inner) {
          });
 }
 
+// Accesses and parameters lie in the order of their instructions, so they can close up in place.
 template <typename T>
-int64_t keep(std::vector<T>& kept, std::vector<T>& all, int64_t index) {
-  kept.push_back(std::move(all[index]));
-  return static_cast<int64_t>(kept.size()) - 1;
+int64_t keep(std::vector<T>& items, int64_t index, int64_t& kept_count) {
+  TORCH_INTERNAL_ASSERT(index >= kept_count);
+  if (index != kept_count) items[kept_count] = std::move(items[index]);
+  return kept_count++;
 }
 
 c10::SmallVector<bool, 128> find_live(const Group& group) {
@@ -88,6 +92,7 @@ void simplify_loops(Group& group) {
     innermost.push_back(dim);
     sizes.push_back(group.sizes[dim]);
   }
+  if (innermost.size() == group.sizes.size() && std::ranges::is_sorted(innermost)) return;
   for (Access& access : group.accesses) {
     Quantities strides;
     for (const size_t dim : innermost) strides.push_back(access.strides[dim]);
@@ -112,10 +117,8 @@ void remove_dead_code(Group& group) {
   if (group.stands_alone()) return;
   const c10::SmallVector<bool, 128> live = find_live(group);
 
-  std::vector<Access> accesses;
-  std::vector<ParamDraft> params;
-  accesses.reserve(group.accesses.size());
-  params.reserve(group.params.size());
+  int64_t access_count = 0;
+  int64_t param_count = 0;
   c10::SmallVector<int16_t, 128> renamed(group.body.size());
   int16_t count = 0;
   for (size_t id = 0; id < group.body.size(); ++id) {
@@ -125,17 +128,17 @@ void remove_dead_code(Group& group) {
       if (operand >= 0) operand = renamed[operand];
     }
     if (uses_access(instr.prim)) {
-      instr.immediate = keep(accesses, group.accesses, instr.immediate);
-      accesses.back().instr = count;
+      instr.immediate = keep(group.accesses, instr.immediate, access_count);
+      group.accesses[instr.immediate].instr = count;
     } else if (instr.prim == Prim::Param) {
-      instr.immediate = keep(params, group.params, instr.immediate);
+      instr.immediate = keep(group.params, instr.immediate, param_count);
     }
     renamed[id] = count;
     group.body[count++] = instr;
   }
   group.body.resize(count);
-  group.accesses = std::move(accesses);
-  group.params = std::move(params);
+  group.accesses.resize(access_count);
+  group.params.resize(param_count);
   if (group.routine && std::ranges::count(group.accesses, Prim::Product, &Access::prim) == 0)
     group.routine = nullptr;
 }

@@ -1,6 +1,7 @@
 #include "compiler/quantity.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace kiln {
 
@@ -44,12 +45,30 @@ int32_t Formulas::index_of(Quantity quantity) {
   return quantity.formula_->index;
 }
 
+const Formula*& Formulas::slot_of(const Formula& wanted) {
+  const auto operands_of = [](const Formula& formula) -> uint64_t {
+    return formula.op == Op::Constant ? formula.value
+                                      : (int64_t{formula.left} << 32U) + formula.right;
+  };
+  const uint64_t operands = operands_of(wanted);
+  const uint64_t hash = (operands * 16 + static_cast<uint64_t>(wanted.op)) * 0x9E3779B97F4A7C15U;
+  for (size_t at = hash >> (std::countl_zero(slots_.size()) + 1);;
+       at = (at + 1) & (slots_.size() - 1)) {
+    const Formula*& slot = slots_[at];
+    if (slot == nullptr || (slot->op == wanted.op && operands_of(*slot) == operands)) return slot;
+  }
+}
+
 Quantity Formulas::add(Op op, int32_t left, int32_t right, int64_t value) {
-  const int64_t operands = op == Op::Constant ? value : (int64_t{left} << 32U) + right;
-  const Formula*& formula = known_[{op, operands}];
+  Formula wanted{op, 0, left, right, value, this};
+  const Formula* formula = slot_of(wanted);
   if (formula == nullptr) {
-    formulas_.push_back({op, static_cast<int32_t>(formulas_.size()), left, right, value, this});
-    formula = &formulas_.back();
+    if (2 * formulas_.size() >= slots_.size()) {
+      slots_.assign(2 * slots_.size(), nullptr);
+      for (const Formula& known : formulas_) slot_of(known) = &known;
+    }
+    wanted.index = static_cast<int32_t>(formulas_.size());
+    formula = slot_of(wanted) = &formulas_.emplace_back(wanted);
   }
   Quantity quantity = value;
   quantity.formula_ = formula;

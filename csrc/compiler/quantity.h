@@ -7,7 +7,6 @@
 #include <deque>
 #include <optional>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
 #include "graph/layout.h"
@@ -116,23 +115,13 @@ class Formulas {
   friend class Quantity;
   using Op = Formula::Op;
 
-  struct Identity {
-    Op op;
-    int64_t operands;  // or a constant's value
-
-    bool operator==(const Identity&) const = default;
-  };
-  struct Hash {
-    size_t operator()(const Identity& identity) const {
-      return static_cast<size_t>(identity.operands) * 16 + static_cast<size_t>(identity.op);
-    }
-  };
-
   Quantity add(Op op, int32_t left, int32_t right, int64_t value);
+  const Formula*& slot_of(const Formula& wanted);
   int32_t index_of(Quantity quantity);
 
   std::deque<Formula> formulas_;
-  std::unordered_map<Identity, const Formula*, Hash> known_;
+  // Open addressing, at most half full: nearly every operation of a planning looks here.
+  std::vector<const Formula*> slots_ = std::vector<const Formula*>(64);
   int32_t input_count_ = 0;
 };
 
