@@ -254,7 +254,10 @@ void Observer::note_gap() { has_changed_state_ = true; }
 
 size_t Observer::add_result(const at::Tensor& tensor) {
   const TensorView view = view_of(tensor);
-  const bool has_contents = view.buffer->state() != Buffer::State::Empty;
+  const bool has_contents = [&] {
+    const Context::Lock lock = Context::instance().lock();
+    return view.buffer->state() != Buffer::State::Empty || !view.buffer->pending.empty();
+  }();
   const auto [index, first_byte] = find_part(view, has_contents, {});
   Variable& variable = script_->variables[index];
   if (variable.kind != Variable::Kind::Window && variable.kind != Variable::Kind::Fresh)

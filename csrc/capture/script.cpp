@@ -34,8 +34,8 @@ std::pair<double, double> range_of(DType dtype) {
         static_cast<double>((int64_t{1} << std::min<int64_t>(item_bytes(dtype) * 8 - 1, 53)) - 1);
     return {c10::isSignedType(dtype) ? -highest : 0, highest};
   }
-  const bool is_wide = dtype == DType::Float || dtype == DType::BFloat16;
-  const double highest = is_wide ? 3e38 : (dtype == DType::Half ? 65504 : 1);
+  double highest = dtype == DType::Half ? 65504 : 1;
+  if (dtype == DType::Float || dtype == DType::BFloat16) highest = 3e38;
   return {-highest, highest};
 }
 

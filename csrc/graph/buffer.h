@@ -28,9 +28,6 @@ class Buffer final : public c10::intrusive_ptr_target {
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
 
-  // A weak reference puts off the destructor.
-  void release_resources() override;
-
   int64_t bytes() const { return bytes_; }
 
   // What PyTorch sees as the data pointer. It tells storages apart by it and builds new storages
@@ -90,6 +87,10 @@ class Buffer final : public c10::intrusive_ptr_target {
 
  private:
   friend class Hold;
+  friend BufferRef;
+
+  // A weak reference puts off the destructor.
+  void release_resources() override;
 
   int64_t bytes_;
   uint64_t serial_;

@@ -6,6 +6,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -37,6 +38,10 @@ Words layout_of(const at::Tensor& tensor) {
   if (const auto* meta = torch::autograd::impl::get_autograd_meta(tensor)) {
     words[kAutogradWord] = bits_from(meta->requires_grad(), meta->grad_fn_ != nullptr,
                                      meta->fw_grad_ && !meta->fw_grad_->empty());
+    // Distributed libraries hook the node that accumulates a leaf's gradient.
+    if (const auto node = meta->grad_accumulator_.lock()) {
+      words[kAutogradWord] += 8 * (std::ssize(node->pre_hooks()) + std::ssize(node->post_hooks()));
+    }
   }
   if (tensor.layout() != at::kStrided || tensor.is_nested()) return words;
   words.append(impl.sizes().begin(), impl.sizes().end());

@@ -37,7 +37,7 @@ class Facts {
   // Of a tensor that has passed its test, but for whether it requires a gradient.
   bool has_same_layout(size_t fact, const Found& found) const;
   // Puts `value` in the place where the fact's object was found.
-  void assign(size_t fact, const Found& found, PyObject* value) const;
+  void assign(size_t index, const Found& found, PyObject* value) const;
 
  private:
   // These two have twins in torch_kiln/_replay/facts.py, which says what they mean.

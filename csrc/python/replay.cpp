@@ -1,5 +1,6 @@
 #include "python/replay.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
@@ -9,6 +10,8 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <array>
+#include <bit>
+#include <set>
 
 #include "capture/captured_call.h"
 #include "capture/replay.h"
@@ -63,6 +66,7 @@ struct Recording {
   std::vector<Reference> leaves;
   py::handle constants;
   py::handle assemble;  // from a tuple of the leaves to the result; None if that is the one leaf
+  size_t counter_count = 0;  // that the actions fill
   Counter* count = nullptr;
   int64_t replays = 0;
   int64_t next_check = 0;
@@ -79,7 +83,8 @@ class Attempt {
     for (const size_t fact : recording_.tensors)
       tensors_.push_back(&THPVariable_Unpack(found_[fact]));
     Replay& replay = replay_.emplace(*recording_.script, tensors_);
-    return replay.bind() && (recording_.compute.is_none() || compute_numbers(replay));
+    return replay.bind() && are_counters_apart() &&
+           (recording_.compute.is_none() || compute_numbers(replay));
   }
 
   // Null if the host read another value. Nothing has changed then.
@@ -97,6 +102,17 @@ class Attempt {
 
  private:
   Replay& replay() { return *replay_; }  // NOLINT(bugprone-unchecked-optional-access): prepared
+
+  bool are_counters_apart() const {
+    c10::SmallVector<const void*, 16> addresses;
+    for (const Action& action : recording_.actions) {
+      if (action.act == Act::Count)
+        addresses.push_back(THPVariable_Unpack(found_[action.subject]).const_data_ptr());
+    }
+    std::ranges::sort(addresses);
+    const auto distinct = std::ranges::unique(addresses).begin() - addresses.begin();
+    return std::cmp_equal(distinct, recording_.counter_count);
+  }
 
   bool compute_numbers(Replay& replay) {
     const py::tuple sources(recording_.sources.size());
@@ -212,20 +228,17 @@ class Attempt {
   c10::SmallVector<py::object, 4> made_;
 };
 
-// Inside a backward pass, a tracer or a region that must not be cut, a call is part of more.
+// Inside a backward pass, a tracer, a checkpoint or a region that must not be cut, a call is part
+// of more.
 bool may_replay() {
-  return torch::autograd::get_current_graph_task_id() < 0 && can_replay_at_once(kiln_device());
+  return torch::autograd::get_current_graph_task_id() < 0 &&
+         !at::SavedTensorDefaultHooks::get_hooks() && can_replay_at_once(kiln_device());
 }
 
-// The arguments are a list of recordings, the function to call if none holds, and the three roots:
-// the function, its `args` and its `kwargs`. The fallback gets the roots, and a recording that
-// holds but is due for a check.
-PyObject* replay_call(PyObject* /*module*/, PyObject* const* args, Py_ssize_t count) {
+// Null after an error, and if no recording has run. In that case `due` becomes None, or a recording
+// that holds but is due for a check.
+PyObject* try_recordings(PyObject* recordings, std::span<PyObject* const> roots, py::object& due) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 5 && PyList_Check(args[0]), "expected a list and four more arguments");
-  PyObject* recordings = args[0];
-  const std::span<PyObject* const> roots(args + 2, 3);
-  py::object due = py::none();
   const bool tries = PyList_GET_SIZE(recordings) > 0 && may_replay();
   for (Py_ssize_t index = 0; tries && index < PyList_GET_SIZE(recordings); ++index) {
     const auto held = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(recordings, index));
@@ -234,7 +247,7 @@ PyObject* replay_call(PyObject* /*module*/, PyObject* const* args, Py_ssize_t co
     if (!attempt.prepare(roots)) continue;
     if (recording.replays >= recording.next_check) {
       due = held;
-      break;
+      return nullptr;
     }
     py::object result = attempt.perform();
     if (!result) continue;
@@ -242,9 +255,22 @@ PyObject* replay_call(PyObject* /*module*/, PyObject* const* args, Py_ssize_t co
     recording.count->add();
     return result.release().ptr();
   }
-  const std::array<PyObject*, 4> fallback{roots[0], roots[1], roots[2], due.ptr()};
-  return PyObject_Vectorcall(args[1], fallback.data(), fallback.size(), nullptr);
+  due = py::none();
+  return nullptr;
   END_HANDLE_TH_ERRORS
+}
+
+// The arguments are a list of recordings, the function to call if none runs, and the three roots:
+// the function, its `args` and its `kwargs`. The fallback gets the roots, and a recording that is
+// due.
+PyObject* replay_call(PyObject* /*module*/, PyObject* const* args, Py_ssize_t count) {
+  if (count != 5 || !PyList_Check(args[0]))
+    return PyErr_Format(PyExc_TypeError, "expected a list and four more arguments");
+  py::object due;
+  PyObject* result = try_recordings(args[0], {args + 2, 3}, due);
+  if (!due || PyErr_Occurred() != nullptr) return result;
+  const std::array<PyObject*, 4> passed{args[2], args[3], args[4], due.ptr()};
+  return PyObject_Vectorcall(args[1], passed.data(), passed.size(), nullptr);
 }
 
 using Numbered = std::pair<int, size_t>;
@@ -267,6 +293,11 @@ std::unique_ptr<Recording> make_recording(const py::object& parts) {
     recording->actions.push_back({static_cast<Act>(act), subject, as_reference(value)});
   for (const Numbered& leaf : parts.attr("leaves").cast<std::vector<Numbered>>())
     recording->leaves.push_back(as_reference(leaf));
+  std::set<size_t> counters;
+  for (const Action& action : recording->actions) {
+    if (action.act == Act::Count) counters.insert(action.subject);
+  }
+  recording->counter_count = counters.size();
   const bool is_update = std::ranges::count(recording->actions, Act::EndUpdate, &Action::act) > 0;
   recording->count = &counter(is_update ? "ReplayedUpdate" : "ReplayedCall");
   return recording;
@@ -290,8 +321,7 @@ void bind_replay(py::module_& module) {
   module.def("may_replay", may_replay);
   // pybind11's dispatch would cost a quarter of a small call.
   static std::array<PyMethodDef, 2> methods{
-      {{"replay", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(replay_call)),
-        METH_FASTCALL, nullptr}}};
+      {{"replay", std::bit_cast<PyCFunction>(&replay_call), METH_FASTCALL, nullptr}}};
   PyModule_AddFunctions(module.ptr(), methods.data());
 }
 

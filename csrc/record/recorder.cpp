@@ -127,13 +127,12 @@ class NodeRecorder {
     return all;
   }
 
-  // Resolves the default dtype now, where the call depends on it. False if only running it can
-  // tell.
-  bool find_promotion() {
-    if (!signature_.effects.has(Effects::Promotes)) return true;
-    const auto is_real = [](DType dtype) {
-      return c10::isFloatingType(dtype) || c10::isComplexType(dtype);
-    };
+  static bool is_real(DType dtype) {
+    return c10::isFloatingType(dtype) || c10::isComplexType(dtype);
+  }
+
+  // If the call reads tensors, and only of integers: the dtype of its widest real number, if any.
+  std::optional<DType> number_beside_integers() const {
     bool has_tensor = false;
     DType number = DType::Undefined;
     for (size_t arg = 0; arg < args_.size(); ++arg) {
@@ -144,13 +143,22 @@ class NodeRecorder {
         dtype = value.toTensor().scalar_type();
         if (!value.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
           // Nothing is promoted in place.
-          if (is_real(dtype) || signature_.parameters[arg].use != Use::Read) return true;
+          if (is_real(dtype) || signature_.parameters[arg].use != Use::Read) return std::nullopt;
           has_tensor = true;
         }
       }
       if (is_real(dtype) && !c10::isComplexType(number)) number = dtype;
     }
-    if (!has_tensor || inference_.results.empty()) return true;
+    return has_tensor ? std::optional(number) : std::nullopt;
+  }
+
+  // Resolves the default dtype now, where the call depends on it. False if only running it can
+  // tell.
+  bool find_promotion() {
+    if (!signature_.effects.has(Effects::Promotes) || inference_.results.empty()) return true;
+    const std::optional<DType> found = number_beside_integers();
+    if (!found) return true;
+    const DType number = *found;
     const bool is_known = inference_.promoted != DType::Undefined;
     const bool gives_real = is_real(is_known ? inference_.promoted : inference_.results[0].dtype);
     // An `out` of floats hides whether the work is in integers.

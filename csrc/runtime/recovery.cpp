@@ -55,7 +55,7 @@ class Recovery {
   static constexpr uint8_t kBegun = 1;
   static constexpr uint8_t kUnfinished = 2;
 
-  void release_if_dropped(int32_t slot) {
+  void release_if_dropped(int32_t slot) const {
     if (!frame_.slots[slot].is_kept) frame_.slots[slot].release();
   }
 
