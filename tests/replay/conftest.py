@@ -1,0 +1,14 @@
+import warnings
+
+import pytest
+
+import torch_kiln
+
+
+@pytest.fixture(autouse=True)
+def _no_unexpected_warning(request):
+    """A test that expects one catches it, or has a filter of its own."""
+    with warnings.catch_warnings():
+        if request.node.get_closest_marker("filterwarnings") is None:
+            warnings.simplefilter("error", torch_kiln.ReplayWarning)
+        yield
