@@ -6,8 +6,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
+from torch.compiler import is_dynamo_compiling
+
 from torch_kiln._explain import calls
 from torch_kiln._extension import core
+from torch_kiln._replay.code import is_fixed
 from torch_kiln._replay.learner import Learner
 
 _Arguments = ParamSpec("_Arguments")
@@ -16,7 +19,9 @@ _Result = TypeVar("_Result")
 
 def _line_of(function: object) -> str:
     code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)  # type: ignore[arg-type]
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else "its call"
+    if code is None or is_fixed(code.co_filename):
+        return core.user_line() or "its call"
+    return f"{code.co_filename}:{code.co_firstlineno}"
 
 
 def _replay_and_log(learner: Learner, name: str, *roots: object) -> object:
@@ -41,6 +46,9 @@ def replaying(
 
     @functools.wraps(function, updated=())
     def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        # Dynamo would trace the learner.
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
         if calls.logs:
             return _replay_and_log(learner, name, function, args, kwargs)  # type: ignore[return-value]
         return core.replay(recordings, learner, function, args, kwargs)  # type: ignore[return-value]

@@ -3,6 +3,7 @@
 import dis
 import functools
 import itertools
+import re
 import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ import torch
 _OWN_FOLDER = f"{Path(__file__).parent}/"
 _FIXED_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<frozen ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
+_REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -24,12 +26,38 @@ def is_fixed(file: str) -> bool:
     return is_standard or file.startswith(_FIXED_FOLDERS)
 
 
-def _names_by_kind(code: CodeType) -> Iterable[tuple[str, str]]:
-    """A list that is only appended to is a log, and decides nothing."""
+def is_own(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OWN_FOLDER)
+
+
+def _is_generated(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """For a named tuple, or for a dataclass whose module is fixed."""
+    is_for_tuple = str(namespace.get("__name__")).startswith("namedtuple_")
+    return is_for_tuple or (
+        code.co_filename == "<string>" and is_fixed(str(namespace.get("__file__")))
+    )
+
+
+def has_compiled_code(entries: Iterable[tuple[CodeType, dict[str, Any]]]) -> bool:
+    """What torch.compile has traced leaves no names behind."""
+    return any(
+        code.co_name == "compile_wrapper"
+        and namespace.get("__name__") == "torch._dynamo.eval_frame"
+        for code, namespace in entries
+    )
+
+
+def is_all_fixed(entries: Iterable[tuple[CodeType, dict[str, Any]]]) -> bool:
+    return all(is_fixed(code.co_filename) or _is_generated(code, where) for code, where in entries)
+
+
+def _uses_of_names(code: CodeType) -> Iterable[tuple[dis.Instruction, dis.Instruction]]:
+    """Each with the next instruction. A list that is only appended to is a log, and decides
+    nothing."""
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for instruction, following in itertools.pairwise(instructions):
         if following.argval != "append" and instruction.opcode in (*dis.hasname, *dis.hasfree):
-            yield instruction.opname.rpartition("_")[2], instruction.argval
+            yield instruction, following
 
 
 @dataclass
@@ -40,15 +68,20 @@ class Names:
     codes: list[CodeType] = field(default_factory=list)
     # By the identity of the namespace.
     globals: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)
+    imports: set[str] = field(default_factory=set)  # of modules, inside functions
+    reflects: bool = False  # it may read attributes whose names it computes
+    tests_types: bool = False  # so that it would tell a stand-in from a number
+    _lines: dict[str, str] = field(default_factory=dict)  # where the user first wrote each name
+
+    def line_of(self, path: str) -> str:
+        """`path` is a fact's name."""
+        return self._lines.get(re.sub(r"\[.*?\]", "", path).rpartition(".")[2], "")
 
     def learn(self, entries: Iterable[tuple[CodeType, dict[str, Any]]]) -> bool:
         """Whether any of the code is new."""
         known = len(self.codes)
         for code, namespace in entries:
-            is_generated = str(namespace.get("__name__")).startswith("namedtuple_")
-            if not (
-                id(code) in self.cells or is_generated or code.co_filename.startswith(_OWN_FOLDER)
-            ):
+            if not (id(code) in self.cells or _is_generated(code, namespace) or is_own(code)):
                 self._add(code, namespace)
         return len(self.codes) > known
 
@@ -59,9 +92,22 @@ class Names:
         if is_fixed(code.co_filename):
             self.cells[id(code)] = set(code.co_freevars)
             self.attributes.update(code.co_names)
+            self.tests_types |= namespace.get("__name__") == "json.encoder"
             return
         cells = self.cells[id(code)] = set()
         used_globals = self.globals.setdefault(id(namespace), (namespace, set()))[1]
         kinds = {"DEREF": cells, "CLOSURE": cells, "GLOBAL": used_globals, "NAME": used_globals}
-        for kind, name in _names_by_kind(code):
-            kinds.get(kind, self.attributes).add(name)
+        is_library = "-packages/" in code.co_filename
+        self.reflects |= not _REFLECTION.isdisjoint(code.co_names)
+        for instruction, following in _uses_of_names(code):
+            name = instruction.argval
+            kind = kinds.get(instruction.opname.rpartition("_")[2], self.attributes)
+            if instruction.opname == "IMPORT_NAME":
+                # It may be relative.
+                self.imports |= {name, f"{namespace.get('__package__')}.{name}".rstrip(".")}
+            else:
+                kind.add(name)
+            if not is_library and instruction.positions:
+                self._lines.setdefault(name, f"{code.co_filename}:{instruction.positions.lineno}")
+                is_type = name == "type" and kind is used_globals
+                self.tests_types |= is_type and following.argval not in ("self", "cls")

@@ -93,7 +93,7 @@ class Effects:
             now = places.read(index)
             if _is_same_value(now, places.held[index]):
                 if _has_changed_inside(fact, now):
-                    raise RefusalError(f"it changes {fact.name}")
+                    raise RefusalError(f"it changes {fact.name}", self._walk.line_of(fact))
             elif self._is_tally(index, now):
                 self.tallies.add(index)
             elif (
@@ -101,7 +101,7 @@ class Effects:
                 or fact.access not in WRITERS
                 or not isinstance(now, (*VALUES, Tensor))
             ):
-                raise RefusalError(f"it changes {fact.name}")
+                raise RefusalError(f"it changes {fact.name}", self._walk.line_of(fact))
             else:
                 self.add(Act.ASSIGN, index, self.refer_to(now, fact.name))
                 places.held[index] = now
@@ -125,7 +125,8 @@ class Effects:
                 self.add(Act.REQUIRE_GRADIENT, index, self.constant(tensor.requires_grad))
             if _version_of(tensor) != version:
                 if tensor.is_cpu and index not in self._walk.counters:
-                    raise RefusalError(f"it changes {fact.name}, which is on the CPU")
+                    cause = f"it changes {fact.name}, which is on the CPU"
+                    raise RefusalError(cause, self._walk.line_of(fact))
                 self._referred.add(index)
                 self.add(Act.BUMP, index)
 

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch_kiln._explain import calls
 from torch_kiln._extension import core
 from torch_kiln._replay.actions import Reason, RefusalError
-from torch_kiln._replay.code import Names
+from torch_kiln._replay.code import Names, has_compiled_code
 from torch_kiln._replay.lesson import FIRST_CHECK, Lesson, Recording, UnexplainedNumberError
 from torch_kiln._replay.library import MAX_LESSONS, Library
 from torch_kiln._replay.numbers import Number
@@ -103,8 +103,7 @@ class Learner(Opaque):
             with self._region:
                 return roots[0](*roots[1], **roots[2])
         try:
-            with self._region:
-                result = observation.run()
+            result = self._run(observation)
             try:
                 reason = self._learn(observation, result, due) or reason
                 if patience.spend(1, reason):
@@ -116,6 +115,20 @@ class Learner(Opaque):
         finally:
             observation.close()
         return result
+
+    def _run(self, observation: Observation) -> object:
+        try:
+            with self._region:
+                return observation.run()
+        except TypeError as error:
+            # Code in C may take nothing but real numbers.
+            if names := observation.names_of_stand_ins():
+                self._fixed.update(dict.fromkeys(names, ""))
+                error.add_note(
+                    f"kiln: while this call was recorded, objects stood in for {', '.join(names)}."
+                    " Later calls get the numbers themselves"
+                )
+            raise
 
     def _refuse(self, reason: Reason, due: Recording | None, patience: Patience) -> Reason:
         """Warns of what happens twice, since a first call often sets things up."""
@@ -149,7 +162,8 @@ class Learner(Opaque):
         def may_move(index: int) -> bool:
             fact = walk.facts[index]
             is_rate = walk.numbers[index] is Role.HYPERPARAMETER and isinstance(fact.value, float)
-            return fact.name not in self._fixed and (is_rate or fact.name in self._moving)
+            is_moving = fact.name in self._moving and not self._names.tests_types
+            return fact.name not in self._fixed and (is_rate or is_moving)
 
         return list(filter(may_move, walk.numbers))
 
@@ -157,6 +171,8 @@ class Learner(Opaque):
         self, observation: Observation, result: object, due: Recording | None
     ) -> Reason | None:
         """May return a better reason than the caller's for not having replayed this call."""
+        if has_compiled_code(observation.code.entries):
+            raise RefusalError("it calls a function of torch.compile, whose state Kiln cannot see")
         has_new_code = self._names.learn(observation.code.entries)
         if has_new_code:
             # The walk did not know where that code looks.

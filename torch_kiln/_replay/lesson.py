@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 from torch_kiln._extension import core
-from torch_kiln._replay.actions import Action, Reference, RefusalError
+from torch_kiln._replay.actions import Act, Action, Reference, RefusalError
 from torch_kiln._replay.facts import Row
 from torch_kiln._replay.numbers import make_function, text_of
 from torch_kiln._replay.trial import Trial
@@ -179,7 +179,9 @@ def _compare(earlier: Trial, later: Trial) -> None:
         constants: list[object] = [
             each if callable(each) else repr(each) for each in trial.constants
         ]
-        return trial.actions, trial.leaves, trial.structure, trial.computed, constants
+        # Views of one tensor share a version, so a call may seem to write more of them.
+        actions = [each for each in trial.actions if each.act is not Act.BUMP]
+        return actions, trial.leaves, trial.structure, trial.computed, constants
 
     if effects(earlier) != effects(later):
         raise RefusalError("it returns or stores something else for like arguments")

@@ -1,6 +1,7 @@
 """Numbers that may change between calls. While a call is observed, stand-ins write down what it
 computes from them and what it decides by them. That becomes a function which a replay runs."""
 
+import collections
 import gc
 import math
 import operator
@@ -115,18 +116,30 @@ class Tape:
         self.passed[number.name] = number.value
 
     def close(self) -> None:
-        """Stand-ins that the call has stored in lists, dicts and closures become plain numbers."""
+        """Stand-ins that the call has stored become plain numbers, but for those in tuples."""
         self.is_open = False
         strays = [number for reference in self._stand_ins if (number := reference()) is not None]
         for holder in gc.get_referrers(*strays) if strays else ():
-            if isinstance(holder, types.CellType):
-                holder.cell_contents = holder.cell_contents.value
-            elif isinstance(holder, list | dict) and holder is not strays:
-                for key, value in list(
-                    holder.items() if isinstance(holder, dict) else enumerate(holder)
-                ):
-                    if type(value) is Number and value.tape is self:
-                        holder[key] = value.value
+            if holder is not strays:
+                self._take_back(holder)
+
+    def _take_back(self, holder: Any) -> None:
+        def is_ours(value: object) -> bool:
+            return type(value) is Number and value.tape is self
+
+        if isinstance(holder, types.CellType):
+            holder.cell_contents = holder.cell_contents.value
+        elif isinstance(holder, set):
+            for number in list(filter(is_ours, holder)):
+                holder.remove(number)
+                holder.add(number.value)
+        elif isinstance(holder, list | dict | collections.deque):
+            entries = holder.items() if isinstance(holder, dict) else enumerate(holder)
+            for key, value in list(entries):
+                if is_ours(value):
+                    holder[key] = value.value
+        elif type(holder).__dictoffset__ != 0:
+            self._take_back(vars(holder))
 
 
 def make_function(
@@ -139,11 +152,16 @@ def make_function(
             "  try:",
             *(f"    {line}" for line in lines),
             f"    return ({''.join(f'{result}, ' for result in results)})",
-            "  except (ArithmeticError, TypeError):",
+            "  except (ArithmeticError, TypeError, ValueError):",
             "    return None",
         )
     )
-    namespace: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "to_float32": core.to_float32}
+    namespace: dict[str, Any] = {
+        "inf": math.inf,
+        "nan": math.nan,
+        "math": math,
+        "to_float32": core.to_float32,
+    }
     exec(compile(text, "<numbers of a replayed call>", "exec"), namespace)
     compute: Callable[..., object] = namespace.pop("compute")
     return compute
@@ -213,6 +231,9 @@ def _binary(name: str, is_reflected: bool) -> Callable[[Number, object], object]
             result = apply(*(each.value if type(each) is Number else each for each in operands))
             if name in _COMPARISONS:
                 return tape.require(f"{{}} {_COMPARISONS[name]} {{}}", bool(result), *operands)
+            if name == "pow" and all(isinstance(each, int) for each in operands):
+                # The result's type depends on it.
+                tape.require("{} < 0", isinstance(result, float), operands[1])
             if isinstance(result, int | float):
                 return tape.compute(f"{{}} {_ARITHMETIC[name]} {{}}", result, *operands)
         return apply(*(each.fixed() if type(each) is Number else each for each in operands))
@@ -254,6 +275,8 @@ _COMPUTING = {
     *("fill", "full", "full_like", "new_full", "scalar_tensor", "masked_fill", "index_fill"),
     *("lt", "le", "gt", "ge", "eq", "ne", "adam", "adamw", "sgd", "adagrad"),
 }
+# The shapes of their results depend on real numbers.
+_SIZING = ("arange", "range", "interpolate", "upsample", "fractional_max_pool")
 
 
 def _map_numbers(change: Callable[[Number], object], value: Any) -> Any:
@@ -280,7 +303,9 @@ def call_with_values(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         like: Any = next((each for each in args if isinstance(each, torch.Tensor)), torch.empty(()))
         args = tuple(like.new_full((), each) if type(each) is Number else each for each in args)
     elif name in ("tensor", "as_tensor") and len(args) == 1 and type(args[0]) is Number:
-        return call_with_values(torch.full, ((), *args), kwargs)
+        if type(args[0].value) in (int, float):
+            return call_with_values(torch.full, ((), *args), kwargs)
+        args = (args[0].fixed(),)  # NumPy's numbers bring their dtype
     elif name == "setitem" and type(args[2]) is Number:
         args = (*_map_numbers(Number.fixed, args[:2]), args[2])
         name = "fill"
@@ -289,9 +314,25 @@ def call_with_values(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         last = len(args) if {"fill_value", "value"} & kwargs.keys() else -1
         args = (*_map_numbers(Number.fixed, args[:last]), *args[last:])
 
+    passed = []
+
     def unwrap(number: Number) -> _Real:
         if number.tape.is_open:
             number.tape.pass_on(number, name in _COMPUTING)
+            passed.append(number)
         return number.value
 
-    return function(*_map_numbers(unwrap, args), **_map_numbers(unwrap, kwargs))
+    result = function(*_map_numbers(unwrap, args), **_map_numbers(unwrap, kwargs))
+    # No script shows what the host makes of a number.
+    if passed and (
+        name.startswith(_SIZING) or not _is_on_device(args if result is None else result)
+    ):
+        for number in passed:
+            number.fixed()
+    return result
+
+
+def _is_on_device(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return any(map(_is_on_device, value))
+    return isinstance(value, torch.Tensor) and not value.is_cpu

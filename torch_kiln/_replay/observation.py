@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from torch_kiln._extension import core
-from torch_kiln._replay import host, optimizers
+from torch_kiln._replay import host, mathematics, optimizers
 from torch_kiln._replay.actions import Act, Action, RefusalError
+from torch_kiln._replay.code import is_all_fixed
 from torch_kiln._replay.effects import Effects
 from torch_kiln._replay.facts import Access, Test
 from torch_kiln._replay.numbers import Number, Tape
@@ -53,8 +54,9 @@ class Observation:
         self._segment_count = 0
 
     def run(self) -> object:
+        stand_ins = self._places.stand_ins | self._stand_ins_for_math()
         try:
-            self._places.install(self._places.stand_ins)
+            self._places.install(stand_ins)
             function, args, kwargs = self._roots
             with self._watcher:
                 self._listen(True)
@@ -63,12 +65,32 @@ class Observation:
                 finally:
                     self._listen(False)
         finally:
-            self._places.restore(self._places.stand_ins)
+            self._places.restore(stand_ins)
+
+    def _stand_ins_for_math(self) -> dict[int, Any]:
+        roles, facts = self.walk.numbers, self.walk.facts
+        if not any(roles[index] is Role.ARGUMENT for index in self._places.stand_ins):
+            return {}
+        # Only in globals and closures, where nobody looks at them but to call them.
+        return {
+            index: stand_in
+            for index, fact in enumerate(facts)
+            if (fact.access is Access.CELL or facts[fact.parent].access is Access.GIVEN)
+            and fact.access in (Access.CELL, Access.ITEM)
+            and (stand_in := mathematics.stand_in_for(fact.value))
+        }
+
+    def names_of_stand_ins(self) -> list[str]:
+        """Every hyperparameter has one, and PyTorch's code is known to take those."""
+        roles, facts = self.walk.numbers, self.walk.facts
+        indices = self._places.stand_ins
+        return [facts[each].name for each in indices if roles[each] is not Role.HYPERPARAMETER]
 
     def close(self) -> None:
         for holder in (
             self._places.stand_ins,
             self._places.held,
+            self.walk.facts,
             self._stored_counts,
             self._watcher.counts,
         ):
@@ -146,6 +168,9 @@ class Observation:
             raise RefusalError(*reason)
         if refusal := self._watcher.refusal or self._refusal:
             raise refusal
+        # Nobody has promised that such code is pure.
+        if self._is_update and not is_all_fixed(self.code.entries):
+            raise RefusalError("it runs code that is not PyTorch's")
 
     def _check_state(self, used: set[int]) -> None:
         """A number that only feeds itself, as a count of calls does, is no matter."""
@@ -173,11 +198,15 @@ class Observation:
         self._end_segment()
         results, structure = pytree.tree_flatten(result, lambda each: id(each) in walk.index_of)
         leaves = [effects.refer_to(each, "its result") for each in results]
+        # A cycle in pytree refers to this list, and to the walk.
+        results.clear()
         effects.note_assignments()
         effects.note_changed_tensors()
         used = {walk.tensors[each] for each in self._observer.used_tensors()}
         self._check_state(used)
         facts = walk.facts + host.facts_of_contents(walk, self._watcher, self._observer)
+        if self._watcher.has_seen_offsets:
+            facts += host.facts_of_offsets(walk)
         self._check_leaks()
         script = self._observer.finish()
         self.raise_refusals()

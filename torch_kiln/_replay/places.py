@@ -53,11 +53,11 @@ class Places:
             not is_in_tuple or self.is_untouched(fact.parent)
         )
 
-    def install(self, stand_ins: dict[int, Number]) -> None:
+    def install(self, stand_ins: dict[int, Any]) -> None:
         for index, stand_in in stand_ins.items():
             self.write(index, stand_in)
 
-    def restore(self, stand_ins: dict[int, Number]) -> None:
+    def restore(self, stand_ins: dict[int, Any]) -> None:
         for index, stand_in in stand_ins.items():
             if self.held[index] is stand_in and self.is_untouched(index):
                 self.write(index, stand_in.value)

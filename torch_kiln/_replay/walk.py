@@ -1,25 +1,34 @@
 """Finds all that a call can depend on: its arguments, and the state that its code has named."""
 
+import array
+import builtins
 import collections
+import contextlib
+import contextvars
 import dataclasses
 import enum
 import functools
+import operator
 import random
 import sys
+import threading
 import types
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.modules import module as modules
 from torch.optim import Optimizer
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from torch_kiln._extension import core
 from torch_kiln._replay import optimizers
 from torch_kiln._replay.actions import RefusalError
-from torch_kiln._replay.code import Names, is_fixed
+from torch_kiln._replay.code import Names, is_fixed, is_own
 from torch_kiln._replay.facts import MISSING, Access, Fact, Test, read
 
 MAX_FACTS = 200_000
@@ -39,6 +48,41 @@ _GLOBAL_HOOKS = (
     "_global_backward_pre_hooks",
     "_global_backward_hooks",
 )
+# What code that computes names is taken to read. Lists and dicts are more often logs.
+_SETTINGS = (*VALUES, tuple, Tensor, torch.nn.Module, types.FunctionType)
+# Where a class's members keep their functions.
+_DESCRIPTORS: dict[type, tuple[str, ...]] = {
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype.str")
+
+
+def _items_of(mapping: Any) -> tuple[object, ...]:
+    return tuple(mapping.items())
+
+
+# These keep their state in C. Copies are tuples, so that nobody puts a stand-in there.
+_OPENERS: dict[type | tuple[type, ...], Callable[[Any], object]] = {
+    weakref.ProxyTypes: operator.attrgetter("__reduce_ex__.__self__"),
+    weakref.ref: weakref.ref.__call__,
+    types.MappingProxyType: _items_of,
+    (KeysView, ValuesView, ItemsView): tuple,
+    (array.array, bytearray): bytes,
+    slice: operator.attrgetter("start", "stop", "step"),
+    contextvars.ContextVar: operator.methodcaller("get", None),
+    threading.local: vars,
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _opener_of(kind: type) -> Callable[[Any], object] | None:
+    return next((opener for kinds, opener in _OPENERS.items() if issubclass(kind, kinds)), None)
+
+
+def _modes(_: object) -> tuple[object, ...]:
+    return *_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
 
 
 class Opaque:
@@ -61,6 +105,11 @@ def _is_numpy(value: object, kind: str) -> bool:
     return "numpy" in sys.modules and isinstance(value, getattr(sys.modules["numpy"], kind))
 
 
+def _is_native_callable(value: object) -> bool:
+    """Its attributes do not say what it does."""
+    return callable(value) and isinstance(type(value).__call__, types.WrapperDescriptorType)
+
+
 def _is_structure(value: object) -> bool:
     return dataclasses.is_dataclass(value) or type(value) in pytree.SUPPORTED_NODES
 
@@ -72,6 +121,7 @@ class Walk:
         self.tensors: list[int] = []
         self.numbers: dict[int, Role] = {}
         self.counters: list[int] = []  # an optimizer's tensors on the host
+        self.rates: set[int] = set()  # and those among its hyperparameters
         # Of tensors and arrays of the host. None for one that is too large to compare.
         self.contents: dict[int, bytes | None] = {}
         self._names = names
@@ -86,9 +136,17 @@ class Walk:
         self._visit(Fact(-1, Access.ROOT, 2, kwargs, "kwargs"), Role.ARGUMENT)
         self._visit(Fact(-1, Access.ROOT, 0, function, getattr(function, "__name__", "self")))
         for namespace, used in names.globals.values():
-            self._visit_names(self._give(namespace, ""), used)
+            self._visit_globals(namespace, used)
+        for name in sorted(names.imports & sys.modules.keys()):
+            if _is_users(name):
+                self._visit(Fact(0, Access.GIVEN, sys.modules[name], sys.modules[name], name))
+        if _modes(None):
+            self._open(0, _modes, "the active modes")
         if "_call_impl" in names.attributes:
             self._visit_names(self._give(vars(modules), ""), set(_GLOBAL_HOOKS))
+
+    def line_of(self, fact: Fact) -> str:
+        return self._names.line_of(fact.name)
 
     def _add(self, fact: Fact) -> int:
         if len(self.facts) == MAX_FACTS:
@@ -106,10 +164,22 @@ class Walk:
         if value is not MISSING:
             self._visit(Fact(parent, access, key, value, name), role)
 
+    def _open(self, parent: int, opener: Callable[[Any], object], name: str) -> None:
+        with contextlib.suppress(ReferenceError):
+            self._visit(Fact(parent, Access.CALL, opener, opener(self.facts[parent].value), name))
+
+    def _visit_globals(self, namespace: dict[str, Any], used: set[str]) -> None:
+        self._visit_names(self._give(namespace, ""), used)
+        for name in sorted(used.intersection(vars(builtins)).difference(namespace)):
+            self._open(self._give(name, name), namespace.__contains__, name)
+
     def _visit(self, fact: Fact, role: Role = Role.STATE) -> None:
         value = fact.value
         index = self._add(fact)
-        if isinstance(value, VALUES) or _is_numpy(value, "generic"):
+        # A proxy passes for its object, so this comes first.
+        if opener := _opener_of(type(value)):  # type: ignore[arg-type]
+            self._visit_closed(index, fact, opener)
+        elif isinstance(value, VALUES) or _is_numpy(value, "generic"):
             fact.test, fact.expected = Test.EQUAL, value
             if (type(value) is int or isinstance(value, float)) and fact.has_place:
                 self.numbers[index] = role
@@ -119,6 +189,17 @@ class Walk:
             if not isinstance(value, tuple):
                 self.index_of[id(value)] = index
             self._visit_object(index, fact, role)
+
+    def _visit_closed(self, index: int, fact: Fact, opener: Callable[[Any], object]) -> None:
+        value = fact.value
+        if id(value) in self.index_of:
+            fact.test, fact.expected = Test.SAME, self.index_of[id(value)]
+            return
+        self.index_of[id(value)] = index
+        # A variable's default does not show.
+        is_variable = type(value) is contextvars.ContextVar
+        fact.test, fact.expected = (Test.IS, value) if is_variable else (Test.TYPE, type(value))
+        self._open(index, opener, fact.name)
 
     def _visit_object(self, index: int, fact: Fact, role: Role) -> None:
         value = fact.value
@@ -136,15 +217,24 @@ class Walk:
                 self._follow(
                     index, Access.ATTRIBUTE, key, "self" if key == "__self__" else fact.name
                 )
+        elif type(value) in _DESCRIPTORS:
+            for key in _DESCRIPTORS[type(value)]:
+                self._follow(index, Access.ATTRIBUTE, key, fact.name)
+        elif isinstance(value, types.BuiltinMethodType):
+            fact.test, fact.expected = Test.IS, value
+            is_free = isinstance(value.__self__, types.ModuleType | type | None)
+            if not is_free and value.__name__ != "append":
+                self._follow(index, Access.ATTRIBUTE, "__self__", fact.name)
         elif isinstance(value, _STATEFUL) or type(value).__module__.startswith("numpy.random"):
-            raise RefusalError(f"it uses {fact.name}, which gives something else each time")
+            cause = f"it uses {fact.name}, which gives something else each time"
+            raise RefusalError(cause, self.line_of(fact))
         elif isinstance(value, set | frozenset):
-            self._visit_set(fact)
+            self._visit_set(index, fact)
         elif _is_numpy(value, "ndarray"):
             self._visit_array(index, fact)
         elif isinstance(value, type | types.ModuleType):
             self._visit_scope(fact)
-        elif not self._visit_instance(index, fact, role):
+        elif not self._visit_instance(index, fact, role) or _is_native_callable(value):
             fact.test, fact.expected = Test.IS, value
 
     def _visit_tensor(self, index: int, fact: Fact, role: Role) -> None:
@@ -158,6 +248,8 @@ class Walk:
             is_number = tensor.dim() == 0 and tensor.dtype in (torch.float32, torch.float64)
             if role is Role.OPTIMIZER_STATE and is_number:
                 self.counters.append(index)
+            elif role is Role.HYPERPARAMETER and tensor.numel() == 1 and not tensor.requires_grad:
+                self.rates.add(index)
         if role is Role.OPTIMIZER_STATE or fact.access is Access.GRADIENT:
             return
         if tensor.is_leaf and (tensor.requires_grad or self._names.attributes & _GRADIENT_NAMES):
@@ -165,7 +257,7 @@ class Walk:
         if tensor.requires_grad:
             for access in (Access.HOOKS, Access.ACCUMULATION_HOOKS):
                 self._follow(index, access, None, f"the hooks of {fact.name}")
-        if self._names.attributes.intersection(vars(tensor)):
+        if self._names.reflects or self._names.attributes.intersection(vars(tensor)):
             self._visit_instance(index, fact, Role.STATE)
 
     def _visit_container(self, index: int, fact: Fact, role: Role) -> None:
@@ -185,26 +277,36 @@ class Walk:
                 )
             else:
                 self._visit(Fact(index, Access.INDEX, key, value, name), role)
+        if isinstance(container, collections.OrderedDict) and len(entries) > 1:
+            # Its order is not the one in which the core finds the entries.
+            self._open(index, tuple, f"the order of {fact.name}")
         if type(container) not in _PLAIN_CONTAINERS:
             self._visit_instance(index, fact, role)
 
-    def _visit_set(self, fact: Fact) -> None:
+    def _visit_set(self, index: int, fact: Fact) -> None:
         if all(isinstance(each, VALUES) for each in fact.value):
             fact.test, fact.expected = Test.EQUAL, fact.value.copy()
         else:
             fact.test, fact.expected = Test.SIZED, (type(fact.value), len(fact.value))
+            self._open(index, tuple, fact.name)
 
     def _visit_array(self, index: int, fact: Fact) -> None:
-        array = fact.value
-        self.contents[index] = array.tobytes() if array.nbytes <= MAX_COMPARED_BYTES else None
-        for key in ("shape", "dtype"):
-            value = getattr(array, key)
-            self._add(Fact(index, Access.ATTRIBUTE, key, value, fact.name, Test.EQUAL, value))
+        if fact.value.nbytes > MAX_COMPARED_BYTES:
+            # Nothing shows whether the call reads it.
+            raise RefusalError(f"it uses {fact.name}, which is a large array", self.line_of(fact))
+        self.contents[index] = fact.value.tobytes()
+        layout = _SHAPE_AND_DTYPE(fact.value)
+        self._add(Fact(index, Access.CALL, _SHAPE_AND_DTYPE, layout, fact.name, Test.EQUAL, layout))
 
     def _visit_function(self, index: int, fact: Fact) -> None:
         function = fact.value
         code = function.__code__
         fact.test, fact.expected = Test.CODE, code
+        if is_own(code):
+            self._follow(index, Access.ATTRIBUTE, "__wrapped__", fact.name)
+        elif not is_fixed(code.co_filename):
+            for key in sorted(self._names.attributes.intersection(vars(function)) - _BOOKKEEPING):
+                self._follow(index, Access.ATTRIBUTE, key, f"{fact.name}.{key}")
         used = self._names.cells.get(id(code))
         if used is None:
             return
@@ -220,15 +322,39 @@ class Walk:
         fact.test, fact.expected = Test.IS, scope
         if isinstance(scope, type):
             self._visit_class(scope)
-        elif _is_users(vars(scope).get("__name__")):
-            self._visit_names(self._give(vars(scope), fact.name), self._names.attributes)
+        elif _is_users(name := vars(scope).get("__name__")) or name not in sys.modules:
+            self._visit_names(self._give(vars(scope), fact.name), self._attributes_in(vars(scope)))
+
+    def _attributes_in(self, namespace: dict[str, Any]) -> set[str]:
+        """Those that the code may have read."""
+        used = self._names.attributes.intersection(namespace)
+        if self._names.reflects:
+            settings = (
+                name for name, each in namespace.items() if issubclass(type(each), _SETTINGS)
+            )
+            used.update(name for name in settings if not name.startswith("__"))
+        return used
+
+    def _has_run(self, member: object) -> bool:
+        keys = _DESCRIPTORS.get(type(member), ())
+        return any(
+            type(each) is types.FunctionType and id(each.__code__) in self._names.cells
+            for each in (member, *(getattr(member, key) for key in keys))
+        )
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
             if base not in self._classes and _is_users(base.__module__):
                 self._classes.add(base)
                 namespace = core.class_namespace(base)
-                self._visit_names(self._give(namespace, base.__name__), self._names.attributes)
+                # A new name might hide one of a base.
+                size = (dict, len(namespace))
+                holder = self._add(
+                    Fact(0, Access.GIVEN, namespace, namespace, base.__name__, Test.SIZED, size)
+                )
+                # Nobody names the special methods.
+                called = {name for name, each in namespace.items() if self._has_run(each)}
+                self._visit_names(holder, called | self._names.attributes.intersection(namespace))
 
     def _visit_instance(self, index: int, fact: Fact, role: Role) -> bool:
         """False if it shows none of its state."""
@@ -236,10 +362,9 @@ class Walk:
         kind = type(value)
         if not _is_structure(value):
             role = Role.STATE
-        used = self._names.attributes
         slots = _slots_of(kind)
         for name in slots:
-            if name in used or role is Role.ARGUMENT:
+            if name in self._names.attributes or self._names.reflects or role is Role.ARGUMENT:
                 self._follow(index, Access.ATTRIBUTE, name, f"{fact.name}.{name}", role)
         if kind.__dictoffset__ != 0:
             namespace = object.__getattribute__(value, "__dict__")
@@ -249,7 +374,9 @@ class Walk:
             )
             if isinstance(value, Optimizer):
                 used = self._visit_optimizer(holder, value)
-            self._visit_names(holder, set(namespace) if role is Role.ARGUMENT else used, role)
+            else:
+                used = set(namespace) if role is Role.ARGUMENT else self._attributes_in(namespace)
+            self._visit_names(holder, used, role)
         self._visit_class(kind)
         return bool(slots) or kind.__dictoffset__ != 0
 
@@ -260,6 +387,7 @@ class Walk:
             holder, Access.ITEM, "param_groups", f"{name}.param_groups", Role.HYPERPARAMETER
         )
         if optimizers.is_followed(optimizer):
+            self._visit_stock_code(type(optimizer))
             self._follow(holder, Access.ITEM, "state", f"{name}.state", Role.OPTIMIZER_STATE)
             self._visit(
                 Fact(
@@ -271,6 +399,16 @@ class Walk:
                 )
             )
         return self._names.attributes - {"param_groups", "state"}
+
+    def _visit_stock_code(self, kind: type) -> None:
+        """Libraries patch optimizers, and a step is replayed without the user's asking."""
+        for base in kind.__mro__[: kind.__mro__.index(Optimizer)]:
+            for namespace in (core.class_namespace(base), vars(sys.modules[base.__module__])):
+                holder = self._give(namespace, base.__name__)
+                for key, value in namespace.items():
+                    if self._has_run(value):
+                        name = f"{base.__name__}.{key}"
+                        self._add(Fact(holder, Access.ITEM, key, value, name, Test.IS, value))
 
     def _visit_names(self, holder: int, used: set[str], role: Role = Role.STATE) -> None:
         fact = self.facts[holder]

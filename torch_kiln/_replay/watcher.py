@@ -18,6 +18,7 @@ _METADATA = {
     *("is_meta", "is_sparse", "is_nested", "size", "dim", "numel", "stride", "is_contiguous"),
     *("is_floating_point", "is_complex", "__len__", "__hash__"),
 }
+_MOVES = {"to": 0, "kiln": 0, "as_tensor": 0, "copy_": 1}  # the position of the source
 _COUNTING = {
     "add_": "+",
     "__iadd__": "+",
@@ -59,6 +60,7 @@ class Watcher(TorchFunctionMode):
         self.counts = counts  # what each of the optimizers' counters holds
         self.computed_with: set[int] = set()  # tensors of the host
         self.moved: set[int] = set()  # to the device
+        self.has_seen_offsets = False
         self._host_tensors = host_tensors
         self._spent_roots: list[Node] = []
         self._spent: set[Node] | None = None
@@ -71,21 +73,26 @@ class Watcher(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if self.is_paused:
+        if torch.compiler.is_dynamo_compiling() or self.is_paused:
             return function(*args, **kwargs)
         name = getattr(function, "__name__", "")
         if name == "__get__":
             name = getattr(function.__self__, "__name__", "")
         hosts = {id(each) for each in _tensors_in((args, *kwargs.values()))} & self._host_tensors
         if hosts and hosts <= self.counts.keys():
-            if name == "item":
+            # It may have been counted beside a new one, or through another view.
+            if name == "item" and self.counts[id(args[0])].value == args[0].item():
                 return self.counts[id(args[0])]
             if name in _COUNTING and hosts == set(map(id, _tensors_in(args[0]))):
                 return self._count(function, _COUNTING[name], args, kwargs)
         self._note_call(function, args, kwargs)
         result = call_with_values(function, args, kwargs)
+        self.has_seen_offsets |= name == "storage_offset" or (
+            name.startswith("as_strided") and (len(args) > 3 or "storage_offset" in kwargs)
+        )
         if hosts and name not in _METADATA:
-            is_move = name in ("to", "kiln") and hosts == {id(args[0])} and not result.is_cpu
+            source = args[_MOVES[name] :][:1] if name in _MOVES else ()
+            is_move = hosts == set(map(id, source)) and not result.is_cpu
             (self.moved if is_move else self.computed_with).update(hosts)
         return result
 
@@ -99,7 +106,12 @@ class Watcher(TorchFunctionMode):
                 )
         elif function in _BACKWARD_PASSES:
             is_retained = kwargs.get("retain_graph")
-            if not (kwargs.get("create_graph") if is_retained is None else is_retained):
+            # A pass to a tensor that is no leaf stops there.
+            ends = _tensors_in(args[1] if function is torch.autograd.grad else kwargs.get("inputs"))
+            is_whole = all(each.is_leaf for each in ends)
+            if is_whole and not (
+                kwargs.get("create_graph") if is_retained is None else is_retained
+            ):
                 self._spent_roots += (each.grad_fn for each in _tensors_in(args[0]) if each.grad_fn)
 
     def _count(
