@@ -24,7 +24,9 @@ def torchrun(*arguments, **environment):
     return result.stdout
 
 
-@pytest.mark.parametrize("program", ["collectives", "data_parallel", "sharded", "trainer"])
+@pytest.mark.parametrize(
+    "program", ["collectives", "data_parallel", "replayed", "sharded", "trainer"]
+)
 def test_two_ranks(program, tmp_path):
     assert torchrun("-m", f"tests.ranks.{program}", tmp_path).count("passed") == 2
 

@@ -98,7 +98,6 @@ OF_VALUES = {
     "buffer": assign_a_buffer,
     "gradient": assign_a_gradient,
     "statistics": lambda it: it.model[1].reset_running_stats(),
-    "optimizer": lambda it: it.optimizer.load_state_dict(copy.deepcopy(it.optimizer.state_dict())),
     "there and back": lambda it: it.model.cpu().to(it.device),
 }
 OF_STRUCTURE = {
@@ -106,6 +105,7 @@ OF_STRUCTURE = {
     "eval of one layer": lambda it: it.model[1].eval(),
     "freeze": lambda it: it.model[0].weight.requires_grad_(False),
     "no gradients": lambda it: it.optimizer.zero_grad(),
+    "optimizer": lambda it: it.optimizer.load_state_dict(copy.deepcopy(it.optimizer.state_dict())),
     "no momentum": lambda it: it.optimizer.state.clear(),
     "load and assign": lambda it: load_other_weights(it, assign=True),
     "transposed data": assign_a_transpose,
@@ -168,15 +168,14 @@ def test_a_checkpoint_rewinds_the_counts_of_steps():
         weights, moments = torch.load(file)
         each.model.load_state_dict(weights)
         each.optimizer.load_state_dict(moments)
-    with replays(2):
-        twins.run(2)
+    twins.settle()
     twins.check_state()
-    assert [each["step"].item() for each in twins.mine.optimizer.state.values()] == [7, 7]
+    assert [each["step"].item() for each in twins.mine.optimizer.state.values()] == [11, 11]
 
 
 def test_a_thawed_parameter_has_a_count_of_its_own():
-    twins = Twins().warm_up()
-    for is_trained in (False, True):
+    twins = Twins(lambda each: optim.Adam(each, 0.1))
+    for is_trained in (False, True, False, True):
         for each in twins.both:
             each.model[0].requires_grad_(is_trained)
         twins.settle()

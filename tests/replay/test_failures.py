@@ -12,7 +12,7 @@ from torch import nn, optim
 import torch_kiln
 from tests.replay.twins import WARM_UP, Pair, Training, Twins, batch, mlp, pure, replays, warned
 from tests.support import assert_identical, assert_same, count, on, peak_bytes, run_script
-from torch_kiln._replay import learner
+from torch_kiln._replay import library
 
 
 def with_statistics():
@@ -20,7 +20,7 @@ def with_statistics():
 
 
 def weights_and_moments(training):
-    weights, moments, _ = training.state()
+    weights, moments = list(training.model.parameters()), training.optimizer.state
     return on("cpu", (weights, [each["exp_avg"] for each in moments.values()]))
 
 
@@ -34,9 +34,11 @@ def test_a_bad_batch_keeps_the_weights(good_steps, make_optimizer, device):
     twins = Twins(make_optimizer, with_statistics())
     twins.run(good_steps)
     before = weights_and_moments(twins.mine)
-    x, y = on(device, batch())
-    with pytest.raises(IndexError, match="Target 9 is out of bounds"):
-        twins.replayed(x, torch.full_like(y, 9))
+    bad = torch.randn(8, 4), torch.full((8,), 9)
+    # In eager too, the statistics have moved by then.
+    for step, inputs in ((twins.eager, bad), (twins.replayed, on(device, bad))):
+        with pytest.raises(IndexError, match="Target 9 is out of bounds"):
+            step(*inputs)
     assert_identical(weights_and_moments(twins.mine), before)
     assert type(twins.mine.optimizer.param_groups[0]["lr"]) is float
     # On the plain device the host's count runs ahead, so either count is right.
@@ -136,8 +138,11 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_step(kind, device):
     finally:
         signal.signal(signal.SIGALRM, alarm)
         signal.signal(signal.SIGINT, original)
-    with replays(1):
+    # One of them may be compared with the recording.
+    before = count("ReplayedCall")
+    for _ in range(WARM_UP + 2):
         step()
+    assert count("ReplayedCall") > before
 
 
 def test_running_out_of_memory_leaves_the_state_as_it_was():
@@ -232,7 +237,7 @@ def test_a_replay_needs_no_more_memory_than_a_plain_step(device):
 
 
 def test_recordings_are_bounded_in_number(monkeypatch):
-    monkeypatch.setattr(learner, "MAX_LESSONS", 4)
+    monkeypatch.setattr(library, "MAX_LESSONS", 4)
     pair = Pair(lambda x: x + 1)
     for size in range(2, 12):
         for _ in range(WARM_UP + 1):
@@ -244,7 +249,7 @@ def test_recordings_are_bounded_in_number(monkeypatch):
 
 
 def test_recordings_are_bounded_in_bytes(device, monkeypatch):
-    monkeypatch.setattr(learner, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(library, "MAX_BYTES", 2**20)
     pair, before = Pair(lambda x: x + torch.ones(2**16).to(x.device).sum()), allocated()
     for size in range(2, 14):
         for _ in range(WARM_UP + 1):

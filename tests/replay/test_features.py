@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ def with_distribution(self, x, y):
 
 
 def with_saved_tensor_hooks(self, x, y):
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x * 2, lambda x: x / 2):
+    with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.neg):
         return Training.loss(self, x, y)
 
 
@@ -188,7 +189,8 @@ def test_inference(mode, is_inside):
     )
     with torch.enable_grad() if is_inside else mode():
         result = pair.warm_up()(torch.randn(8, 4))
-    assert result.is_inference() == (mode is torch.inference_mode)
+    assert not result.requires_grad
+    assert is_inside or result.is_inference() == (mode is torch.inference_mode)
 
 
 def test_gradients_for_each_sample():
@@ -287,9 +289,24 @@ def test_a_model_holds_its_own_replayed_function(device):
 
 
 def test_torch_compile_inside():
-    compiled = torch.compile(lambda x: x.sin() * 2, backend="eager")
-    with warned():
-        Pair(lambda x: x.sin() * 2 + 1, lambda x: compiled(x) + 1).settle()
+    options = types.SimpleNamespace(offset=2)
+
+    def function(x):
+        return x.sin() + options.offset
+
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    pair = Pair(function, lambda x: compiled(x))
+    with warned() as texts, replays(0):
+        for options.offset in [2] * 8 + [3]:
+            pair.run()
+    assert "torch.compile" in texts[0]
+
+
+def test_torch_compile_around(device):
+    inner, x = pure(lambda x: x * 2), torch.ones(1).to(device)
+    compiled = torch.compile(lambda x: inner(x) + 1, backend="eager", fullgraph=True)
+    with replays(0):
+        assert [compiled(x).item() for _ in range(5)] == [3] * 5
 
 
 def test_a_custom_operator_with_state_runs_each_time(device):

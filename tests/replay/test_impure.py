@@ -110,8 +110,8 @@ def a_history(device):
     history = []
 
     def function(x):
-        history.append(x * 2)  # here
-        return sum(history)
+        history.append(x * 2)
+        return sum(history)  # here
 
     return function
 
@@ -267,7 +267,7 @@ def test_what_no_guard_can_see_is_found_by_a_later_check(device, tmp_path):
     assert replayed(x).item() == 3
 
 
-def test_a_count_of_calls_that_is_read_outside_goes_on():
+def test_a_count_of_calls_shows_that_no_python_runs():
     state = types.SimpleNamespace(steps=0, rows=0)
 
     def function(x):
@@ -279,7 +279,8 @@ def test_a_count_of_calls_that_is_read_outside_goes_on():
     with warned():
         for _ in range(10):
             replayed(torch.ones(3).to("kiln"))
-    assert (state.steps, state.rows) == (10, 30)
+    assert state.steps == 10 - count("ReplayedCall") <= WARM_UP + 1
+    assert state.rows == 3 * state.steps
 
 
 def test_an_assertion_on_data_still_fails(device):
@@ -299,7 +300,7 @@ def test_an_assertion_on_data_still_fails(device):
 
 
 def test_explain_tells_each_call_and_what_changed(device):
-    model = torch.nn.Dropout(0.0)
+    model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.ReLU())
     function, x = (
         torch_kiln.compile(model, name="policy", is_fn_pure=True),
         torch.ones(2).to(device),
@@ -327,11 +328,16 @@ def test_explain_does_not_call_a_failed_observation_replayed(device):
     assert not any(call.is_replayed for call in explanation.calls)
 
 
-def test_the_warning_points_at_the_caller(device):
-    function = pure(an_item(device))
-    with pytest.warns(torch_kiln.ReplayWarning) as caught:
-        [function(torch.ones(2).to(device)) for _ in range(4)]
-    assert [each.filename for each in caught] == [__file__]
+def test_a_stock_module_is_named_by_the_line_that_compiled_it(device):
+    def compiled():
+        return torch_kiln.compile(torch.nn.Linear(2, 2).to(device), is_fn_pure=True)
+
+    function = compiled()
+    with warned() as texts:
+        for _ in range(WARM_UP):
+            function(torch.ones(2).to(device))
+    (text,) = texts
+    assert text.endswith("awaits a backward pass, at " + line_with("Linear", compiled))
 
 
 def test_a_block_cannot_be_pure():

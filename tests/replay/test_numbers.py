@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import json
 import math
+import sys
+from math import log
 
 import numpy as np
 import pytest
@@ -52,17 +54,21 @@ COMPUTED_WITH = {
     "assigned": assigned,
     "tensor": lambda x, s: x * torch.tensor(s, device=x.device),
     "power": lambda x, s: (x.abs() + 1) ** s,
-    "base": lambda x, s: s**x,
     "leaky_relu": lambda x, s: functional.leaky_relu(x, s),
     "softplus": lambda x, s: functional.softplus(x, beta=s),
     "huber": lambda x, s: functional.huber_loss(x, x.sin(), delta=s),
     "eps": lambda x, s: functional.layer_norm(x, (5,), eps=s),
     "addmm": lambda x, s: torch.addmm(x, x[:, None], x[None], beta=s),
-    "smoothing": lambda x, s: functional.cross_entropy(x, x.argmax(), label_smoothing=s),
     "distribution": lambda x, s: torch.distributions.Normal(x, s, False).log_prob(x.sin()),
     "math": lambda x, s: x * math.sqrt(s) + math.exp(-s) * math.cos(s),
+    "imported from math": lambda x, s: x * log(1 + s * s, 3),
+}
+TAKEN_FOR_GOOD = {
+    "base": lambda x, s: s**x,
+    "smoothing": lambda x, s: functional.cross_entropy(x, x.argmax(), label_smoothing=s),
     "float": lambda x, s: x * float(s),
     "tensor on the cpu": lambda x, s: x * torch.tensor(s),
+    "numpy's": lambda x, s: x * np.float32(s),
 }
 
 
@@ -85,6 +91,17 @@ def test_a_real_number_moves(name):
             pair(torch.randn(5), number)
     for number in SPECIAL[:-3]:
         check_or_fail_alike(pair, torch.randn(5), number)
+    assert (math, log) == (sys.modules["math"], sys.modules["math"].log)
+
+
+@pytest.mark.parametrize("name", TAKEN_FOR_GOOD)
+def test_a_number_whose_very_value_counts_is_replayed_while_it_stays(name):
+    pair = Pair(gradient_of(TAKEN_FOR_GOOD[name]), rtol=1e-4, atol=1e-5)
+    for number in ALIKE + [0.6] * WARM_UP:
+        pair(torch.randn(5), number)
+    with replays(1):
+        pair(torch.randn(5), 0.6)
+    pair(torch.randn(5), 0.7)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64, torch.uint8])
@@ -225,9 +242,18 @@ def test_a_number_in_an_object_that_is_returned_is_plain(device):
 @pytest.mark.parametrize("kind", [np.float64, np.float32, np.int64])
 def test_numpys_numbers_move(kind):
     pair = Pair(lambda x, s: x * s)
-    with replays(len(WHOLE) - WARM_UP):
+    # Only float64 is one of Python's numbers.
+    with replays(len(WHOLE) - WARM_UP if kind is np.float64 else 0):
         for number in WHOLE:
             pair(torch.randn(5), kind(number))
+
+
+def test_code_that_refuses_a_stand_in_does_so_once_and_is_told_why(device):
+    function, x = pure(lambda x, s: x * float.__mul__(s, 2.0)), torch.ones(1).to(device)
+    function(x, 1.0)
+    with pytest.raises(TypeError, match=r"stood in for args\[1\]"):
+        function(x, 2.0)
+    assert [function(x, each).item() for each in (2.0, 3.0, 4.0)] == [4, 6, 8]
 
 
 def test_a_tensor_of_numpys_number_has_its_dtype():

@@ -7,7 +7,6 @@ import contextvars
 import dataclasses
 import enum
 import functools
-import sys
 import threading
 import types
 import weakref
@@ -262,14 +261,11 @@ def an_attribute_that_a_tensor_lacked():
 @way
 def a_module_that_is_imported_inside():
     def function(x):
-        from tests.replay import twins
+        from tests.replay.test_python_state import SCALE as IMPORTED
 
-        return x * twins.CLOSE.get("scale", 2.0)
+        return x * IMPORTED
 
-    def change():
-        sys.modules["tests.replay.twins"].CLOSE["scale"] = 3.0
-
-    return function, change
+    return function, lambda: globals().update(SCALE=SCALE + 1)
 
 
 @way
@@ -314,7 +310,7 @@ def a_bound_method_of_a_dict():
 def an_enum():
     kind = enum.Enum("Kind", ["SIN", "COS"])
     holder = Holder(kind.SIN)
-    return lambda x: x.sin() if holder.scale is kind.SIN else x, setting(holder, "scale", kind.COS)
+    return lambda x: x.sin() if holder.scale is kind.SIN else -x, setting(holder, "scale", kind.COS)
 
 
 @way
@@ -338,7 +334,7 @@ def a_list_that_grows():
 @way
 def a_set():
     names = {"sin"}
-    return lambda x: x.sin() if "sin" in names else x, lambda: names.symmetric_difference_update(
+    return lambda x: x.sin() if "sin" in names else -x, lambda: names.symmetric_difference_update(
         {"sin", "cos"}
     )
 
@@ -431,8 +427,7 @@ def a_number_in_a_tensor_on_the_cpu():
 
 
 @pytest.mark.parametrize("name", WAYS)
-def test_the_next_call_sees_a_change(name, monkeypatch):
-    monkeypatch.setattr("tests.replay.twins.CLOSE", {})
+def test_the_next_call_sees_a_change(name):
     function, change = WAYS[name]()
     pair = Pair(function).warm_up()
     change()

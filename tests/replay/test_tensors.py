@@ -363,7 +363,8 @@ def test_a_dataclass_in_and_out(device):
         x: torch.Tensor
 
     takes, gives = pure(lambda batch: batch.x * 2), pure(lambda x: Batch(x * 2))
-    with replays(2 * (6 - WARM_UP)):
+    # It is no pytree, so only Python can make one.
+    with warned(), replays(6 - WARM_UP):
         for turn in range(6):
             x = torch.full((1,), turn).to(device)
             assert takes(gives(x)).item() == 4 * turn
