@@ -125,7 +125,7 @@ def test_random_programs_on_each_instruction_set(isa):
     arguments = ("--programs", "400", "--seed", str(ISAS.index(isa)))
     result = run_python("-m", "tests.fuzz", *arguments, KILN_MAX_ISA=isa)
     assert result.stdout.startswith("400 programs agree"), result.stderr
-    # Kernels, Winograd's method and the verifier all ran.
+    # Kernels, Winograd's method, the verifier and replays all ran.
     assert " 0 " not in result.stdout
 
 

@@ -2,17 +2,18 @@
 
 import argparse
 import os
+import random
 import warnings
 
-import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import torch_kiln
-from tests.conformance.compare import assert_same_metadata
 from tests.fuzz.instructions import INSTRUCTIONS
-from tests.fuzz.machine import Bindings, Machine
-from tests.support import count, fusion
+from tests.fuzz.machine import Bindings
+from tests.fuzz.programs import check
+from tests.fuzz.replayed import check_replayed
+from tests.support import count
 
 SIZES = (2, 3, 4, 5, 7, 8, 15, 16, 17, 33, 1, 0, 48, 301)
 COMMON = ("binary", "view", "write", "overlap", "reduce", "drop")
@@ -24,41 +25,18 @@ programs = st.lists(
 )
 
 
-def run(program, bindings, device):
-    """Which instructions were refused, and all results."""
-    machine = Machine(device, bindings)
-    refused = []
-    for position, (name, choices) in enumerate(program):
-        machine.structure.seed(f"{name} {choices}")
-        try:
-            INSTRUCTIONS[name](machine)
-        except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
-            refused.append((position, str(error)))
-    torch_kiln.sync()
-    return refused, machine.exact + machine.read, machine.close + machine.checked
-
-
-def check(program, bindings, device):
-    refused, exact, close = run(program, bindings, "cpu")
-    for fuse in (False, True):
-        with fusion(fuse):
-            my_refused, my_exact, my_close = run(program, bindings, device)
-        assert dict(my_refused).keys() == dict(refused).keys(), (my_refused, refused)
-        assert_same_metadata((my_exact, my_close), (exact, close))
-        for mine, eagers, tolerance in ((my_exact, exact, 0), (my_close, close, 1e-4)):
-            for position, (x, y) in enumerate(zip(mine, eagers, strict=True)):
-                if not torch.equal(x.cpu(), y):
-                    label = f"result {position} with fusion {'on' if fuse else 'off'}, {bindings}"
-                    torch.testing.assert_close(
-                        {label: x.cpu()}, {label: y}, rtol=tolerance, atol=tolerance, equal_nan=True
-                    )
-
-
 def main():
     parser = argparse.ArgumentParser(prog="./dev fuzz", description=__doc__)
     parser.add_argument("--programs", type=int, default=2000, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     parser.add_argument("--no-shrink", action="store_true", help="stop at the first failure")
+    parser.add_argument(
+        "--replay-one-in",
+        type=int,
+        default=8,
+        metavar="N",
+        help="also run so many of the programs as pure functions; default: %(default)s",
+    )
     arguments = parser.parse_args()
     os.environ["KILN_GUARDS"] = "1"
     device = torch_kiln.device()
@@ -84,6 +62,8 @@ def main():
         check(program, Bindings(first_sizes, data + 1), device)
         check(program, Bindings(other_sizes, data + 2), device)
         check([*program[:-1], (program[-1][0], data)], Bindings(first_sizes, data), device)
+        if random.Random(data).randrange(arguments.replay_one_in) == 0:
+            check_replayed(program, Bindings(first_sizes, data), device)
         passed += 1
 
     agrees()
@@ -91,7 +71,8 @@ def main():
         f"{passed:,} programs agree with eager:"
         f" {count('KernelCompile'):,} kernels compiled, {count('KernelLaunch'):,} launched,"
         f" {count('WinogradConvolution'):,} convolutions by Winograd's method,"
-        f" {count('PlanVerify'):,} plans verified"
+        f" {count('PlanVerify'):,} plans verified,"
+        f" {count('ReplayedCall'):,} calls replayed"
     )
 
 

@@ -232,7 +232,7 @@ def cut(m):
     if m.choose(True, False):
         torch_kiln.sync()
     else:
-        m.read.append(m.any().to("cpu", copy=True))
+        m.read.append(m.download(m.any()))
 
 
 INSTRUCTIONS = {

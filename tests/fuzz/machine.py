@@ -49,6 +49,12 @@ class Machine:
     def recent(self, pool):
         return pool[-1 - int(self.structure.random() ** 2.5 * len(pool))]
 
+    def upload(self, data):
+        return data.to(self.device)
+
+    def download(self, tensor):
+        return tensor.to("cpu", copy=True)
+
     def new(self, shape=None, dtype=None):
         if shape is None:
             shape = [
@@ -60,12 +66,12 @@ class Machine:
         dtype = dtype or self.choose(*DTYPES)
         data = torch.randint(-12, 13, tuple(shape), generator=self.generator)
         data = data / 4 if dtype.is_floating_point else data > 0 if dtype == torch.bool else data
-        return data.to(dtype).to(self.device)
+        return self.upload(data.to(dtype))
 
     def numbers(self, shape, least, most):
         """Whole numbers in float32."""
         data = torch.randint(least, most + 1, shape, generator=self.generator, dtype=torch.float32)
-        return data.to(self.device)
+        return self.upload(data)
 
     def any(self):
         if not self.exact:
@@ -91,15 +97,18 @@ class Machine:
     def dims(self, tensor):
         return [dim for dim in range(tensor.dim()) if self.choose(True, False)]
 
-    def scalar(self):
+    def scalar_choices(self):
         """Powers of two, so that a product is exact whether or not it is rounded before a sum."""
-        return self.binding.choice(self.choose((0, 1, 2, 4), (0.0, 1.0, -1.0, 0.5, 2.0, -0.25)))
+        return self.choose((0, 1, 2, 4), (0.0, 1.0, -1.0, 0.5, 2.0, -0.25))
+
+    def scalar(self):
+        return self.binding.choice(self.scalar_choices())
 
     def below(self, limit):
         return self.binding.randrange(max(limit, 1))
 
     def indices(self, shape, limit):
-        return torch.randint(max(limit, 1), tuple(shape), generator=self.generator).to(self.device)
+        return self.upload(torch.randint(max(limit, 1), tuple(shape), generator=self.generator))
 
     def small(self, tensor):
         """Whole numbers whose sum is exact in any order."""
