@@ -1,6 +1,8 @@
 """Threads, forks and data loaders."""
 
+import contextlib
 import copy
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +11,7 @@ import torch
 from torch import nn
 
 import torch_kiln
-from tests.support import assert_same, count, run_script
+from tests.support import assert_same, count, fusion, run_script
 from torch_kiln import runtime
 
 
@@ -147,3 +149,198 @@ def test_fork_while_another_thread_is_busy():
         done.set()
         assert statuses == [0] * 20
     """)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+FROM_INTEGERS = {
+    "quotient": lambda x: x / x.flip(0),
+    "by a number": lambda x: x / 3,
+    "times a real": lambda x: x * 0.1,
+    "compared with a real": lambda x: x + 2**24 > 2**24 + 0.5,
+    "power": lambda x: x**0.5,
+    "base": lambda x: 1.1**x,
+    "sin": torch.sin,
+    "reciprocal": torch.reciprocal,
+    "atan2": lambda x: torch.atan2(x, x.flip(0)),
+    "where": lambda x: torch.where(x > 2, x, 0.1),
+    "clamp": lambda x: x.clamp(min=2.1),
+    "logsumexp": lambda x: x.logsumexp(0),
+    "lgamma": torch.lgamma,
+    "bessel": torch.special.i0e,
+    "xlogy": lambda x: torch.xlogy(x, 3),
+    "ldexp": lambda x: torch.ldexp(x, -x),
+    "angle": lambda x: (-x).angle(),
+    "degrees": torch.rad2deg,
+    "of truths": lambda x: (x > 2).exp(),
+    "complex": lambda x: x * 0.1j,
+    "list": lambda x: torch._foreach_div([x, x + 1], 3),
+    "into a wider one": lambda x: torch.div(x, 3, out=x.new_empty(5, dtype=torch.float64)),
+    "arange": lambda x: torch.arange(0.1, 0.5, 0.1, device=x.device),
+    "linspace": lambda x: torch.linspace(0, 1, 7, device=x.device),
+    "full": lambda x: torch.full((2,), 0.1, device=x.device),
+    "eye": lambda x: torch.eye(2, device=x.device) / 3,
+    "window": lambda x: torch.hann_window(5, device=x.device),
+}
+
+
+@pytest.mark.parametrize("is_fused", [True, False], ids=["fused", "unfused"])
+@pytest.mark.parametrize(
+    ("recorded", "cut"), [(torch.float64, torch.float32), (torch.float32, torch.float64)]
+)
+@pytest.mark.parametrize("name", FROM_INTEGERS)
+def test_the_default_dtype_of_the_call_counts_and_not_the_cuts(
+    name, recorded, cut, is_fused, device
+):
+    x = torch.arange(1, 6)
+    with fusion(is_fused):
+        with default_dtype(recorded):
+            expected, actual = FROM_INTEGERS[name](x), FROM_INTEGERS[name](x.to(device))
+        with default_dtype(cut):
+            torch_kiln.sync()
+            assert torch.get_default_dtype() is cut
+    # A result in float64 that went through float32 is far outside this.
+    assert_same(actual, expected, rtol=4 * torch.finfo(recorded).eps, atol=0)
+
+
+@pytest.mark.parametrize("is_fused", [True, False], ids=["fused", "unfused"])
+def test_a_cut_does_not_change_the_default_dtype_under_another_thread(is_fused, device):
+    x = torch.arange(1, 200_001).to(device)
+    seen = set()
+    with fusion(is_fused), ThreadPoolExecutor(1) as pool:
+        for _ in range(3):
+            with default_dtype(torch.float64):
+                results = pool.submit(lambda: [x.lgamma(), x / 3, x.sin()]).result(timeout=60)
+            cut = pool.submit(torch_kiln.sync)
+            seen.add(torch.get_default_dtype())
+            while not cut.done():
+                seen.add(torch.get_default_dtype())
+            cut.result()
+    assert seen == {torch.float32}
+    assert_same(results[1], x.cpu().double() / 3, rtol=1e-15, atol=0)
+
+
+def at_once(work, threads=4):
+    """The threads take turns far more often than usual."""
+    barrier, interval = threading.Barrier(threads), sys.getswitchinterval()
+
+    def run(number):
+        barrier.wait(timeout=60)
+        return work(number)
+
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(run, range(threads), timeout=120))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+WRAPPERS = {
+    "plain": lambda function: function,
+    "compiled": torch_kiln.compile,
+    "replayed": torch_kiln.compile(is_fn_pure=True),
+}
+
+
+@pytest.mark.usefixtures("empty_caches")
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_threads_serve_one_function_at_once(name, device):
+    model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16)).requires_grad_(False)
+    moved = copy.deepcopy(model).to(device)
+    function = WRAPPERS[name](lambda x, scale: (moved(x) * scale).softmax(-1).sort().values)
+
+    def serve(number):
+        for turn in range(80):
+            x, scale = torch.randn(3 + number % 2, 16), number + turn / 80
+            assert_same(function(x.to(device), scale), (model(x) * scale).softmax(-1).sort().values)
+
+    at_once(serve)
+    # While one thread records, the others may finish without replays.
+    at_once(serve)
+    assert (count("ReplayedCall") >= 160) == (name == "replayed")
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_threads_train_their_own_models_with_one_function(name, device):
+    def step(model, optimizer, x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    def train(model, function, batches):
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        for x in batches:
+            function(model, optimizer, x)
+            schedule.step()
+        return model.state_dict()
+
+    function, models = WRAPPERS[name](step), [nn.Linear(4, 3) for _ in range(4)]
+    batches = torch.randn(4, 20, 8, 4)
+    train(copy.deepcopy(models[0]).to(device), function, batches[0].to(device))
+    moved = [
+        (copy.deepcopy(each).to(device), x.to(device))
+        for each, x in zip(models, batches, strict=True)
+    ]
+    before = count("ReplayedCall") + count("ReplayedUpdate")
+    actual = at_once(lambda number: train(moved[number][0], function, moved[number][1]))
+    assert count("ReplayedCall") + count("ReplayedUpdate") - before >= 4 * 8
+    assert_same(actual, [train(each, step, x) for each, x in zip(models, batches, strict=True)])
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_writes_by_one_function_on_many_threads_all_count(name, device):
+    totals = [torch.zeros(1000).to(device) for _ in range(2)]
+
+    @WRAPPERS[name]
+    def function(amount):
+        for total in totals:
+            total.add_(amount)
+
+    for amount in (1, 2, 3, -6):
+        function(amount)
+    at_once(lambda number: [function(number + 1) for _ in range(200)])
+    assert_same(totals, [torch.full((1000,), 2000.0)] * 2)
+    assert (count("ReplayedCall") >= 400) == (name == "replayed")
+
+
+def test_autocast_has_one_default_on_every_thread(device, other):
+    x = torch.ones(2, 2).to(device)
+
+    def dtype():
+        with torch.autocast("kiln"):
+            return (x @ x).dtype
+
+    assert other(dtype) == dtype() == torch.bfloat16
+
+
+def test_threads_that_replay_draw_other_numbers(device):
+    function, x = WRAPPERS["replayed"](torch.rand_like), torch.zeros(4).to(device)
+    at_once(lambda _: [function(x) for _ in range(3)], threads=1)
+    draws = at_once(lambda _: [tuple(function(x).tolist()) for _ in range(50)])
+    assert len(set().union(*draws)) == count("ReplayedCall") == 200
+
+
+def test_one_threads_bad_batch_does_not_reach_the_others_replays(device):
+    table = torch.arange(5.0).to(device)
+    function = WRAPPERS["replayed"](lambda rows: table[rows] * 2)
+    at_once(lambda _: [function(torch.tensor([1]).to(device)) for _ in range(3)], threads=1)
+
+    def serve(number):
+        for _ in range(50):
+            if number == 0:
+                with pytest.raises(IndexError, match="index 9"):
+                    function(torch.tensor([9]).to(device)).item()
+            else:
+                assert function(torch.tensor([number]).to(device)).item() == 2 * number
+
+    at_once(serve)
+    assert count("ReplayedCall") == 150
