@@ -15,7 +15,6 @@ from tests.support import assert_same, count, on
 pytestmark = pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 
 
-
 @pytest.fixture(autouse=True)
 def _without_onednn(monkeypatch):
     """Its LSTM has no second derivative and no tangent."""

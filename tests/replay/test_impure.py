@@ -343,3 +343,16 @@ def test_a_stock_module_is_named_by_the_line_that_compiled_it(device):
 def test_a_block_cannot_be_pure():
     with pytest.raises(TypeError, match="needs a function"), torch_kiln.compile(is_fn_pure=True):
         pass
+
+
+def test_a_log_of_shapes_shows_that_no_python_runs(device):
+    log = []
+
+    @pure
+    def function(x):
+        log.append(x.shape)
+        return x + 1
+
+    for _ in range(6):
+        function(torch.ones(2).to(device))
+    assert (len(log), count("ReplayedCall")) == (WARM_UP, 6 - WARM_UP)

@@ -1,6 +1,7 @@
 """Stand-ins for `math` and its functions, which would take a moving number's value for good."""
 
 import math
+import types
 from typing import Any
 
 from torch_kiln._replay.numbers import Number
@@ -37,5 +38,5 @@ class _Module:
 def stand_in_for(value: Any) -> _Function | _Module | None:
     if value is math:
         return _Module()
-    is_of_math = type(value) is type(math.sqrt) and value.__self__ is math
+    is_of_math = type(value) is types.BuiltinFunctionType and value.__self__ is math
     return _Function(value) if is_of_math and value.__name__ in _FOLLOWED else None
