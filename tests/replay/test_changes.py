@@ -9,7 +9,7 @@ from torch import nn, optim
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrizations, prune
 
-from tests.replay.twins import Pair, Twins, batch, pure, replays
+from tests.replay.twins import WARM_UP, Pair, Twins, batch, pure, replays
 from tests.support import assert_same, count, on
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_kiln.ReplayWarning")
@@ -216,6 +216,28 @@ def test_a_hook_comes_and_goes(kind):
             handle.remove()
     twins.settle()
     twins.check_state()
+
+
+def test_a_hook_on_a_weights_accumulator():
+    twins = Twins().warm_up()
+    edges = [torch.autograd.graph.get_gradient_edge(each.model[0].weight) for each in twins.both]
+    for edge in edges:
+        edge.node.register_prehook(lambda gradients: (-gradients[0],))
+    twins.run(3)
+    twins.check_state()
+
+
+def test_the_class_of_an_argument_changes_its_attribute(device):
+    class Scaled(torch.Tensor):
+        factor = 2
+
+        def scaled(self):
+            return self.as_subclass(torch.Tensor) * self.factor
+
+    function = pure(lambda x: x.scaled())
+    with replays(2):
+        for Scaled.factor in [2] * (WARM_UP + 2) + [3]:
+            assert function(torch.ones(1).to(device).as_subclass(Scaled)).item() == Scaled.factor
 
 
 def test_the_model_changes_its_dtype():

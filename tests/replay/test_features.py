@@ -110,6 +110,16 @@ def test_inside_a_training_step(name):
     twins.warm_up().check_state()
 
 
+def test_saved_tensor_hooks_around_a_call():
+    def pack(tensor):
+        return tensor.bfloat16().float() if tensor.is_floating_point() else tensor
+
+    twins = Twins().warm_up()
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor), warned():
+        twins.run()
+    twins.check_state()
+
+
 def test_without_fusion():
     with fusion(False):
         Twins().warm_up().check_state()

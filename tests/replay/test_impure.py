@@ -2,8 +2,10 @@
 
 import itertools
 import random
+import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -338,6 +340,43 @@ def test_a_stock_module_is_named_by_the_line_that_compiled_it(device):
             function(torch.ones(2).to(device))
     (text,) = texts
     assert text.endswith("awaits a backward pass, at " + line_with("Linear", compiled))
+
+
+def test_work_on_other_threads_runs_each_time(device):
+    total = torch.zeros(1).to(device)
+
+    def with_a_thread(x):
+        thread = threading.Thread(target=total.add_, args=[1])
+        thread.start()
+        thread.join()
+        return x + total
+
+    with ThreadPoolExecutor(1) as pool, warned() as texts, replays(0):
+        first, second = pure(with_a_thread), pure(lambda x: (pool.submit(x.neg).result(), x + 1))
+        for turn in range(6):
+            x = torch.full((1,), float(turn)).to(device)
+            assert (first(x).item(), second(x)[0].item()) == (2 * turn + 1, -turn)
+    assert ["thread" in text for text in texts] == [True, True]
+
+
+def test_a_mode_that_the_function_leaves_changed(device):
+    function = pure(lambda x: (x + 1, torch.set_grad_enabled(False))[0])
+    with warned(), replays(0):
+        for _ in range(6):
+            with torch.enable_grad():
+                assert function(torch.ones(1).to(device)).item() == 2
+                assert not torch.is_grad_enabled()
+
+
+def test_a_result_with_an_attribute(device):
+    @pure
+    def function(x):
+        result = x + 1
+        result.unit = "metre"
+        return result
+
+    with warned(), replays(0):
+        assert {function(torch.ones(1).to(device)).unit for _ in range(6)} == {"metre"}
 
 
 def test_a_block_cannot_be_pure():

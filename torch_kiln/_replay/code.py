@@ -16,6 +16,12 @@ import torch
 _OWN_FOLDER = f"{Path(__file__).parent}/"
 _FIXED_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<frozen ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
+# By module and function. What these run leaves no names behind.
+_UNSEEN_WORK = {
+    ("torch._dynamo.eval_frame", "compile_wrapper"): "it calls a function of torch.compile",
+    ("threading", "start"): "it starts a thread",
+    ("concurrent.futures.thread", "submit"): "it gives work to another thread",
+}
 _REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 
 
@@ -38,13 +44,9 @@ def _is_generated(code: CodeType, namespace: dict[str, Any]) -> bool:
     )
 
 
-def has_compiled_code(entries: Iterable[tuple[CodeType, dict[str, Any]]]) -> bool:
-    """What torch.compile has traced leaves no names behind."""
-    return any(
-        code.co_name == "compile_wrapper"
-        and namespace.get("__name__") == "torch._dynamo.eval_frame"
-        for code, namespace in entries
-    )
+def cause_of_unseen_work(entries: Iterable[tuple[CodeType, dict[str, Any]]]) -> str | None:
+    keys = ((str(namespace.get("__name__")), code.co_name) for code, namespace in entries)
+    return next(filter(None, map(_UNSEEN_WORK.get, keys)), None)
 
 
 def is_all_fixed(entries: Iterable[tuple[CodeType, dict[str, Any]]]) -> bool:

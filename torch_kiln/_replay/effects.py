@@ -82,6 +82,8 @@ class Effects:
     def _make(self, tensor: Tensor, name: str) -> Reference:
         if tensor.is_cpu or not core.is_plain(tensor):
             raise RefusalError(f"{name} is no dense tensor of the device")
+        if vars(tensor):
+            raise RefusalError(f"{name} has the attribute {next(iter(vars(tensor)))}")
         if tensor.requires_grad and not self._watcher.is_spent(tensor):
             raise RefusalError(f"{name} awaits a backward pass")
         origin = Origin.MADE_SPENT if tensor.requires_grad else Origin.MADE

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch_kiln._explain import calls
 from torch_kiln._extension import core
 from torch_kiln._replay.actions import Reason, RefusalError
-from torch_kiln._replay.code import Names, has_compiled_code
+from torch_kiln._replay.code import Names, cause_of_unseen_work
 from torch_kiln._replay.lesson import FIRST_CHECK, Lesson, Recording, UnexplainedNumberError
 from torch_kiln._replay.library import MAX_LESSONS, Library
 from torch_kiln._replay.numbers import Number
@@ -171,8 +171,8 @@ class Learner(Opaque):
         self, observation: Observation, result: object, due: Recording | None
     ) -> Reason | None:
         """May return a better reason than the caller's for not having replayed this call."""
-        if has_compiled_code(observation.code.entries):
-            raise RefusalError("it calls a function of torch.compile, whose state Kiln cannot see")
+        if cause := cause_of_unseen_work(observation.code.entries):
+            raise RefusalError(cause)
         has_new_code = self._names.learn(observation.code.entries)
         if has_new_code:
             # The walk did not know where that code looks.

@@ -49,6 +49,7 @@ class Observation:
         self._observer = core.Observer([walk.facts[each].value for each in walk.tensors], is_update)
         self._effects = Effects(walk, self._places, self._observer, self._watcher)
         self._random_states = host.random_states()
+        self._ambient_state = core.ambient_state()
         self._tracks_gradients = torch.is_grad_enabled()
         self._refusal: RefusalError | None = None
         self._segment_count = 0
@@ -181,6 +182,8 @@ class Observation:
         for index in used:
             if self._tracks_gradients and not facts[index].value.is_leaf:
                 raise RefusalError(f"{facts[index].name} awaits a backward pass")
+        if core.ambient_state() != self._ambient_state:
+            raise RefusalError("it leaves grad mode, autocast or a like setting changed")
         if host.random_states() != self._random_states:
             raise RefusalError("it draws random numbers on the CPU")
 

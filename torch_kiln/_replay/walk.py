@@ -259,6 +259,8 @@ class Walk:
                 self._follow(index, access, None, f"the hooks of {fact.name}")
         if self._names.reflects or self._names.attributes.intersection(vars(tensor)):
             self._visit_instance(index, fact, Role.STATE)
+        elif type(tensor) not in (Tensor, torch.nn.Parameter):
+            self._visit_class(type(tensor))
 
     def _visit_container(self, index: int, fact: Fact, role: Role) -> None:
         container = fact.value
