@@ -1,4 +1,4 @@
-"""Instructions for convolutions, pooling, upsampling and attention, each with its gradients.
+"""Instructions for convolutions, pooling, upsampling, attention and recurrence, with gradients.
 
 Images hold small whole numbers, so most results are exact. Sizes are drawn as in the other
 instructions, and then bounded.
@@ -172,4 +172,33 @@ def attend(m):
     m.checked += [result, *(each / (1 if dropout else keys) for each in gradients)]
 
 
-LAYERS = (convolve, convolve_by_tiles, resample, attend)
+def recur(m):
+    """An LSTM or a GRU, with weights so small that no turn amplifies an error."""
+    function, gates, state_count = m.choose((torch.lstm, 4, 2), (torch.gru, 3, 1))
+    length, batch, width, hidden = _size(m, 6), _size(m, 5), _size(m, 18), _size(m, 18)
+    layers, directions = m.choose(1, 1, 2), m.choose(1, 1, 2)
+    has_biases, is_batch_first = m.choose(True, True, False), m.choose(True, False)
+    shapes = [
+        (gates * hidden, *columns)
+        for layer in range(layers)
+        for _ in range(directions)
+        for columns in ([hidden * directions if layer else width], [hidden], *[[]] * 2 * has_biases)
+    ]
+    weights = [_whole(m, *shape) / 16 for shape in shapes]
+    states = [_whole(m, layers * directions, batch, hidden) / 2 for _ in range(state_count)]
+    x = _whole(m, length, batch, width)
+    used = m.choose(slice(None), slice(1), slice(1, None))
+
+    def run(x, *rest):
+        state = rest[:2] if state_count == 2 else rest[0]
+        settings = has_biases, layers, 0.0, True, directions == 2, is_batch_first
+        results = function(
+            x.transpose(0, int(is_batch_first)), state, rest[state_count:], *settings
+        )
+        return torch.cat([each.flatten() for each in results[used]])
+
+    # The layouts of eager's gradients depend on the library that it takes.
+    m.checked += [each.flatten() / 4 for each in _with_gradients(m, run, x, *states, *weights)]
+
+
+LAYERS = (convolve, convolve_by_tiles, resample, attend, recur)

@@ -1,8 +1,10 @@
 """Bad batches, Ctrl-C and a lack of memory leave whole steps, and recordings leave memory alone."""
 
 import gc
+import itertools
 import random
 import signal
+import sys
 import weakref
 
 import pytest
@@ -143,6 +145,37 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_step(kind, device):
     for _ in range(WARM_UP + 2):
         step()
     assert count("ReplayedCall") > before
+
+
+def test_ctrl_c_at_any_line_of_an_observation_leaves_nothing_behind(device):
+    training = Counting(optim.Adam, device)
+    training.step()
+
+    def interrupt_after(lines):
+        def trace(frame, event, _):
+            if frame.f_code.co_name not in ("run", "_listen", "_withdraw", "install", "restore"):
+                return None
+            if event == "line" and "_replay" in frame.f_code.co_filename and next(lines) == 0:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    outer = sys.gettrace()
+    for line in range(40):
+        step = pure(training.step)
+        step()
+        sys.settrace(interrupt_after(itertools.count(-line)))
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                step()
+        finally:
+            sys.settrace(outer)
+        (group,) = training.optimizer.param_groups
+        assert set(map(type, (group["lr"], group["eps"], *group["betas"]))) == {float}
+        assert not torch.overrides.has_torch_function(tuple(training.model))
+        assert sys.getprofile() is None
+        training.step()
 
 
 def test_running_out_of_memory_leaves_the_state_as_it_was():

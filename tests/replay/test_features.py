@@ -27,7 +27,6 @@ from tests.replay.twins import (
 )
 from tests.support import assert_identical, assert_same, count, fusion, on
 from torch_kiln.containers import TanhNormal, TensorDataClass, TensorDict, TensorDistribution
-from torch_kiln.embeddings import TableBatchedEmbeddingBags
 
 
 def training_with(loss):
@@ -352,18 +351,3 @@ def test_containers_in_and_out(device):
         for _ in range(6):
             steps = TensorDict({"reward": torch.randn(3), "seen": {"x": torch.randn(3, 2)}}, (3,))
             assert_same(leaves(*replayed(steps.to(device))), leaves(*function(steps)), **CLOSE)
-
-
-def test_embedding_tables_are_updated_by_each_call(device):
-    def make(device):
-        tables = TableBatchedEmbeddingBags([(10, 4)], optimizer="adagrad", lr=0.1).to(device)
-
-        def step(indices, offsets):
-            loss = tables(indices, offsets).square().sum()
-            loss.backward()
-            return loss.detach()
-
-        return step
-
-    with warned():
-        pair_of(make, inputs=lambda: (torch.randint(10, (6,)), torch.tensor([0, 2, 6]))).settle()

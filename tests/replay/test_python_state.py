@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.replay.twins import Pair, replays
+from tests.replay.twins import Pair, pure, replays
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_kiln.ReplayWarning")
 
@@ -451,6 +451,23 @@ def test_a_change_that_is_taken_back_finds_its_recording_again():
     with replays(4):
         for holder.scale in ("sin", "cos") * 2:
             pair.run()
+
+
+def test_numbers_in_a_class_move_and_are_assigned():
+    class Options:
+        scale = latest = 0.5
+
+    def function(x, number):
+        Options.latest = number * 2
+        return x * Options.scale
+
+    with replays(0):
+        moving, assigning = Pair(lambda x: x * Options.scale), pure(function)
+        for turn in range(8):
+            Options.scale = turn + 0.25
+            moving.run()
+            assigning(torch.ones(1).to("kiln"), turn + 0.5)
+            assert Options.latest == 2 * turn + 1
 
 
 def test_what_the_function_never_names_may_change():

@@ -407,7 +407,9 @@ def test_the_state_of_an_lstm_is_kept_in_a_tuple():
 
         return function
 
-    pair_of(make).settle()
+    with warned() as texts, replays(0):
+        pair_of(make).run(7)
+    assert "it changes state" in texts[0]
 
 
 def test_two_buffers_swap_their_roles():

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torch_kiln._extension import core
 from torch_kiln._replay.actions import NONE, Act, Action, Origin, Reference, RefusalError
-from torch_kiln._replay.facts import MISSING, WRITERS, Access, Fact, Test
+from torch_kiln._replay.facts import MISSING, Access, Fact, Test
 from torch_kiln._replay.numbers import Number
 from torch_kiln._replay.places import Places
 from torch_kiln._replay.walk import VALUES, Role, Walk
@@ -100,7 +100,7 @@ class Effects:
                 self.tallies.add(index)
             elif (
                 now is MISSING
-                or fact.access not in WRITERS
+                or not places.can_write(index)
                 or not isinstance(now, (*VALUES, Tensor))
             ):
                 raise RefusalError(f"it changes {fact.name}", self._walk.line_of(fact))

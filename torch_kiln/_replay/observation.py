@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.overrides import _get_current_function_mode
 from torch.utils import _pytree as pytree
 
 from torch_kiln._extension import core
@@ -53,20 +54,25 @@ class Observation:
         self._tracks_gradients = torch.is_grad_enabled()
         self._refusal: RefusalError | None = None
         self._segment_count = 0
+        self._installed: dict[int, Any] = {}
 
     def run(self) -> object:
-        stand_ins = self._places.stand_ins | self._stand_ins_for_math()
+        self._installed = self._places.stand_ins | self._stand_ins_for_math()
         try:
-            self._places.install(stand_ins)
+            self._places.install(self._installed)
             function, args, kwargs = self._roots
             with self._watcher:
                 self._listen(True)
-                try:
-                    return function(*args, **kwargs)
-                finally:
-                    self._listen(False)
+                return function(*args, **kwargs)
         finally:
-            self._places.restore(stand_ins)
+            self._withdraw()
+
+    def _withdraw(self) -> None:
+        """It may be repeated, since Ctrl-C may have come in the middle of it."""
+        self._listen(False)
+        if _get_current_function_mode() is self._watcher:
+            self._watcher.__exit__(None, None, None)
+        self._places.restore(self._installed)
 
     def _stand_ins_for_math(self) -> dict[int, Any]:
         roles, facts = self.walk.numbers, self.walk.facts
@@ -78,6 +84,7 @@ class Observation:
             for index, fact in enumerate(facts)
             if (fact.access is Access.CELL or facts[fact.parent].access is Access.GIVEN)
             and fact.access in (Access.CELL, Access.ITEM)
+            and self._places.can_write(index)
             and (stand_in := mathematics.stand_in_for(fact.value))
         }
 
@@ -88,7 +95,9 @@ class Observation:
         return [facts[each].name for each in indices if roles[each] is not Role.HYPERPARAMETER]
 
     def close(self) -> None:
+        self._withdraw()
         for holder in (
+            self._installed,
             self._places.stand_ins,
             self._places.held,
             self.walk.facts,

@@ -13,6 +13,7 @@ class Places:
     def __init__(self, walk: Walk, roots: list[Any]) -> None:
         self._facts = walk.facts
         self._roots = roots
+        self._class_namespaces = walk.class_namespaces
         self.stand_ins: dict[int, Number] = {}
         self.held = [fact.value for fact in walk.facts]
 
@@ -26,6 +27,9 @@ class Places:
         fact = self._facts[index]
         if fact.access is Access.ROOT:
             return True
+        if fact.parent in self._class_namespaces:
+            # Python's cache of attributes would keep a pointer to the old value.
+            return False
         holder = self.held[fact.parent]
         if isinstance(holder, tuple):
             is_known = type(holder) is tuple or hasattr(holder, "_make")

@@ -124,6 +124,7 @@ class Walk:
         self.rates: set[int] = set()  # and those among its hyperparameters
         # Of tensors and arrays of the host. None for one that is too large to compare.
         self.contents: dict[int, bytes | None] = {}
+        self.class_namespaces: set[int] = set()
         self._names = names
         self._classes: set[type] = set()
 
@@ -354,6 +355,7 @@ class Walk:
                 holder = self._add(
                     Fact(0, Access.GIVEN, namespace, namespace, base.__name__, Test.SIZED, size)
                 )
+                self.class_namespaces.add(holder)
                 # Nobody names the special methods.
                 called = {name for name, each in namespace.items() if self._has_run(each)}
                 self._visit_names(holder, called | self._names.attributes.intersection(namespace))

@@ -39,6 +39,13 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
             yield from _tensors_in(each)
 
 
+def _operator_name(function: object) -> str:
+    if not isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return ""
+    packet: Any = getattr(function, "overloadpacket", function)
+    return str(packet._qualified_op_name)
+
+
 def _upstream(roots: list[Node]) -> set[Node]:
     """Without the leaves' nodes, which any pass may use."""
     seen: set[Node] = set()
@@ -85,21 +92,24 @@ class Watcher(TorchFunctionMode):
                 return self.counts[id(args[0])]
             if name in _COUNTING and hosts == set(map(id, _tensors_in(args[0]))):
                 return self._count(function, _COUNTING[name], args, kwargs)
-        self._note_call(function, args, kwargs)
+        # The script has these, with their tensors of the host.
+        is_table_call = _operator_name(function).startswith("kiln_embedding::") and not all(
+            each.is_cpu for each in _tensors_in(args)
+        )
+        if not is_table_call:
+            self._note_call(function, args, kwargs)
         result = call_with_values(function, args, kwargs)
         self.has_seen_offsets |= name == "storage_offset" or (
             name.startswith("as_strided") and (len(args) > 3 or "storage_offset" in kwargs)
         )
         if hosts and name not in _METADATA:
             source = args[_MOVES[name] :][:1] if name in _MOVES else ()
-            is_move = hosts == set(map(id, source)) and not result.is_cpu
+            is_move = is_table_call or (hosts == set(map(id, source)) and not result.is_cpu)
             (self.moved if is_move else self.computed_with).update(hosts)
         return result
 
     def _note_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-            packet: Any = getattr(function, "overloadpacket", function)
-            name = packet._qualified_op_name
+        if name := _operator_name(function):
             if not name.startswith(_HARMLESS_NAMESPACES) and self.refusal is None:
                 self.refusal = RefusalError(
                     f"an operator had to run at once ({name})", core.user_line()
