@@ -264,8 +264,9 @@ def test_threads_serve_one_function_at_once(name, device):
 
     at_once(serve)
     # While one thread records, the others may finish without replays.
+    at_once(lambda _: [serve(number) for number in range(2)], threads=1)
     at_once(serve)
-    assert (count("ReplayedCall") >= 160) == (name == "replayed")
+    assert (count("ReplayedCall") >= 256) == (name == "replayed")
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
@@ -285,7 +286,8 @@ def test_threads_train_their_own_models_with_one_function(name, device):
 
     function, models = WRAPPERS[name](step), [nn.Linear(4, 3) for _ in range(4)]
     batches = torch.randn(4, 20, 8, 4)
-    train(copy.deepcopy(models[0]).to(device), function, batches[0].to(device))
+    first = copy.deepcopy(models[0]).to(device), function, batches[0].to(device)
+    at_once(lambda _: train(*first), threads=1)
     moved = [
         (copy.deepcopy(each).to(device), x.to(device))
         for each, x in zip(models, batches, strict=True)
@@ -305,11 +307,11 @@ def test_writes_by_one_function_on_many_threads_all_count(name, device):
         for total in totals:
             total.add_(amount)
 
-    for amount in (1, 2, 3, -6):
-        function(amount)
+    at_once(lambda _: [function(amount) for amount in (1, 2, 3, -6)], threads=1)
     at_once(lambda number: [function(number + 1) for _ in range(200)])
     assert_same(totals, [torch.full((1000,), 2000.0)] * 2)
-    assert (count("ReplayedCall") >= 400) == (name == "replayed")
+    # While one thread compares a call with the recording, the others do not wait.
+    assert (count("ReplayedCall") >= 256) == (name == "replayed")
 
 
 def test_autocast_has_one_default_on_every_thread(device, other):

@@ -1,3 +1,4 @@
+import gc
 import warnings
 
 import pytest
@@ -12,3 +13,11 @@ def _no_unexpected_warning(request):
         if request.node.get_closest_marker("filterwarnings") is None:
             warnings.simplefilter("error", torch_kiln.ReplayWarning)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Some tests and some refusals run the collector, which need not visit all imported code."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
