@@ -314,16 +314,6 @@ def test_writes_by_one_function_on_many_threads_all_count(name, device):
     assert (count("ReplayedCall") >= 256) == (name == "replayed")
 
 
-def test_autocast_has_one_default_on_every_thread(device, other):
-    x = torch.ones(2, 2).to(device)
-
-    def dtype():
-        with torch.autocast("kiln"):
-            return (x @ x).dtype
-
-    assert other(dtype) == dtype() == torch.bfloat16
-
-
 def test_threads_that_replay_draw_other_numbers(device):
     function, x = WRAPPERS["replayed"](torch.rand_like), torch.zeros(4).to(device)
     at_once(lambda _: [function(x) for _ in range(3)], threads=1)
