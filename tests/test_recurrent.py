@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import torch_kiln
-from tests.support import assert_same, count, on
+from tests.support import assert_same, count, fusion, on, unfused
 
 pytestmark = pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 
@@ -111,4 +111,20 @@ def test_a_step_of_time_takes_few_operators(kind, device):
         return count("RecordedOp") - before
 
     operators(1)
-    assert operators(20) - operators(10) <= 10 * 24
+    assert operators(20) - operators(10) <= 10 * 5
+    torch_kiln.sync()
+    assert unfused() == {}
+
+
+def test_without_fusion(kind):
+    with fusion(False):
+        compare(gradients, kind(3, 4), torch.randn(3, 2, 3, requires_grad=True))
+    assert {f"_{kind.__name__.lower()}_cell{end}" for end in ("", "_backward")} <= unfused().keys()
+
+
+def test_new_sizes_compile_nothing(kind):
+    layer = kind(3, 4)
+    for length, batch in [(6, 2), (7, 3), (8, 5), (9, 4), (10, 7)]:
+        compiled = count("KernelCompile")
+        compare(gradients, layer, torch.randn(length, batch, 3, requires_grad=True))
+    assert count("KernelCompile") == compiled

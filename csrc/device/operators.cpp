@@ -156,8 +156,8 @@ void register_operators() {
   register_storage_kernels(aten);
   register_copy_kernels(aten);
   register_decompositions(aten);
-  register_recurrent_layers(aten);
   register_attention(aten);
+  register_recurrent_layers(aten);
 
   const std::vector<c10::OperatorHandle> operators = operators_in("aten");
   record_each(aten, operators);

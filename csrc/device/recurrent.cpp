@@ -9,9 +9,7 @@
 #include <ATen/ops/gru_native.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/lstm_native.h>
-#include <ATen/ops/sigmoid_backward.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/tanh_backward.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
@@ -19,6 +17,7 @@
 #include <vector>
 
 #include "capture/captured_call.h"
+#include "device/cells.h"
 #include "device/kernels.h"
 
 namespace kiln {
@@ -28,9 +27,11 @@ using at::Tensor;
 using TensorVector = std::vector<Tensor>;
 using TensorSpan = std::span<const Tensor>;
 
-// A cell's state starts with its hidden vector. `advance` appends what `retreat` needs to `saved`.
+// A cell's state starts with its hidden vector. `advance` saves that, and two more tensors.
 // `retreat` turns the gradient of the state after a step into that before it, except for the hidden
 // vector's path through the weight.
+constexpr size_t kSavedOfStep = 3;
+
 struct GateGradients {
   Tensor of_input;   // of the input's projection
   Tensor of_hidden;  // of the hidden vector's
@@ -39,32 +40,18 @@ struct GateGradients {
 struct LstmCell {
   static constexpr int64_t kGates = 4;
   static constexpr size_t kStates = 2;
-  static constexpr size_t kSaved = 6;
   static constexpr bool kJoinsBiases = true;
 
   static void advance(const Tensor& input, const Tensor& weight, const Tensor& /*bias*/,
                       TensorVector& state, TensorVector& saved) {
-    const TensorVector gates = at::addmm(input, state[0], weight).chunk(kGates, 1);
-    const Tensor admit = gates[0].sigmoid();
-    const Tensor keep = gates[1].sigmoid();
-    const Tensor fresh = gates[2].tanh();
-    const Tensor emit = gates[3].sigmoid();
-    const Tensor cell = keep * state[1] + admit * fresh;
-    const Tensor squashed = cell.tanh();
-    saved.insert(saved.end(), {admit, keep, fresh, emit, state[1], squashed});
-    state = {emit * squashed, cell};
+    const Tensor gates = at::addmm(input, state[0], weight);
+    saved.insert(saved.end(), {state[0], gates, state[1]});
+    std::tie(state[0], state[1]) = cells::lstm(gates, state[1]);
   }
 
   static GateGradients retreat(TensorSpan saved, TensorVector& of_state) {
-    const auto [admit, keep, fresh, emit, before, squashed] =
-        std::tie(saved[0], saved[1], saved[2], saved[3], saved[4], saved[5]);
-    const Tensor of_cell = of_state[1] + at::tanh_backward(of_state[0] * emit, squashed);
-    const Tensor of_gates = at::cat(
-        {at::sigmoid_backward(of_cell * fresh, admit), at::sigmoid_backward(of_cell * before, keep),
-         at::tanh_backward(of_cell * admit, fresh),
-         at::sigmoid_backward(of_state[0] * squashed, emit)},
-        1);
-    of_state = {Tensor(), of_cell * keep};
+    auto [of_gates, of_cell] = cells::lstm_backward(of_state[0], of_state[1], saved[1], saved[2]);
+    of_state = {Tensor(), std::move(of_cell)};
     return {of_gates, of_gates};
   }
 };
@@ -72,32 +59,20 @@ struct LstmCell {
 struct GruCell {
   static constexpr int64_t kGates = 3;
   static constexpr size_t kStates = 1;
-  static constexpr size_t kSaved = 5;
   static constexpr bool kJoinsBiases = false;
 
   static void advance(const Tensor& input, const Tensor& weight, const Tensor& bias,
                       TensorVector& state, TensorVector& saved) {
-    const TensorVector inputs = input.chunk(kGates, 1);
-    const TensorVector hiddens =
-        (bias.defined() ? at::addmm(bias, state[0], weight) : state[0].mm(weight)).chunk(kGates, 1);
-    const Tensor reset = (inputs[0] + hiddens[0]).sigmoid();
-    const Tensor keep = (inputs[1] + hiddens[1]).sigmoid();
-    const Tensor fresh = (inputs[2] + reset * hiddens[2]).tanh();
-    const Tensor gap = state[0] - fresh;
-    saved.insert(saved.end(), {reset, keep, fresh, gap, hiddens[2]});
-    state = {gap * keep + fresh};
+    const Tensor hiddens = bias.defined() ? at::addmm(bias, state[0], weight) : state[0].mm(weight);
+    saved.insert(saved.end(), {state[0], input, hiddens});
+    state[0] = cells::gru(input, hiddens, state[0]);
   }
 
   static GateGradients retreat(TensorSpan saved, TensorVector& of_state) {
-    const auto [reset, keep, fresh, gap, recalled] =
-        std::tie(saved[0], saved[1], saved[2], saved[3], saved[4]);
-    const Tensor of_gap = of_state[0] * keep;
-    const Tensor of_keep = at::sigmoid_backward(of_state[0] * gap, keep);
-    const Tensor of_fresh = at::tanh_backward(of_state[0] - of_gap, fresh);
-    const Tensor of_reset = at::sigmoid_backward(of_fresh * recalled, reset);
-    of_state = {of_gap};
-    return {at::cat({of_reset, of_keep, of_fresh}, 1),
-            at::cat({of_reset, of_keep, of_fresh * reset}, 1)};
+    GateGradients gates;
+    std::tie(gates.of_input, gates.of_hidden, of_state[0]) =
+        cells::gru_backward(of_state[0], saved[1], saved[2], saved[0]);
+    return gates;
   }
 };
 
@@ -111,8 +86,7 @@ struct Sweep {
 
   int64_t time_of(int64_t step) const { return is_reversed ? inputs.size(0) - 1 - step : step; }
 
-  // Returns the hidden vectors by time, and then the rest of the last state. For each step, `saved`
-  // gets the hidden vector before it and what the cell saves.
+  // Returns the hidden vectors by time, and then the rest of the last state.
   template <typename Cell>
   TensorVector run(TensorVector* saved) const {
     const TensorVector rows = inputs.unbind(0);
@@ -122,7 +96,6 @@ struct Sweep {
     TensorVector dropped;
     for (int64_t step = 0; step < std::ssize(rows); ++step) {
       dropped.clear();
-      if (saved != nullptr) saved->push_back(now[0]);
       Cell::advance(rows[time_of(step)], transposed, bias.value_or(Tensor()), now,
                     saved != nullptr ? *saved : dropped);
       hiddens[time_of(step)] = now[0];
@@ -170,9 +143,9 @@ class SweepFunction : public torch::autograd::Function<SweepFunction<Cell>> {
     TensorVector of_state = of_results;
     of_state[0] = of_outputs[sweep.time_of(steps - 1)];
     for (int64_t step = steps - 1; step >= 0; --step) {
-      const TensorSpan of_step = TensorSpan(saved).subspan(step * (Cell::kSaved + 1));
+      const TensorSpan of_step = TensorSpan(saved).subspan(step * kSavedOfStep);
       const int64_t time = sweep.time_of(step);
-      const GateGradients gates = Cell::retreat(of_step.subspan(1), of_state);
+      const GateGradients gates = Cell::retreat(of_step, of_state);
       of_inputs[time] = gates.of_input;
       of_hiddens[time] = gates.of_hidden;
       hiddens[time] = of_step[0];
@@ -186,7 +159,8 @@ class SweepFunction : public torch::autograd::Function<SweepFunction<Cell>> {
     }
 
     const Tensor of_input = at::stack(of_inputs);
-    const Tensor of_products = Cell::kJoinsBiases ? of_input.reshape({-1, of_input.size(2)}) : at::cat(of_hiddens);
+    const Tensor of_products =
+        Cell::kJoinsBiases ? of_input.reshape({-1, of_input.size(2)}) : at::cat(of_hiddens);
     const bool has_bias = sweep.bias && sweep.bias->defined();
     TensorVector gradients{of_input, of_products.t().mm(at::cat(hiddens)),
                            has_bias ? of_products.sum(0) : Tensor()};
@@ -311,6 +285,7 @@ std::tuple<Tensor, Tensor> run_gru(const Tensor& input, const Tensor& state,
 }  // namespace
 
 void register_recurrent_layers(torch::Library& library) {
+  cells::define_operators();
   for (torch::Library* level :
        {&library, &new_library("aten", c10::DispatchKey::AutogradPrivateUse1)}) {
     level->impl("lstm.input", TORCH_FN(run_lstm));

@@ -28,6 +28,17 @@ bool interleaved(const Region& left, const Region& right) {
   });
 }
 
+// As most tensors are, which saves sorting their dimensions.
+bool are_nested_in_order(IntArrayRef sizes, IntArrayRef strides) {
+  int64_t span = 1;
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    if (sizes[dim] <= 1) continue;
+    if (strides[dim] < span) return false;
+    span += (sizes[dim] - 1) * strides[dim];
+  }
+  return true;
+}
+
 int64_t end_of(const Region& region) {
   return region.byte_offset + element_span(region.sizes, region.strides) * region.item_bytes;
 }
@@ -64,6 +75,7 @@ int64_t element_span(IntArrayRef sizes, IntArrayRef strides) {
 }
 
 bool has_distinct_elements(IntArrayRef sizes, IntArrayRef strides) {
+  if (are_nested_in_order(sizes, strides)) return true;
   c10::SmallVector<std::pair<int64_t, int64_t>, 6> dims;
   for (size_t dim = sizes.size(); dim-- > 0;) {
     if (sizes[dim] > 1) dims.emplace_back(strides[dim], sizes[dim]);

@@ -74,8 +74,8 @@ TensorView view_of(const at::Tensor& tensor) {
   if (view.buffer == nullptr) view.buffer = empty_buffer();
 
   const int64_t item = item_bytes(view.dtype);
-  TORCH_CHECK(view.byte_offset % item == 0, "kiln: a ", view.dtype, " tensor cannot start at byte ",
-              view.byte_offset, " of a storage");
+  TORCH_CHECK(view.byte_offset == 0 || view.byte_offset % item == 0, "kiln: a ", view.dtype,
+              " tensor cannot start at byte ", view.byte_offset, " of a storage");
   view.byte_offset += impl.storage_offset() * item;
   const int64_t span = element_span(view.sizes, view.strides) * item;
   TORCH_CHECK(span == 0 || view.byte_offset + span <= view.buffer->bytes(),

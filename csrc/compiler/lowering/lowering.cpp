@@ -37,8 +37,8 @@ std::vector<Lowering> collect_lowerings() {
   for (const Reduction& entry : reduction_operators()) {
     all.push_back({.name = entry.name, .lower = lower_reduction, .reduction = &entry});
   }
-  for (const auto table :
-       {normalization_operators(), loss_operators(), indexing_operators(), pooling_operators()}) {
+  for (const auto table : {normalization_operators(), loss_operators(), indexing_operators(),
+                           pooling_operators(), cell_operators()}) {
     all.insert(all.end(), table.begin(), table.end());
   }
   for (const auto table : {product_operators(), convolution_operators()}) {

@@ -104,6 +104,7 @@ std::span<const Lowering> indexing_operators();
 std::span<const Lowering> product_operators();
 std::span<const Lowering> convolution_operators();
 std::span<const Lowering> pooling_operators();
+std::span<const Lowering> cell_operators();
 
 bool lower_pointwise(Lowerer& lowerer);
 bool lower_reduction(Lowerer& lowerer);

@@ -37,8 +37,8 @@ bool ShapeCall::give_strided(IntArrayRef sizes, IntArrayRef strides, DType dtype
 ShapeRule find_shape_rule(std::string_view name, const Lowering* lowering) {
   if (lowering != nullptr && lowering->pointwise != nullptr) return pointwise_rule;
   if (lowering != nullptr && lowering->reduction != nullptr) return reduction_rule;
-  for (const auto table :
-       {product_rules(), normalization_rules(), indexing_rules(), convolution_rules()}) {
+  for (const auto table : {product_rules(), normalization_rules(), indexing_rules(),
+                           convolution_rules(), cell_rules()}) {
     const auto found = std::ranges::find(table, name, &NamedRule::name);
     if (found != table.end()) return found->rule;
   }

@@ -62,6 +62,7 @@ std::span<const NamedRule> product_rules();
 std::span<const NamedRule> normalization_rules();
 std::span<const NamedRule> indexing_rules();
 std::span<const NamedRule> convolution_rules();
+std::span<const NamedRule> cell_rules();
 
 ShapeRule find_shape_rule(std::string_view name, const Lowering* lowering);
 
