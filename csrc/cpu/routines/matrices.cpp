@@ -15,6 +15,7 @@ namespace {
 constexpr int64_t kMaxDottedRows = 4;
 constexpr int64_t kMaxStreamingRows = 2 * kStripRows;
 constexpr int64_t kMaxTransposedRows = 64;
+constexpr int64_t kMaxNarrowColumns = 32;
 // As many rows as the hardware's prefetcher follows at once.
 constexpr int64_t kStreamingStep = 16;
 constexpr int64_t kMaxDottedColumns = 512;
@@ -40,6 +41,11 @@ class Matrices final : public Factors {
         sizes.depth >= kMaxLanes) {
       if (sizes.columns < sizes.rows) transpose();
       return run_unpacked(kMaxDottedColumns, &Matrices::sum_dots);
+    }
+    // A narrow layer's weight gradient fills few lanes, and the other way round it fills all.
+    if (left_.first.row_stride == 1 && right_.first.column_stride == 1 &&
+        sizes.columns <= kMaxNarrowColumns && sizes.rows >= 2 * sizes.columns) {
+      transpose();
     }
     const bool has_dense_columns = right_.first.column_stride == 1;
     if (has_dense_columns && sizes.rows <= kMaxStreamingRows)
@@ -81,7 +87,7 @@ class Matrices final : public Factors {
     left_.first = transposed(left_.first);
     right_.first = transposed(right_.first);
     std::swap(sizes.rows, sizes.columns);
-    sizes.is_transposed = true;
+    sizes.is_transposed = !sizes.is_transposed;
   }
 
   // Adds up what `sum(first, end, part)` gives for each run of the depth. Short runs are accurate.
