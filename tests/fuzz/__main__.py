@@ -35,7 +35,7 @@ def main():
         type=int,
         default=8,
         metavar="N",
-        help="also run so many of the programs as pure functions; default: %(default)s",
+        help="also replay so many of the programs, and run them at more sizes; default: %(default)s",
     )
     arguments = parser.parse_args()
     os.environ["KILN_GUARDS"] = "1"
@@ -64,6 +64,9 @@ def main():
         check([*program[:-1], (program[-1][0], data)], Bindings(first_sizes, data), device)
         if random.Random(data).randrange(arguments.replay_one_in) == 0:
             check_replayed(program, Bindings(first_sizes, data), device)
+            # A blueprint serves from a graph's third size on.
+            for growth in (2, 3, 6):
+                check(program, Bindings(tuple(size + growth for size in other_sizes), data), device)
         passed += 1
 
     agrees()
@@ -71,7 +74,7 @@ def main():
         f"{passed:,} programs agree with eager:"
         f" {count('KernelCompile'):,} kernels compiled, {count('KernelLaunch'):,} launched,"
         f" {count('WinogradConvolution'):,} convolutions by Winograd's method,"
-        f" {count('PlanVerify'):,} plans verified,"
+        f" {count('PlanVerify'):,} plans verified, {count('PlanReuse'):,} reused,"
         f" {count('ReplayedCall'):,} calls replayed"
     )
 

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch_kiln._extension import core
 from torch_kiln._replay.actions import NONE, Act, Action, Origin, Reference, RefusalError
 from torch_kiln._replay.facts import MISSING, Access, Fact, Test
+from torch_kiln._replay.kinds import VALUES
 from torch_kiln._replay.numbers import Number
 from torch_kiln._replay.places import Places
-from torch_kiln._replay.walk import VALUES, Role, Walk
+from torch_kiln._replay.walk import Role, Walk
 from torch_kiln._replay.watcher import Watcher
 
 

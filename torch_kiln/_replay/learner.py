@@ -14,13 +14,14 @@ from torch_kiln._explain import calls
 from torch_kiln._extension import core
 from torch_kiln._replay.actions import Reason, RefusalError
 from torch_kiln._replay.code import Names, cause_of_unseen_work
+from torch_kiln._replay.kinds import Opaque
 from torch_kiln._replay.lesson import FIRST_CHECK, Lesson, Recording, UnexplainedNumberError
 from torch_kiln._replay.library import MAX_LESSONS, Library
 from torch_kiln._replay.numbers import Number
 from torch_kiln._replay.observation import Observation
 from torch_kiln._replay.patience import REFUSAL, Patience
 from torch_kiln._replay.trial import Trial
-from torch_kiln._replay.walk import Opaque, Role, Walk
+from torch_kiln._replay.walk import Role, Walk
 
 _CHECK_GROWTH = 8
 

@@ -1,8 +1,8 @@
 """The lessons of one function, which are bounded in number and in bytes."""
 
+from torch_kiln._replay.kinds import Opaque
 from torch_kiln._replay.lesson import Lesson, Recording
 from torch_kiln._replay.trial import Trial
-from torch_kiln._replay.walk import Opaque
 
 MAX_LESSONS = 64
 MAX_BYTES = 256 << 20

@@ -50,14 +50,10 @@ _learners: weakref.WeakKeyDictionary[Optimizer, _UpdateLearner] = weakref.WeakKe
 def _runs_only_stock_code(optimizer: Optimizer) -> bool:
     has_modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack() > 0
     parameters = (each for group in optimizer.param_groups for each in group["params"])
-    return (
-        not has_modes
-        and optimizers.is_followed(optimizer)
-        and all(
-            type(each) in (Tensor, nn.Parameter) and each.device.type == "kiln"
-            for each in parameters
-        )
+    are_plain = all(
+        type(each) in (Tensor, nn.Parameter) and each.device.type == "kiln" for each in parameters
     )
+    return are_plain and not has_modes and optimizers.is_followed(optimizer)
 
 
 def can_replay(optimizer: Optimizer) -> bool:

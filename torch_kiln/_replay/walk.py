@@ -1,20 +1,15 @@
 """Finds all that a call can depend on: its arguments, and the state that its code has named."""
 
-import array
 import builtins
 import collections
 import contextlib
 import contextvars
-import dataclasses
 import enum
 import functools
 import operator
-import random
 import sys
-import threading
 import types
-import weakref
-from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,24 +17,18 @@ from torch import Tensor
 from torch.nn.modules import module as modules
 from torch.optim import Optimizer
 from torch.overrides import _get_current_function_mode_stack
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from torch_kiln._extension import core
-from torch_kiln._replay import optimizers
+from torch_kiln._replay import kinds, optimizers
 from torch_kiln._replay.actions import RefusalError
 from torch_kiln._replay.code import Names, is_fixed, is_own
 from torch_kiln._replay.facts import MISSING, Access, Fact, Test, read
+from torch_kiln._replay.kinds import VALUES, Opaque
 
 MAX_FACTS = 200_000
 MAX_COMPARED_BYTES = 1 << 20
 
-VALUES = (
-    *(int, float, complex, str, bytes, range, type(None), type(Ellipsis)),
-    *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format, enum.Enum),
-)
-_PLAIN_CONTAINERS = (tuple, list, dict, collections.OrderedDict, collections.defaultdict)
-_STATEFUL = (Iterator, random.Random, torch.Generator)
 _GRADIENT_NAMES = {"grad", "backward"}
 _BOOKKEEPING = {"__builtins__", "__dict__", "__weakref__", "__slotnames__", "__wrapped__"}
 _GLOBAL_HOOKS = (
@@ -48,45 +37,11 @@ _GLOBAL_HOOKS = (
     "_global_backward_pre_hooks",
     "_global_backward_hooks",
 )
-# What code that computes names is taken to read. Lists and dicts are more often logs.
-_SETTINGS = (*VALUES, tuple, Tensor, torch.nn.Module, types.FunctionType)
-# Where a class's members keep their functions.
-_DESCRIPTORS: dict[type, tuple[str, ...]] = {
-    property: ("fget", "fset"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-}
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype.str")
-
-
-def _items_of(mapping: Any) -> tuple[object, ...]:
-    return tuple(mapping.items())
-
-
-# These keep their state in C. Copies are tuples, so that nobody puts a stand-in there.
-_OPENERS: dict[type | tuple[type, ...], Callable[[Any], object]] = {
-    weakref.ProxyTypes: operator.attrgetter("__reduce_ex__.__self__"),
-    weakref.ref: weakref.ref.__call__,
-    types.MappingProxyType: _items_of,
-    (KeysView, ValuesView, ItemsView): tuple,
-    (array.array, bytearray): bytes,
-    slice: operator.attrgetter("start", "stop", "step"),
-    contextvars.ContextVar: operator.methodcaller("get", None),
-    threading.local: vars,
-}
-
-
-@functools.lru_cache(maxsize=256)
-def _opener_of(kind: type) -> Callable[[Any], object] | None:
-    return next((opener for kinds, opener in _OPENERS.items() if issubclass(kind, kinds)), None)
 
 
 def _modes(_: object) -> tuple[object, ...]:
     return *_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
-
-
-class Opaque:
-    """Kiln's own bookkeeping, which is no part of a function's state."""
 
 
 class Role(enum.Enum):
@@ -94,24 +49,6 @@ class Role(enum.Enum):
     ARGUMENT = enum.auto()
     HYPERPARAMETER = enum.auto()
     OPTIMIZER_STATE = enum.auto()
-
-
-def _is_users(module_name: object) -> bool:
-    file = getattr(sys.modules.get(str(module_name)), "__file__", None)
-    return module_name == "__main__" or (file is not None and not is_fixed(file))
-
-
-def _is_numpy(value: object, kind: str) -> bool:
-    return "numpy" in sys.modules and isinstance(value, getattr(sys.modules["numpy"], kind))
-
-
-def _is_native_callable(value: object) -> bool:
-    """Its attributes do not say what it does."""
-    return callable(value) and isinstance(type(value).__call__, types.WrapperDescriptorType)
-
-
-def _is_structure(value: object) -> bool:
-    return dataclasses.is_dataclass(value) or type(value) in pytree.SUPPORTED_NODES
 
 
 class Walk:
@@ -139,7 +76,7 @@ class Walk:
         for namespace, used in names.globals.values():
             self._visit_globals(namespace, used)
         for name in sorted(names.imports & sys.modules.keys()):
-            if _is_users(name):
+            if kinds.is_users(name):
                 self._visit(Fact(0, Access.GIVEN, sys.modules[name], sys.modules[name], name))
         if _modes(None):
             self._open(0, _modes, "the active modes")
@@ -178,9 +115,9 @@ class Walk:
         value = fact.value
         index = self._add(fact)
         # A proxy passes for its object, so this comes first.
-        if opener := _opener_of(type(value)):  # type: ignore[arg-type]
+        if opener := kinds.opener_of(type(value)):  # type: ignore[arg-type]
             self._visit_closed(index, fact, opener)
-        elif isinstance(value, VALUES) or _is_numpy(value, "generic"):
+        elif isinstance(value, VALUES) or kinds.is_numpy(value, "generic"):
             fact.test, fact.expected = Test.EQUAL, value
             if (type(value) is int or isinstance(value, float)) and fact.has_place:
                 self.numbers[index] = role
@@ -218,24 +155,24 @@ class Walk:
                 self._follow(
                     index, Access.ATTRIBUTE, key, "self" if key == "__self__" else fact.name
                 )
-        elif type(value) in _DESCRIPTORS:
-            for key in _DESCRIPTORS[type(value)]:
+        elif type(value) in kinds.DESCRIPTORS:
+            for key in kinds.DESCRIPTORS[type(value)]:
                 self._follow(index, Access.ATTRIBUTE, key, fact.name)
         elif isinstance(value, types.BuiltinMethodType):
             fact.test, fact.expected = Test.IS, value
             is_free = isinstance(value.__self__, types.ModuleType | type | None)
             if not is_free and value.__name__ != "append":
                 self._follow(index, Access.ATTRIBUTE, "__self__", fact.name)
-        elif isinstance(value, _STATEFUL) or type(value).__module__.startswith("numpy.random"):
+        elif isinstance(value, kinds.STATEFUL) or type(value).__module__.startswith("numpy.random"):
             cause = f"it uses {fact.name}, which gives something else each time"
             raise RefusalError(cause, self.line_of(fact))
         elif isinstance(value, set | frozenset):
             self._visit_set(index, fact)
-        elif _is_numpy(value, "ndarray"):
+        elif kinds.is_numpy(value, "ndarray"):
             self._visit_array(index, fact)
         elif isinstance(value, type | types.ModuleType):
             self._visit_scope(fact)
-        elif not self._visit_instance(index, fact, role) or _is_native_callable(value):
+        elif not self._visit_instance(index, fact, role) or kinds.is_native_callable(value):
             fact.test, fact.expected = Test.IS, value
 
     def _visit_tensor(self, index: int, fact: Fact, role: Role) -> None:
@@ -283,7 +220,7 @@ class Walk:
         if isinstance(container, collections.OrderedDict) and len(entries) > 1:
             # Its order is not the one in which the core finds the entries.
             self._open(index, tuple, f"the order of {fact.name}")
-        if type(container) not in _PLAIN_CONTAINERS:
+        if type(container) not in kinds.PLAIN_CONTAINERS:
             self._visit_instance(index, fact, role)
 
     def _visit_set(self, index: int, fact: Fact) -> None:
@@ -325,7 +262,7 @@ class Walk:
         fact.test, fact.expected = Test.IS, scope
         if isinstance(scope, type):
             self._visit_class(scope)
-        elif _is_users(name := vars(scope).get("__name__")) or name not in sys.modules:
+        elif kinds.is_users(name := vars(scope).get("__name__")) or name not in sys.modules:
             self._visit_names(self._give(vars(scope), fact.name), self._attributes_in(vars(scope)))
 
     def _attributes_in(self, namespace: dict[str, Any]) -> set[str]:
@@ -333,13 +270,13 @@ class Walk:
         used = self._names.attributes.intersection(namespace)
         if self._names.reflects:
             settings = (
-                name for name, each in namespace.items() if issubclass(type(each), _SETTINGS)
+                name for name, each in namespace.items() if issubclass(type(each), kinds.SETTINGS)
             )
             used.update(name for name in settings if not name.startswith("__"))
         return used
 
     def _has_run(self, member: object) -> bool:
-        keys = _DESCRIPTORS.get(type(member), ())
+        keys = kinds.DESCRIPTORS.get(type(member), ())
         return any(
             type(each) is types.FunctionType and id(each.__code__) in self._names.cells
             for each in (member, *(getattr(member, key) for key in keys))
@@ -347,7 +284,7 @@ class Walk:
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
-            if base not in self._classes and _is_users(base.__module__):
+            if base not in self._classes and kinds.is_users(base.__module__):
                 self._classes.add(base)
                 namespace = core.class_namespace(base)
                 # A new name might hide one of a base.
@@ -364,9 +301,9 @@ class Walk:
         """False if it shows none of its state."""
         value = fact.value
         kind = type(value)
-        if not _is_structure(value):
+        if not kinds.is_structure(value):
             role = Role.STATE
-        slots = _slots_of(kind)
+        slots = kinds.slots_of(kind)
         for name in slots:
             if name in self._names.attributes or self._names.reflects or role is Role.ARGUMENT:
                 self._follow(index, Access.ATTRIBUTE, name, f"{fact.name}.{name}", role)
@@ -420,13 +357,3 @@ class Walk:
             self._follow(
                 holder, Access.ITEM, name, f"{fact.name}.{name}" if fact.name else name, role
             )
-
-
-def _slots_of(kind: type) -> list[str]:
-    written_in_python = (base for base in kind.__mro__ if "__slots__" in vars(base))
-    return [
-        name
-        for base in written_in_python
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
