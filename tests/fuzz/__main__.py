@@ -35,7 +35,7 @@ def main():
         type=int,
         default=8,
         metavar="N",
-        help="also replay so many of the programs, and run them at more sizes; default: %(default)s",
+        help="also replay so many programs, and run them at more sizes; default: %(default)s",
     )
     arguments = parser.parse_args()
     os.environ["KILN_GUARDS"] = "1"
