@@ -7,6 +7,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import gc
 import threading
 import types
 import weakref
@@ -16,6 +17,7 @@ import pytest
 import torch
 
 from tests.replay.twins import Pair, pure, replays
+from tests.support import assert_same, count
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_kiln.ReplayWarning")
 
@@ -477,3 +479,28 @@ def test_what_the_function_never_names_may_change():
     with replays(3):
         for holder.epochs_done in range(3):
             pair.run()
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_collectors_callbacks_are_no_part_of_a_call(device, is_enabled):
+    passes = 0
+
+    def note(*_):
+        nonlocal passes
+        passes = passes + 1 if passes < 10**9 else 0
+
+    def double(x):
+        garbage = [[] for _ in range(4 * gc.get_threshold()[0])]
+        return x * 2 if garbage else x
+
+    function, x = pure(double), torch.ones(3)
+    gc.callbacks.append(note)
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        for _ in range(6):
+            assert_same(function(x.to(device)), x * 2)
+            assert gc.isenabled() == is_enabled
+    finally:
+        gc.callbacks.remove(note)
+        gc.enable()
+    assert count("ReplayedCall") == 3

@@ -11,7 +11,7 @@ from torch.overrides import _get_current_function_mode
 from torch.utils import _pytree as pytree
 
 from torch_kiln._extension import core
-from torch_kiln._replay import host, mathematics, optimizers
+from torch_kiln._replay import collector, host, mathematics, optimizers
 from torch_kiln._replay.actions import Act, Action, RefusalError
 from torch_kiln._replay.code import is_all_fixed
 from torch_kiln._replay.effects import Effects
@@ -59,6 +59,7 @@ class Observation:
     def run(self) -> object:
         self._installed = self._places.stand_ins | self._stand_ins_for_math()
         try:
+            collector.hold(self)
             self._places.install(self._installed)
             function, args, kwargs = self._roots
             with self._watcher:
@@ -73,6 +74,7 @@ class Observation:
         if _get_current_function_mode() is self._watcher:
             self._watcher.__exit__(None, None, None)
         self._places.restore(self._installed)
+        collector.release(self)
 
     def _stand_ins_for_math(self) -> dict[int, Any]:
         roles, facts = self.walk.numbers, self.walk.facts
