@@ -10,7 +10,6 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <array>
-#include <bit>
 #include <set>
 
 #include "capture/captured_call.h"
@@ -321,7 +320,8 @@ void bind_replay(py::module_& module) {
   module.def("may_replay", may_replay);
   // pybind11's dispatch would cost a quarter of a small call.
   static std::array<PyMethodDef, 2> methods{
-      {{"replay", std::bit_cast<PyCFunction>(&replay_call), METH_FASTCALL, nullptr}}};
+      {{"replay", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(replay_call)),
+        METH_FASTCALL, nullptr}}};
   PyModule_AddFunctions(module.ptr(), methods.data());
 }
 
