@@ -197,34 +197,25 @@ def test_the_hooks_of_a_step_run_each_time():
     twins.check_state()
 
 
+class WithClosure(Training):
+    def step(self, x, y):
+        def closure():
+            self.optimizer.zero_grad()
+            loss = self.loss(x, y)
+            loss.backward()
+            return loss
+
+        return self.optimizer.step(closure).detach()
+
+
 def test_a_closure_for_an_ordinary_optimizer():
-    class WithClosure(Training):
-        def step(self, x, y):
-            def closure():
-                self.optimizer.zero_grad()
-                loss = self.loss(x, y)
-                loss.backward()
-                return loss
-
-            return self.optimizer.step(closure).detach()
-
     twins = Twins(kind=WithClosure)
     with replays(9 - WARM_UP):
         run_with(twins, decay, 9)
 
 
 def test_lbfgs_decides_on_the_host_and_is_right():
-    class Searching(Training):
-        def step(self, x, y):
-            def closure():
-                self.optimizer.zero_grad()
-                loss = self.loss(x, y)
-                loss.backward()
-                return loss
-
-            return self.optimizer.step(closure).detach()
-
-    twins = Twins(maker("LBFGS", lr=0.1, max_iter=2), mlp().double(), Searching)
+    twins = Twins(maker("LBFGS", lr=0.1, max_iter=2), mlp().double(), WithClosure)
     twins.inputs = lambda: (torch.randn(8, 4).double(), batch()[1])
     with warned() as texts, replays(0):
         twins.run(7)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch_kiln._backend.recording import Recorded, capture
+from torch_kiln._backend.recording import GraphReplayer, Recorded
 from torch_kiln._backend.static_runs import Resized
 from torch_kiln._extension import core
 from torch_kiln._tracing import storage_of
@@ -47,17 +47,13 @@ def _only_computes(node: fx.Node) -> bool:
     return is_known and not isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
-class _Graph(core.Replayer):
+class _Graph(GraphReplayer):
     def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
-        super().__init__()
-        self._module, self._device = module, device
+        super().__init__(module, device)
         self._resized = Resized(module, device)
 
     def record(self, args: list[Any]) -> Recorded | None:
-        try:
-            return capture(self._run_checked, args, self._device)
-        except Exception:
-            return None
+        return self._try_capture(self._run_checked, args)
 
     def _run_checked(self, *args: object) -> Sequence[Any]:
         """A replay's outputs share memory as these do, but are not views to autograd."""
@@ -67,8 +63,4 @@ class _Graph(core.Replayer):
             raise RuntimeError("outputs are views of inputs, or of each other")
         if any(tensor.requires_grad for tensor in tensors.values()):
             raise RuntimeError("a gradient starts inside the graph")
-        return results
-
-    def run_uncaptured(self, args: list[Any]) -> Sequence[Any]:
-        results: Sequence[Any] = self._module.forward(*args)
         return results

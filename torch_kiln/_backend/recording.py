@@ -5,7 +5,7 @@ from types import EllipsisType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from torch_kiln._extension import core
 from torch_kiln._tracing import record
@@ -31,3 +31,23 @@ def capture(
     outside = tracer.outside_tensors()
     others = [... if isinstance(result, Tensor) else result for result in results]
     return tracer.capture(part, inputs + outside, outputs), outside, others
+
+
+class GraphReplayer(core.Replayer):
+    """Runs the graph as it is for a signature that cannot be captured."""
+
+    def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
+        super().__init__()
+        self._module, self._device = module, device
+
+    def _try_capture(
+        self, function: Callable[..., Sequence[Any]], args: list[Any]
+    ) -> Recorded | None:
+        try:
+            return capture(function, args, self._device)
+        except Exception:
+            return None
+
+    def run_uncaptured(self, args: list[Any]) -> Sequence[Any]:
+        results: Sequence[Any] = self._module.forward(*args)
+        return results

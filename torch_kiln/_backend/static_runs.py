@@ -12,9 +12,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils import _pytree as pytree
 
-from torch_kiln._backend.recording import Recorded, capture
+from torch_kiln._backend.recording import GraphReplayer, Recorded
 from torch_kiln._backend.split import Boxed, split
-from torch_kiln._extension import core
 
 # A shorter one costs as much to take over as to run.
 _SHORTEST_RUN = 8
@@ -33,24 +32,15 @@ def _is_symbolic(node: fx.Node) -> bool:
     )
 
 
-class _Run(core.Replayer):
+class _Run(GraphReplayer):
     """It is keyed by its arguments like any capture, so a wrong guess only costs time."""
 
-    def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
-        super().__init__()
-        self._module, self._device = module, device
-
     def record(self, args: list[Any]) -> Recorded | None:
-        try:
-            recorded = capture(self._module.forward, args, self._device)
-        except Exception:
+        recorded = self._try_capture(self._module.forward, args)
+        if recorded is None:
             return None
         has_nested = any(isinstance(each, Tensor) for each in pytree.tree_leaves(recorded[2]))
         return None if has_nested else recorded
-
-    def run_uncaptured(self, args: list[Any]) -> Sequence[Any]:
-        results: Sequence[Any] = self._module.forward(*args)
-        return results
 
 
 class Resized:
