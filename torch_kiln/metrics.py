@@ -9,6 +9,7 @@ __all__ = [
     "metric_data",
     "metric_names",
     "metrics_report",
+    "packed_weight_bytes",
     "short_metrics_report",
 ]
 
@@ -35,6 +36,11 @@ def metric_data(name: str) -> tuple[int, int, list[int]] | None:
     return core.timings().get(name)
 
 
+def packed_weight_bytes() -> int:
+    """Return the memory that packed copies of weights take now."""
+    return core.packed_bytes()
+
+
 def clear_all() -> None:
     """Reset every counter and metric."""
     core.clear_metrics()
@@ -56,4 +62,6 @@ def _report_lines() -> dict[str, str]:
         name: f"Metric: {name}: {count} samples, {total / 1e6:.3f} ms\n"
         for name, (count, total, _) in core.timings().items()
     }
-    return timings | {name: f"Counter: {name}: {n}\n" for name, n in core.counters().items()}
+    counters = {name: f"Counter: {name}: {n}\n" for name, n in core.counters().items()}
+    held = core.packed_bytes()
+    return timings | counters | ({"packed": f"Packed weights: {held} bytes\n"} if held else {})

@@ -37,6 +37,7 @@ void Capture::bind(const Binding& binding, std::span<Slot> slots) const {
     c10::DataPtr memory = std::exchange(binding.inputs[at], {});
     if (inputs_[at].slot < 0) continue;
     Slot& slot = slots[inputs_[at].slot];
+    slot.source = Buffer::lender_of(memory);
     slot.give(std::move(memory));
     slot.is_lent = true;
   }

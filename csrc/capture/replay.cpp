@@ -127,6 +127,7 @@ void Replay::execute(Script::Segment& segment, std::span<const c10::IValue> valu
       const auto& [buffer, byte_offset] = places_[segment.variables[index]];
       slot.address = buffer->data() + byte_offset;
       slot.is_lent = true;
+      if (!buffers[index].awaits_run()) slot.source = buffer.get();
       if (slot.is_kept) slot.memory = buffer->lend(/*for_writing=*/true);
     }
     context.rerun(lock, {segment.trace, segment.plan, values, slots, [](int64_t) {}, 1,

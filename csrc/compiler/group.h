@@ -37,12 +37,15 @@ struct ArrayDraft {
   bool is_written = false;
   Quantities sizes;
   Quantities strides;
+  DType dtype = DType::Undefined;
+  int32_t cast_node = -1;
 
   explicit operator bool() const { return buffer >= 0; }
 };
 
 struct RoutineDraft {
   Routine::Kind kind = Routine::Kind::Matrices;
+  DType dtype = DType::Float;
   std::vector<ArrayDraft> arrays;
   Quantity columns;
   std::array<Quantity, 2> positions;  // in place of the window's

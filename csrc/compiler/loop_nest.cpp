@@ -166,6 +166,7 @@ void write_bindings(const Group& group, Step& step, Blanks& blanks) {
 std::shared_ptr<const Routine> finish_routine(const RoutineDraft& draft, Blanks& blanks) {
   auto routine =
       std::make_shared<Routine>(Routine{.kind = draft.kind,
+                                        .dtype = draft.dtype,
                                         .columns = blanks.note(draft.columns, Field::Columns),
                                         .window = draft.window,
                                         .groups = draft.groups,
@@ -176,8 +177,11 @@ std::shared_ptr<const Routine> finish_routine(const RoutineDraft& draft, Blanks&
   }
   routine->arrays.resize(draft.arrays.size());
   for (size_t at = 0; at < draft.arrays.size(); ++at) {
-    const auto& [buffer, operand, extra_bytes, is_written, sizes, strides] = draft.arrays[at];
+    const auto& [buffer, operand, extra_bytes, is_written, sizes, strides, dtype, cast_node] =
+        draft.arrays[at];
     Array& array = routine->arrays[at];
+    array.dtype = dtype;
+    array.cast_node = cast_node;
     array.address = {buffer, operand, blanks.note(extra_bytes, Field::ArrayBytes, 0, at),
                      is_written};
     for (size_t dim = 0; dim < sizes.size(); ++dim) {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "compiler/blanks.h"
+#include "compiler/casts.h"
 #include "compiler/channels_last.h"
 #include "compiler/fusion.h"
 #include "compiler/liveness.h"
@@ -21,12 +22,13 @@ Plan make_steps(const Trace& trace, const std::vector<bool>& kept, const PlanOpt
   // 1. Drop the nodes that nothing needs.
   const std::vector<bool> live = live_nodes(graph, measures, kept);
 
-  // 2. Choose the layout of the images between convolutions.
+  // 2. Choose the layout of the images between convolutions, and the casts that products do.
   plan.is_channels_last = options.fuse ? choose_channels_last(graph, measures, live, kept)
                                        : std::vector<bool>(graph.buffers.size());
+  const std::vector<int32_t> casts = find_casts(graph, measures, live, kept, plan.is_channels_last);
 
   // 3. Lower each node to pieces, and 4. fuse them as they come.
-  const LoweringContext context{trace, measures, options.traits, plan.is_channels_last};
+  const LoweringContext context{trace, measures, options.traits, plan.is_channels_last, casts};
   Merger merger(graph, measures, options.traits);
   Fuser fuser(graph, merger);
   std::vector<Group> pieces;

@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "graph/layout.h"
+#include "graph/graph.h"
 
 namespace kiln {
 
@@ -17,11 +17,14 @@ struct Address {
   bool operator==(const Address&) const = default;
 };
 
-// A view that a routine uses at any position. Its elements are floats, unless its routine says so.
+// A view that a routine uses at any position.
 struct Array {
   Address address;
   Dims sizes;
   Dims strides;
+  DType dtype = DType::Undefined;
+  // A node that casts it to the routine's dtype. The routine does that as it reads.
+  int32_t cast_node = -1;
 
   explicit operator bool() const { return address.buffer >= 0; }
   bool operator==(const Array&) const = default;
@@ -46,6 +49,11 @@ struct Routine {
     // The products. Each element of one goes to Prim::Product, and its kernel does the storing.
     // (left [batch, rows, depth], right [batch, depth, columns])
     Matrices,
+    // (left [1, rows, depth], int8 [columns, depth], scales [columns, groups], int8 zeros as those)
+    ScaledBytes,
+    // (left [1, rows, depth], int4 in ATen's blocks [columns, depth / 2], scales and zeros
+    // [groups, columns, 2])
+    ScaledNibbles,
     // (image [n, groups * c, h, w], filter [o, c, taps..., groups]), with rows
     // (groups, n, positions...) and columns (o)
     Convolution,
@@ -69,6 +77,8 @@ struct Routine {
   };
 
   Kind kind = Kind::Matrices;
+  // Of the factors. Sums are floats, or int32 if this is Int.
+  DType dtype = DType::Float;
   std::vector<Array> arrays;
   int64_t columns = 0;  // of a product
   Window window;
@@ -79,7 +89,7 @@ struct Routine {
   static bool gives_product(Kind kind) { return kind <= Kind::DepthwiseGradient; }
   bool is_product() const { return gives_product(kind); }
   // A matmul must not: an optimizer's update fuses into it, and would have to be saved first.
-  bool may_allocate() const { return kind != Kind::Matrices && kind != Kind::SumRows; }
+  bool may_allocate() const { return kind > Kind::ScaledNibbles && kind != Kind::SumRows; }
   bool operator==(const Routine&) const = default;
 };
 

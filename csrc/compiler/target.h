@@ -15,6 +15,8 @@
 
 namespace kiln {
 
+class Buffer;
+
 // The loops of one launch: any number of batch dimensions, then outer, middle and inner.
 struct Geometry {
   Dims sizes;
@@ -47,6 +49,8 @@ struct Launch {
   // The first element of each access, and then of each of the routine's arrays.
   std::span<const int64_t> addresses;
   std::span<const int64_t> params;  // their bits
+  // Of a product's first two arrays: the buffers that it may keep packed copies of, or null.
+  std::array<Buffer*, 2> sources{};
 };
 
 // Runs one job's launches in order, at once or later. After a Check has failed, no later launch

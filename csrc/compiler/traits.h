@@ -21,6 +21,8 @@ struct Traits {
   int64_t max_gradient_stride;
   // A filter's gradient comes in runs of this many channels.
   int64_t channel_run;
+  // Whether it knows how ATen packs int4 weights, which depends on the CPU.
+  bool reads_nibbles;
 };
 
 }  // namespace kiln

@@ -10,6 +10,7 @@
 #include "cpu/memory_pool.h"
 #include "cpu/routines/routines.h"
 #include "cpu/threads.h"
+#include "graph/packed.h"
 
 namespace kiln::cpu {
 namespace {
@@ -36,6 +37,16 @@ std::string build_id() {
   TORCH_INTERNAL_ASSERT(false, "kiln was linked without --build-id");
 }
 
+// Packed weights give way to memory that is needed.
+c10::DataPtr before_packed_copies(const auto& allocate) {
+  try {
+    return allocate();
+  } catch (const c10::OutOfMemoryError&) {
+    if (!packed::drop_all()) throw;
+  }
+  return allocate();
+}
+
 // Runs each launch at once, on the calling thread and its team.
 class CpuQueue final : public Queue {
  public:
@@ -46,11 +57,12 @@ class CpuQueue final : public Queue {
 
   void enqueue(const Launch& launch) override {
     if (status_.failed_step >= 0) return;
-    const auto& [step, any_kernel, routine, geometry, addresses, params] = launch;
+    const auto& [step, any_kernel, routine, geometry, addresses, params, sources] = launch;
     const auto* kernel = static_cast<const CpuKernel*>(any_kernel);
-    const bool passed = routine != nullptr
-                            ? run_routine({*routine, kernel, geometry, addresses, params, loops_})
-                            : kernel->launch(geometry, addresses, params);
+    const bool passed =
+        routine != nullptr
+            ? run_routine({*routine, kernel, geometry, addresses, params, loops_, sources})
+            : kernel->launch(geometry, addresses, params);
     if (!passed) status_.failed_step = step;
   }
 
@@ -65,7 +77,8 @@ class CpuQueue final : public Queue {
 
 class CpuTarget final : public Target {
  public:
-  CpuTarget(Isa isa, bool print_ir) : isa_(isa), print_ir_(print_ir) {}
+  CpuTarget(Isa isa, Extensions extensions, bool print_ir)
+      : isa_(isa), loops_(vector_loops(isa, extensions)), print_ir_(print_ir) {}
 
   c10::Device native_device() const override { return c10::DeviceType::CPU; }
 
@@ -82,19 +95,26 @@ class CpuTarget final : public Target {
         .max_gradient_stride = 4,
         // A block of the gradient is then compact.
         .channel_run = 32,
+        .reads_nibbles = nibble_block_columns() > 0,
     };
   }
 
-  c10::DataPtr allocate(int64_t bytes) override { return pool_.allocate(bytes); }
+  c10::DataPtr allocate(int64_t bytes) override {
+    return before_packed_copies([&] { return pool_.allocate(bytes); });
+  }
   c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) override {
     return pool_.adopt(std::move(memory), bytes);
   }
   std::unique_ptr<Queue> open_queue(int64_t arena_bytes) override {
     Scratch::reserve();
-    return std::make_unique<CpuQueue>(pool_.arena(arena_bytes), vector_loops(isa_));
+    return std::make_unique<CpuQueue>(
+        before_packed_copies([&] { return pool_.arena(arena_bytes); }), loops_);
   }
   void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
-  void release_unused_memory() override { pool_.release_unused(); }
+  void release_unused_memory() override {
+    packed::drop_all();
+    pool_.release_unused();
+  }
   MemoryUse memory_use() override { return pool_.use(); }
   void reset_peak_memory() override { pool_.reset_peak(); }
 
@@ -111,14 +131,15 @@ class CpuTarget final : public Target {
 
  private:
   Isa isa_;
+  VectorLoops loops_;
   bool print_ir_;
   MemoryPool& pool_ = MemoryPool::instance();
 };
 
 }  // namespace
 
-std::unique_ptr<Target> make_target(Isa isa, bool print_ir) {
-  return std::make_unique<CpuTarget>(isa, print_ir);
+std::unique_ptr<Target> make_target(Isa isa, Extensions extensions, bool print_ir) {
+  return std::make_unique<CpuTarget>(isa, extensions, print_ir);
 }
 
 }  // namespace kiln::cpu

@@ -9,6 +9,6 @@
 namespace kiln::cpu {
 
 // With `print_ir`, each kernel's LLVM IR goes to standard error.
-std::unique_ptr<Target> make_target(Isa isa, bool print_ir);
+std::unique_ptr<Target> make_target(Isa isa, Extensions extensions, bool print_ir);
 
 }  // namespace kiln::cpu

@@ -1,5 +1,7 @@
 #include "cpu/isa.h"
 
+#include <ATen/cpu/Utils.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdlib>
@@ -23,6 +25,31 @@ const IsaTraits& traits(Isa isa) {
   return kTable.at(static_cast<size_t>(isa));
 }
 
+struct Cap {
+  std::string_view name;
+  Isa isa;
+  Extensions extensions;
+};
+
+const Cap& selected_cap() {
+  static constexpr auto kCaps = std::to_array<Cap>({
+      {"amx", Isa::Avx512, {.vnni = true, .bfloat16 = true, .amx = true}},
+      {"avx512_bf16", Isa::Avx512, {.vnni = true, .bfloat16 = true}},
+      {"avx512_vnni", Isa::Avx512, {.vnni = true}},
+      {"avx2_vnni", Isa::Avx2, {.vnni = true}},
+      {"avx512", Isa::Avx512, {}},
+      {"avx2", Isa::Avx2, {}},
+      {"baseline", Isa::Baseline, {}},
+  });
+  const char* name = std::getenv("KILN_MAX_ISA");
+  if (name == nullptr || *name == '\0') return kCaps.front();
+  const auto* cap = std::ranges::find(kCaps, name, &Cap::name);
+  if (cap != kCaps.end()) return *cap;
+  throw std::invalid_argument(
+      "KILN_MAX_ISA is '" + std::string(name) +
+      "', but must be amx, avx512_bf16, avx512_vnni, avx2_vnni, avx512, avx2 or baseline");
+}
+
 }  // namespace
 
 Isa host_isa() {
@@ -39,18 +66,22 @@ Isa host_isa() {
   return Isa::Baseline;
 }
 
-Isa selected_isa() {
-  const char* cap = std::getenv("KILN_MAX_ISA");
-  if (cap == nullptr || *cap == '\0') {
-    return host_isa();
-  }
-  for (const Isa isa : {Isa::Baseline, Isa::Avx2, Isa::Avx512}) {
-    if (isa_name(isa) == cap) {
-      return std::min(isa, host_isa());
-    }
-  }
-  throw std::invalid_argument("KILN_MAX_ISA is '" + std::string(cap) +
-                              "', but must be avx512, avx2 or baseline");
+Isa selected_isa() { return std::min(selected_cap().isa, host_isa()); }
+
+Extensions selected_extensions() {
+  Extensions found;
+#ifdef __x86_64__
+  const Extensions& allowed = selected_cap().extensions;
+  const Isa isa = selected_isa();
+  if (isa == Isa::Avx2) found.vnni = allowed.vnni && __builtin_cpu_supports("avxvnni");
+  if (isa != Isa::Avx512) return found;
+  found.vnni = allowed.vnni && __builtin_cpu_supports("avx512vnni");
+  found.bfloat16 = allowed.bfloat16 && __builtin_cpu_supports("avx512bf16");
+  // PyTorch asks the operating system for the tiles' registers.
+  found.amx = allowed.amx && found.vnni && found.bfloat16 && __builtin_cpu_supports("amx-bf16") &&
+              __builtin_cpu_supports("amx-int8") && at::cpu::init_amx();
+#endif
+  return found;
 }
 
 std::string_view isa_name(Isa isa) { return traits(isa).name; }

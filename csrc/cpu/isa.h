@@ -12,11 +12,20 @@ enum class Isa : uint8_t {
   Avx512,    // x86-64-v4
 };
 
+// Instructions for products of narrow numbers. Only the routines use them.
+struct Extensions {
+  bool vnni = false;
+  bool bfloat16 = false;
+  bool amx = false;
+};
+
 // The best that this CPU and operating system run.
 Isa host_isa();
 
 // host_isa(), capped by KILN_MAX_ISA. Throws std::invalid_argument if that names no Isa.
 Isa selected_isa();
+// Those that the CPU has for selected_isa(), under the same cap.
+Extensions selected_extensions();
 
 std::string_view isa_name(Isa isa);
 

@@ -132,6 +132,22 @@ c10::DataPtr MemoryPool::adopt(c10::DataPtr memory, int64_t bytes) {
   return {data, owner, release, c10::DeviceType::CPU};
 }
 
+c10::DataPtr MemoryPool::set_aside(int64_t bytes) {
+  const auto release = [](void* block) {
+    const int64_t size = size_of(block);
+    munmap(block, size);
+    const std::scoped_lock lock(instance().mutex_);
+    instance().aside_bytes_ -= size;
+  };
+  const int64_t size = bytes + kHeaderBytes;
+  const std::scoped_lock lock(mutex_);
+  std::byte* block = map_or_throw(size);
+  size_of(block) = size;
+  aside_bytes_ += size;
+  note_peaks();
+  return {block + kHeaderBytes, block, release, c10::DeviceType::CPU};
+}
+
 c10::DataPtr MemoryPool::arena(int64_t bytes) {
   struct Taken {
     std::span<std::byte> pages;

@@ -22,6 +22,8 @@ class MemoryPool {
 
   c10::DataPtr allocate(int64_t bytes);
   c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes);
+  // For a cache. It counts as reserved and not as allocated, and is unmapped when it is freed.
+  c10::DataPtr set_aside(int64_t bytes);
   c10::DataPtr arena(int64_t bytes);
   void release_unused();
   MemoryUse use();
@@ -37,7 +39,7 @@ class MemoryPool {
   static void give_back(void* block);
   int64_t used() const { return allocated_bytes_ + adopted_bytes_ + used_arena_bytes_; }
   int64_t reserved() const {
-    return allocated_bytes_ + adopted_bytes_ + arena_bytes_ + cached_bytes_;
+    return allocated_bytes_ + adopted_bytes_ + arena_bytes_ + cached_bytes_ + aside_bytes_;
   }
   void note_peaks();
   std::byte* take_cached(int64_t bytes);
@@ -53,6 +55,7 @@ class MemoryPool {
   int64_t allocated_bytes_ = 0;
   int64_t peak_bytes_ = 0;  // of allocated_bytes_; it bounds the cache
   int64_t adopted_bytes_ = 0;
+  int64_t aside_bytes_ = 0;
   int64_t used_arena_bytes_ = 0;
   int64_t peak_use_ = 0;
   int64_t peak_reserved_ = 0;

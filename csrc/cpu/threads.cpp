@@ -17,6 +17,8 @@ namespace {
 
 // Threads take tiny tasks several at a time, or they would queue for the counter.
 constexpr int64_t kMaxTurnsOfThread = 32;
+// More threads than this share their runs of tasks.
+constexpr int64_t kMaxRuns = 64;
 
 // A block for each thread that works for this one. The first is its own.
 thread_local std::vector<Scratch::Memory> team_scratch;
@@ -70,19 +72,42 @@ void for_ranges(int64_t count, bool in_parallel, c10::function_ref<void(int64_t,
   if (error) std::rethrow_exception(error);
 }
 
-void for_tasks(int64_t count, bool in_parallel, c10::function_ref<void(int64_t)> body) {
-  const int64_t threads = in_parallel ? std::min(count, thread_count()) : 1;
+void for_tasks(int64_t count, bool in_parallel, c10::function_ref<void(int64_t)> body,
+               c10::function_ref<void()> when_idle) {
+  const int64_t threads = in_parallel ? thread_count() : 1;
+  const int64_t runs = std::min({count, threads, kMaxRuns});
+  if (threads == 1 || count == 0 || (count == 1 && !when_idle)) {
+    for (int64_t task = 0; task < count; ++task) body(task);
+    return;
+  }
   const int64_t step = divide_up(count, threads * kMaxTurnsOfThread);
-  // The first task is the same on every run, so a small product finds its weights in that cache.
-  std::atomic<int64_t> next{threads * step};
-  for_ranges(threads, threads > 1, [&](int64_t thread, int64_t end) {
-    for (; thread < end; ++thread) {
-      for (int64_t first = thread * step; first < count;
-           first = next.fetch_add(step, std::memory_order_relaxed)) {
-        for (int64_t task = first; task < std::min(first + step, count); ++task) body(task);
-      }
-    }
-  });
+  const auto start_of = [&](int64_t run) { return count * run / runs; };
+  // With no more tasks than threads there is nothing to take, and a small product finds its weights
+  // in the same cache on every run.
+  const bool takes_others = count > runs;
+  struct alignas(64) Cursor {
+    int64_t next;
+  };
+  std::array<Cursor, kMaxRuns> cursors;  // NOLINT(*-member-init): most are not used
+  for (int64_t run = 0; run < runs; ++run) cursors[run].next = start_of(run);
+
+  for_ranges(when_idle ? threads : std::min(count, threads), true,
+             [&](int64_t thread, int64_t end) {
+               for (; thread < end; ++thread) {
+                 if (!takes_others && thread < count) body(thread);
+                 for (int64_t turn = 0; takes_others && turn < runs; ++turn) {
+                   const int64_t run = (thread + turn) % runs;
+                   const int64_t stop = start_of(run + 1);
+                   const std::atomic_ref next(cursors[run].next);
+                   while (next.load(std::memory_order_relaxed) < stop) {
+                     const int64_t first = next.fetch_add(step, std::memory_order_relaxed);
+                     for (int64_t task = first; task < std::min(first + step, stop); ++task)
+                       body(task);
+                   }
+                 }
+               }
+               if (when_idle) when_idle();
+             });
 }
 
 void Scratch::reserve() {

@@ -16,9 +16,11 @@ int64_t thread_count();
 // exception.
 void for_ranges(int64_t count, bool in_parallel, c10::function_ref<void(int64_t, int64_t)> body);
 
-// Calls body(task) for each of [0, count). A thread takes more whenever it is free, so one that
-// shares its core does not hold up the rest.
-void for_tasks(int64_t count, bool in_parallel, c10::function_ref<void(int64_t)> body);
+// Calls body(task) for each of [0, count). Each thread has a run of neighbouring tasks, and then
+// takes from the others' runs, so one that shares its core does not hold up the rest. It calls
+// `when_idle` once none is left.
+void for_tasks(int64_t count, bool in_parallel, c10::function_ref<void(int64_t)> body,
+               c10::function_ref<void()> when_idle = {});
 
 // Memory for one task. A thread has one at a time.
 class Scratch {

@@ -46,10 +46,11 @@ class PlainAttention {
                  const AttentionOptions& options)
       : group_(query.size(1) / key.size(1)),
         scale_(options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))))),
-        query_(query),
-        key_(key.repeat_interleave(group_, 1)),
-        value_(value.repeat_interleave(group_, 1)),
-        scores_(at::matmul(query, key_.mT()) * scale_) {
+        dtype_(query.scalar_type()),
+        query_(query.to(at::kFloat)),
+        key_(key.to(at::kFloat).repeat_interleave(group_, 1)),
+        value_(value.to(at::kFloat).repeat_interleave(group_, 1)),
+        scores_(at::matmul(query_, key_.mT()) * scale_) {
     if (options.mask && options.mask->defined()) scores_ = scores_ + *options.mask;
     if (options.is_causal) {
       const Tensor is_later = query.new_ones(scores_.sizes().slice(2), at::kBool).triu(1);
@@ -61,18 +62,19 @@ class PlainAttention {
 
   std::tuple<Tensor, Tensor> forward() const {
     const Tensor logsumexp = scores_.logsumexp(-1);
-    return {at::matmul(weights_ * factors_, value_),
+    return {at::matmul(weights_ * factors_, value_).to(dtype_),
             logsumexp.masked_fill(logsumexp.isneginf(), 0)};
   }
 
-  Gradients backward(const Tensor& grad) const {
+  Gradients backward(const Tensor& given) const {
+    const Tensor grad = given.to(at::kFloat);
     const Tensor of_weights = at::matmul(grad, value_.mT()) * factors_;
     const Tensor of_scores =
         (of_weights - (of_weights * weights_).sum(-1, true)) * weights_ * scale_;
     const auto sum_groups = [&](const Tensor& heads) {
-      return heads.unflatten(1, {-1, group_}).sum(2);
+      return heads.unflatten(1, {-1, group_}).sum(2).to(dtype_);
     };
-    return {at::matmul(of_scores, key_), sum_groups(at::matmul(of_scores.mT(), query_)),
+    return {at::matmul(of_scores, key_).to(dtype_), sum_groups(at::matmul(of_scores.mT(), query_)),
             sum_groups(at::matmul((weights_ * factors_).mT(), grad))};
   }
 
@@ -90,6 +92,7 @@ class PlainAttention {
 
   int64_t group_;
   double scale_;
+  at::ScalarType dtype_;
   Tensor query_;
   Tensor key_;
   Tensor value_;
@@ -155,7 +158,7 @@ bool is_ordinary(const Tensor& tensor) {
 int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value,
                const OptionalTensor& mask, double dropout, bool is_causal,
                std::optional<double> scale, bool enable_gqa) {
-  const bool may_drop = dropout > 0 && dropout < 1 && query.scalar_type() == at::kFloat &&
+  const bool may_drop = dropout > 0 && dropout < 1 && query.scalar_type() != at::kDouble &&
                         is_ordinary(query) && is_ordinary(key) && is_ordinary(value) &&
                         (!mask || !mask->defined() || (is_ordinary(*mask) && !is_causal));
   const int64_t choice = at::native::_fused_sdp_choice_cpp(

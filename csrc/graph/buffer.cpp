@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "graph/packed.h"
+
 namespace kiln {
 namespace {
 
@@ -41,6 +43,8 @@ uint32_t enroll(Buffer* buffer, int64_t bytes) {
   return id;
 }
 
+void end_read(void* lent) { BufferRef::reclaim(static_cast<Buffer*>(lent)); }
+
 }  // namespace
 
 uint64_t Buffer::next_serial() {
@@ -53,6 +57,7 @@ Buffer::Buffer(int64_t bytes) : bytes_(bytes), serial_(next_serial()), id_(enrol
 void Buffer::release_resources() {
   if (std::exchange(is_pinned_, false)) pinned_bytes() -= bytes_;
   memory_.clear();
+  note_write();
 }
 
 Buffer::~Buffer() {
@@ -105,15 +110,17 @@ void Buffer::forget_failure() {
   state_ = State::Empty;
 }
 
+void Buffer::note_write() {
+  ++version_;
+  if (may_be_packed && may_be_packed.exchange(false)) packed::drop(*this);
+}
+
 std::optional<uint64_t> Buffer::version() const {
   if (state() != State::Ready || writable_loans_ > 0) return std::nullopt;
   return version_;
 }
 
 c10::DataPtr Buffer::lend(bool for_writing, int64_t byte_offset) {
-  const c10::DeleterFnPtr end_read = [](void* lent) {
-    BufferRef::reclaim(static_cast<Buffer*>(lent));
-  };
   const c10::DeleterFnPtr end_write = [](void* lent) {
     const BufferRef buffer = BufferRef::reclaim(static_cast<Buffer*>(lent));
     buffer->note_write();
@@ -122,6 +129,10 @@ c10::DataPtr Buffer::lend(bool for_writing, int64_t byte_offset) {
   if (for_writing) ++writable_loans_;
   return {data() + byte_offset, BufferRef::reclaim_copy(this).release(),
           for_writing ? end_write : end_read, memory_.device()};
+}
+
+Buffer* Buffer::lender_of(const c10::DataPtr& memory) {
+  return memory.cast_context<Buffer>(end_read);
 }
 
 Hold::Hold(BufferRef buffer, bool writes) : buffer_(std::move(buffer)), writes_(writes) {
@@ -157,6 +168,7 @@ void Hold::end(c10::DataPtr memory) {
 void Hold::fail(const std::exception_ptr& error) {
   if (!buffer_) return;
   const BufferRef buffer = std::move(buffer_);
+  buffer->note_write();
   buffer->error_ = error;
   buffer->state_ = Buffer::State::Failed;
 }

@@ -47,6 +47,10 @@ class Buffer final : public c10::intrusive_ptr_target {
   // A module's parameter or buffer, which has to outlive a step that fails.
   std::atomic<bool> is_state{false};
 
+  // For graph/packed.h, whose lock guards the second.
+  std::atomic<bool> may_be_packed{false};
+  uint8_t wasted_packings = 0;
+
   // Grows with each buffer that is made.
   uint64_t serial() const { return serial_; }
   static uint64_t next_serial();
@@ -79,11 +83,13 @@ class Buffer final : public c10::intrusive_ptr_target {
   void forget_failure();
 
   // Every write passes through here.
-  void note_write() { ++version_; }
+  void note_write();
   // Equal versions mean equal contents. There is none while a write may be under way.
   std::optional<uint64_t> version() const;
   // Its memory for code outside the jobs. The loan keeps it alive.
   c10::DataPtr lend(bool for_writing, int64_t byte_offset = 0);
+  // The buffer that lent this memory for reading, or null.
+  static Buffer* lender_of(const c10::DataPtr& memory);
 
  private:
   friend class Hold;

@@ -9,6 +9,7 @@
 #include "compiler/lowering/lowering.h"
 #include "cpu/isa.h"
 #include "device/device.h"
+#include "graph/packed.h"
 #include "python/capture.h"
 #include "python/embedding.h"
 #include "python/replay.h"
@@ -90,6 +91,8 @@ void bind_caches(py::module_& module) {
     return locked(
         [](Context& context, const auto& lock) { return context.plans(lock).graph_count(); });
   });
+  module.def("packed_bytes", packed::total_bytes);
+  module.def("set_packed_limit", packed::set_limit);
   module.def("clear_caches", [] {
     clear_probes();
     locked([](Context& context, const auto& lock) {

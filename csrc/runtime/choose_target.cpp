@@ -6,7 +6,8 @@
 namespace kiln {
 
 std::unique_ptr<Target> choose_target(const Settings& settings) {
-  std::unique_ptr<Target> target = cpu::make_target(cpu::selected_isa(), settings.dump_llvm);
+  std::unique_ptr<Target> target =
+      cpu::make_target(cpu::selected_isa(), cpu::selected_extensions(), settings.dump_llvm);
   return settings.guards ? with_guards(std::move(target)) : std::move(target);
 }
 

@@ -105,8 +105,11 @@ class Executor {
       if (profiled->isActive()) profiled->before(step_name(job_.graph, step.nodes, true));
     }
     if (options_.checks_guards) set_guards(step, frame_);
-    queue_->enqueue(
-        {index, step.kernel.get(), step.routine.get(), step.geometry, addresses, params});
+    Launch launch{index, step.kernel.get(), step.routine.get(), step.geometry, addresses, params};
+    for (size_t at = 0; step.routine && step.routine->is_product() && at < launch.sources.size();
+         ++at)
+      launch.sources[at] = frame_.slots[step.routine->arrays[at].address.buffer].source;
+    queue_->enqueue(launch);
     if (!options_.checks_guards) return;
     queue_->wait();
     check_guards(step, frame_);

@@ -35,10 +35,11 @@ struct Slot {
   std::byte* address = nullptr;
   c10::DataPtr memory;  // unless it is the arena's, or the held buffer's
   Hold hold;
-  bool is_kept = false;  // its contents are wanted after the run
-  bool is_lent = false;  // it is part of something else, so the bytes around it are not Kiln's
-  bool is_done = false;  // no later step uses it
-  bool is_lost = false;  // to a failure
+  Buffer* source = nullptr;  // of an input whose every write Kiln sees
+  bool is_kept = false;      // its contents are wanted after the run
+  bool is_lent = false;      // it is part of something else, so the bytes around it are not Kiln's
+  bool is_done = false;      // no later step uses it
+  bool is_lost = false;      // to a failure
 
   void give(c10::DataPtr given) {
     address = static_cast<std::byte*>(given.get());
@@ -47,6 +48,7 @@ struct Slot {
 
   void release() {
     address = nullptr;
+    source = nullptr;
     is_done = true;
     if (is_kept) return;
     memory.clear();

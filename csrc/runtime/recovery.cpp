@@ -28,6 +28,13 @@ class Recovery {
         progress[node] |= step < failed_step_ ? kBegun : kUnfinished;
       }
     }
+    // ATen needs the casts that these routines would have done as they read.
+    for (const Step& step : std::span(plan_.steps).subspan(failed_step_)) {
+      if (!step.routine) continue;
+      for (const Array& array : step.routine->arrays) {
+        if (array.cast_node >= 0) progress[array.cast_node] = kUnfinished;
+      }
+    }
     std::vector<int32_t> last_users(graph_.buffers.size());
     for (int32_t node = 0; std::cmp_less(node, progress.size()); ++node) {
       for (const Operand& operand : graph_.operands_of(graph_.nodes[node])) {

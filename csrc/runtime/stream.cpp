@@ -19,6 +19,7 @@ void Stream::take(Trace& trace) {
     slot.address = buffer->data();
     // All empty tensors may share one buffer, so several jobs could hold it.
     if (buffer->bytes() == 0) continue;
+    if (!info.awaits_run()) slot.source = buffer.get();
     slot.hold = Hold(std::move(buffer), info.awaits_run());
   }
 }

@@ -29,7 +29,7 @@ struct Convolution {
 // From `first`: (input, weight, _, stride, padding, dilation, transposed, output_padding, groups)
 std::optional<Convolution> find_convolution(const Lowerer& lowerer, int first, const View& output) {
   // The shape rule vouches for a call by setting the dtype.
-  if (lowerer.node().promoted != DType::Float) return std::nullopt;
+  if (lowerer.node().promoted == DType::Undefined) return std::nullopt;
   const View input = as_images(lowerer.tensor(first));
   const View filter = as_images(lowerer.tensor(first + 1));
   const int64_t groups = lowerer.integer(first + 8);
@@ -63,6 +63,7 @@ void store_convolved(Lowerer& lowerer, const Convolution& call, const View& resu
   const Value sum = lowerer.begin_product(
       ordered.sizes,
       {.kind = call.is_depthwise ? Routine::Kind::Depthwise : Routine::Kind::Convolution,
+       .dtype = result.dtype,
        .arrays = {lowerer.array(call.input), lowerer.array(filter)},
        .columns = filters,
        .positions = call.positions,
@@ -111,7 +112,8 @@ void store_input_gradient(Lowerer& lowerer, const Convolution& call, const View&
 
 void store_filter_gradient(Lowerer& lowerer, const Convolution& call, const View& grad) {
   const View result = as_images(lowerer.result(1));
-  RoutineDraft routine{.arrays = {lowerer.array(call.input), lowerer.array(grad)},
+  RoutineDraft routine{.dtype = result.dtype,
+                       .arrays = {lowerer.array(call.input), lowerer.array(grad)},
                        .positions = call.positions,
                        .window = call.window,
                        .groups = call.groups()};

@@ -67,8 +67,8 @@ bool embedding_backward(Lowerer& lowerer) {
   const View result = lowerer.result();
   Quantities sizes = indices.sizes;
   sizes.push_back(result.sizes[1]);
-  if (!suits_routine(grad) || !suits_routine(result) || indices.dtype != DType::Long ||
-      lowerer.flag(4) || grad.sizes != sizes) {
+  if (grad.dtype != DType::Float || !suits_routine(grad) || !suits_routine(result) ||
+      indices.dtype != DType::Long || lowerer.flag(4) || grad.sizes != sizes) {
     return false;
   }
   lowerer.begin_routine({.kind = Routine::Kind::SumRows,

@@ -55,6 +55,7 @@ Lowerer::Lowerer(const LoweringContext& context, int32_t node, std::vector<Group
       measures_(context.measures),
       traits_(context.traits),
       is_channels_last_(context.is_channels_last),
+      casts_(context.casts),
       node_index_(node),
       node_(trace_.graph.nodes[node]),
       args_(trace_.graph.args_of(node_)),
@@ -140,10 +141,11 @@ void Lowerer::begin_total(const Quantities& sizes) {
 Value Lowerer::begin_product(const Quantities& sizes, RoutineDraft routine) {
   begin(sizes);
   Group& group = piece();
+  const DType dtype = math_dtype(routine.dtype);
   group.routine = std::make_unique<const RoutineDraft>(std::move(routine));
-  const Value value(group, {.prim = Prim::Product, .dtype = DType::Float});
+  const Value value(group, {.prim = Prim::Product, .dtype = dtype});
   group.accesses.push_back({.prim = Prim::Product,
-                            .dtype = DType::Float,
+                            .dtype = dtype,
                             .strides = row_major_strides(sizes),
                             .instr = value.id()});
   return value;
@@ -156,12 +158,16 @@ void Lowerer::begin_routine(RoutineDraft routine) {
 
 ArrayDraft Lowerer::array(const View& view, bool is_written) const {
   if (!view) return {};
-  return {trace_.graph.operands[view.operand].buffer,
-          view.operand,
-          view.extra_bytes,
-          is_written,
-          view.sizes,
-          view.strides};
+  const Graph& graph = trace_.graph;
+  const int32_t cast = casts_[graph.operands[view.operand].buffer];
+  const auto index =
+      cast < 0 ? view.operand : static_cast<int32_t>(graph.nodes[cast].first_operand + 1);
+  const Operand& operand = graph.operands[index];
+  const Quantity extra_bytes =
+      cast < 0 ? view.extra_bytes
+               : view.extra_bytes / item_bytes(view.dtype) * item_bytes(operand.dtype);
+  return {operand.buffer, index,        extra_bytes,   is_written,
+          view.sizes,     view.strides, operand.dtype, cast};
 }
 
 Value Lowerer::access(Prim prim, const View& view, Value operand) {

@@ -44,6 +44,7 @@ struct LoweringContext {
   Measures& measures;
   const Traits& traits;
   const std::vector<bool>& is_channels_last;
+  const std::vector<int32_t>& casts;  // as find_casts() gives them
 };
 
 class Lowerer {
@@ -79,7 +80,7 @@ class Lowerer {
   Value begin_product(const Quantities& sizes, RoutineDraft routine);
   // A routine that stands alone. Its parameters are those that are read next.
   void begin_routine(RoutineDraft routine);
-  // An absent view gives an absent array.
+  // An absent view gives an absent array. A factor that was only just cast gives its source.
   ArrayDraft array(const View& view, bool is_written = false) const;
 
   Value load(const View& view);  // in its math dtype
@@ -120,6 +121,7 @@ class Lowerer {
   Measures& measures_;
   const Traits& traits_;
   const std::vector<bool>& is_channels_last_;
+  const std::vector<int32_t>& casts_;
   int32_t node_index_;
   const Node& node_;
   std::span<const Arg> args_;

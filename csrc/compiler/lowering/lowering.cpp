@@ -107,7 +107,7 @@ bool is_lowerable(DType dtype) {
 }
 
 bool suits_routine(const View& view) {
-  return view.dtype == DType::Float && element_count(view.sizes) > 0;
+  return math_dtype(view.dtype) == DType::Float && element_count(view.sizes) > 0;
 }
 
 Window::Pair pair_argument(const Dims& numbers) { return {numbers.front(), numbers.back()}; }

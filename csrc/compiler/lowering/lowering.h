@@ -114,7 +114,7 @@ std::span<const Lowering> all_lowerings();
 const Lowering* find_lowering(std::string_view name, std::string_view overload, size_t arg_count);
 
 bool is_lowerable(DType dtype);
-// Whether routines take it: it has elements, and they are floats. Other dtypes are left to ATen.
+// Whether routines take it: it has elements, and they are real, of 32 bits or 16.
 bool suits_routine(const View& view);
 // One number for both the height and the width, or one for each.
 Window::Pair pair_argument(const Dims& numbers);

@@ -9,17 +9,23 @@ namespace {
 
 View batched(const View& matrix) { return matrix.unsqueezed(matrix.rank() == 2 ? dim_bit(0) : 0); }
 
+Value begin_matrices(Lowerer& lowerer, const View& left, const View& right) {
+  const View result = lowerer.result();
+  return lowerer.begin_product(
+      result.sizes, {.kind = Routine::Kind::Matrices,
+                     .dtype = result.dtype,
+                     .arrays = {lowerer.array(batched(left)), lowerer.array(batched(right))},
+                     .columns = result.sizes.back()});
+}
+
 // (left, right), or with kFirst = 1: (addend, left, right, beta, alpha)
 template <int kFirst>
 bool product(Lowerer& lowerer) {
-  const View left = batched(lowerer.tensor(kFirst));
-  const View right = batched(lowerer.tensor(kFirst + 1));
+  const View left = lowerer.tensor(kFirst);
+  const View right = lowerer.tensor(kFirst + 1);
   const View result = lowerer.result();
   if (!suits_routine(left) || !suits_routine(right)) return false;
-  Value value =
-      lowerer.begin_product(result.sizes, {.kind = Routine::Kind::Matrices,
-                                           .arrays = {lowerer.array(left), lowerer.array(right)},
-                                           .columns = result.sizes.back()});
+  Value value = begin_matrices(lowerer, left, right);
   if (kFirst == 1) {
     // A factor of zero ignores what it multiplies, NaN included.
     const auto scaled = [&](Value term, int factor_arg) {
@@ -30,6 +36,39 @@ bool product(Lowerer& lowerer) {
     value = scaled(value, 4) + addend;
   }
   lowerer.store(result, value);
+  return true;
+}
+
+// A shape rule vouches for a call by setting its dtype.
+bool is_vouched(const Lowerer& lowerer) { return lowerer.node().promoted != DType::Undefined; }
+
+// (int8 or uint8 left, int8 right)
+bool integer_product(Lowerer& lowerer) {
+  if (!is_vouched(lowerer)) return false;
+  lowerer.store(lowerer.result(), begin_matrices(lowerer, lowerer.tensor(0), lowerer.tensor(1)));
+  return true;
+}
+
+// (left, int8 [columns, depth], scales [columns])
+bool int8_product(Lowerer& lowerer) {
+  if (!is_vouched(lowerer)) return false;
+  const Value sum = begin_matrices(lowerer, lowerer.tensor(0), lowerer.tensor(1).transposed(0, 1));
+  lowerer.store(lowerer.result(), sum * lowerer.load(lowerer.tensor(2)));
+  return true;
+}
+
+// The weights and their scales are the arguments at these positions.
+template <Routine::Kind kKind, int... kWeights>
+bool scaled_product(Lowerer& lowerer) {
+  if (!is_vouched(lowerer)) return false;
+  if (kKind == Routine::Kind::ScaledNibbles && !lowerer.traits().reads_nibbles) return false;
+  const View result = lowerer.result();
+  lowerer.store(result, lowerer.begin_product(
+                            result.sizes, {.kind = kKind,
+                                           .dtype = result.dtype,
+                                           .arrays = {lowerer.array(batched(lowerer.tensor(0))),
+                                                      lowerer.array(lowerer.tensor(kWeights))...},
+                                           .columns = result.sizes.back()}));
   return true;
 }
 
@@ -63,12 +102,12 @@ bool is_dense_along(const View& view, size_t dim) {
 
 bool begin_attention(Lowerer& lowerer, Routine::Kind kind, AttentionArgs args,
                      std::span<const View> read, int results) {
-  // The shape rule vouches for a call by setting this.
-  if (lowerer.node().promoted != DType::Float) return false;
   const View query = lowerer.tensor(args.query);
+  if (!is_vouched(lowerer) || !suits_routine(query)) return false;
   const View key = lowerer.tensor(args.query + 1);
   const bool has_seed = std::cmp_less(args.seed(), lowerer.node().arg_count);
-  RoutineDraft routine{.kind = kind, .is_causal = lowerer.flag(args.causal())};
+  RoutineDraft routine{
+      .kind = kind, .dtype = query.dtype, .is_causal = lowerer.flag(args.causal())};
   routine.arrays = {lowerer.array(query), lowerer.array(key),
                     lowerer.array(lowerer.tensor(args.query + 2)),
                     lowerer.array(expanded_mask(lowerer.tensor(args.mask()), query, key)),
@@ -105,6 +144,10 @@ constexpr auto kProducts = std::to_array<Lowering>({
     {"addmm", product<1>},
     {"addmm.out", product<1>},
     {"baddbmm", product<1>},
+    {"_int_mm", integer_product},
+    {"_weight_int8pack_mm", int8_product},
+    {"_grouped_int8_mm", scaled_product<Routine::Kind::ScaledBytes, 1, 2, 3>},
+    {"_weight_int4pack_mm_for_cpu", scaled_product<Routine::Kind::ScaledNibbles, 1, 3>},
     {"_scaled_dot_product_flash_attention_for_cpu", attention},
     {"_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward},
     {"_dropout_attention", attention},

@@ -1,35 +1,20 @@
 // Attention, a block of queries at a time. Only that block's scores exist, in the cache.
+#include "cpu/routines/attention.h"
+
 #include <algorithm>
-#include <bit>
-#include <cmath>
-#include <limits>
 #include <utility>
 
 #include "cpu/routines/blocked_product.h"
+#include "cpu/routines/recoded.h"
 #include "cpu/threads.h"
 
 namespace kiln::cpu {
+namespace attention {
 namespace {
 
 constexpr int64_t kForwardRows = 4 * kStripRows;
 // The keys' and values' gradients are read and written once for each block.
 constexpr int64_t kBackwardRows = 8 * kStripRows;
-// With so few queries, packing the keys and values costs more than it saves.
-constexpr int64_t kMaxUnpackedRows = 4;
-
-enum ArrayIndex : uint8_t {
-  Query,
-  Key,
-  Value,
-  Mask,
-  Seed,
-  Output,
-  LogSum,
-  OutputGrad,
-  QueryGrad,
-  KeyGrad,
-  ValueGrad
-};
 
 // [batch, head, row, column]
 struct Heads {
@@ -49,16 +34,12 @@ struct Queries {
   int64_t batch;
   int64_t head;
   Range rows;
+  int64_t keys;  // the later ones are masked for them all
 };
-
-// What a row's scores are lowered by, so that their exponentials cannot overflow.
-float shift_for(float largest) {
-  return largest == -std::numeric_limits<float>::infinity() ? 0 : largest;
-}
 
 class Attention {
  public:
-  Attention(const RoutineCall& call, bool is_forward) : call_(call), loops_(call.loops) {
+  explicit Attention(const RoutineCall& call) : call_(call), loops_(call.loops) {
     const std::vector<Array>& arrays = call.routine.arrays;
     batches_ = arrays[Query].sizes[0];
     heads_ = arrays[Query].sizes[1];
@@ -72,16 +53,11 @@ class Attention {
       std::ranges::copy(arrays[index].strides, views_[index].strides.begin());
     }
     kept_ = static_cast<float>(1 - std::bit_cast<double>(call.params[0]));
-    scale_ =
-        static_cast<float>(call.params.size() > 1 ? std::bit_cast<double>(call.params[1])
-                                                  : 1 / std::sqrt(static_cast<double>(width_)));
-    // Rows that are a multiple of a page apart would compete for the same few lines of the cache.
-    line_ = round_up(keys_, kMaxLanes) | kMaxLanes;
+    scale_ = scale_of(call);
+    line_ = skewed_row_floats(keys_);
     padded_width_ = round_up(width_, loops_.panel);
     in_parallel_ = call.is_worth_threads(batches_ * heads_ * std::max(length_, kReadCost / group_) *
                                          keys_ * 2 * width_);
-    if (is_forward && length_ == 1 && views_[Output].strides[3] == 1 && !call.routine.is_causal)
-      join_groups();
   }
 
   void forward() const {
@@ -92,8 +68,8 @@ class Attention {
     for_tasks(batches_ * heads_ * parts, in_parallel_, [&](int64_t task) {
       // Later queries see more keys, so they go first.
       const int64_t first = (parts - 1 - task % parts) * rows;
-      attend(
-          {task / parts / heads_, task / parts % heads_, {first, std::min(rows, length_ - first)}});
+      attend(unmasked(task / parts / heads_, task / parts % heads_,
+                      {first, std::min(rows, length_ - first)}));
     });
   }
 
@@ -104,20 +80,22 @@ class Attention {
   }
 
  private:
-  // The single queries of heads that share their keys become the rows of one head.
-  void join_groups() {
-    for (const ArrayIndex index : {Query, Mask, Output, LogSum}) {
-      views_[index].strides[2] = views_[index].strides[1];
-      views_[index].strides[1] *= group_;
-    }
-    heads_ /= group_;
-    length_ = std::exchange(group_, 1);
+  int64_t keys_seen(const Queries& queries, int64_t row) const {
+    return call_.routine.is_causal ? std::min(queries.keys, row + 1) : queries.keys;
+  }
+  int64_t keys_seen(const Queries& queries) const {
+    return keys_seen(queries, queries.rows.first + queries.rows.count - 1);
   }
 
-  int64_t keys_seen(int64_t row) const {
-    return call_.routine.is_causal ? std::min(keys_, row + 1) : keys_;
+  // The part of a static cache that is not yet filled is never read.
+  Queries unmasked(int64_t batch, int64_t head, Range rows) const {
+    const Heads& mask = views_[Mask];
+    if (mask.data == nullptr || mask.strides[3] != 1) return {batch, head, rows, keys_};
+    int64_t seen = 1;
+    for (int64_t row = rows.first + rows.count; row-- > rows.first && seen < keys_;)
+      seen += loops_.unmasked_length(typed({mask.at(batch, head, row) + seen, 0, 1}), keys_ - seen);
+    return {batch, head, rows, seen};
   }
-  int64_t keys_seen(Range rows) const { return keys_seen(rows.first + rows.count - 1); }
 
   void multiply(const Matrix& left, Panels right, int64_t depth, const Block& out,
                 bool accumulates = false) const {
@@ -130,7 +108,7 @@ class Attention {
 
   // Scales and masks one query's scores, and returns the largest. `spare` has room for a row.
   float adjust(const Queries& queries, int64_t row, float* scores, float* spare) const {
-    const int64_t count = keys_seen(row);
+    const int64_t count = keys_seen(queries, row);
     const float* bias = nullptr;
     if (const Heads& mask = views_[Mask]; mask.data != nullptr) {
       bias = mask.at(queries.batch, queries.head, row);
@@ -141,7 +119,7 @@ class Attention {
     }
     const float largest = loops_.adjust(scores, count, scale_, bias);
     // The block's products also cover the keys that only later queries see.
-    const int64_t end = round_up(keys_seen(queries.rows), loops_.lanes);
+    const int64_t end = round_up(keys_seen(queries), loops_.lanes);
     std::fill(scores + round_up(count, loops_.lanes), scores + end, 0.0F);
     return largest;
   }
@@ -150,7 +128,7 @@ class Attention {
   const float* draw(const Queries& queries, int64_t row, float* spare) const {
     if (views_[Seed].data == nullptr) return nullptr;
     const int64_t index = ((queries.batch * heads_ + queries.head) * length_ + row) * keys_;
-    loops_.draw(spare, keys_seen(row), index, *call_.data<uint64_t>(Seed), kept_);
+    loops_.draw(spare, keys_seen(queries, row), index, *call_.data<uint64_t>(Seed), kept_);
     return spare;
   }
 
@@ -165,32 +143,22 @@ class Attention {
   }
 
   void attend(const Queries& task) const {
-    const auto [batch, head, rows] = task;
+    const auto [batch, head, rows, unmasked_keys] = task;
     const Matrix keys = views_[Key].matrix(batch, head / group_);
     const Matrix values = views_[Value].matrix(batch, head / group_);
-    const bool is_thin = length_ <= kMaxUnpackedRows && width_ % loops_.lanes == 0 &&
-                         views_[Query].strides[3] == 1 && keys.column_stride == 1 &&
-                         values.column_stride == 1;
-    const int64_t seen = keys_seen(rows);
-    const ScratchArrays<5> scratch(
-        {is_thin ? 0 : width_ * round_up(seen, loops_.panel), is_thin ? 0 : seen * padded_width_,
-         std::min(rows.count, kForwardRows) * line_, kForwardRows * padded_width_, line_});
+    const int64_t seen = keys_seen(task);
+    const ScratchArrays<5> scratch({width_ * round_up(seen, loops_.panel), seen * padded_width_,
+                                    std::min(rows.count, kForwardRows) * line_,
+                                    kForwardRows * padded_width_, line_});
     const auto [key_memory, value_memory, score_memory, sum_memory, spare] = scratch.arrays();
-    const Panels packed_keys =
-        is_thin ? Panels{} : loops_.pack_panels(transposed(keys), width_, seen, key_memory);
-    const Panels packed_values = is_thin ? Panels{values.data, values.row_stride, loops_.panel}
-                                         : loops_.pack_panels(values, seen, width_, value_memory);
+    const Panels packed_keys = loops_.pack_panels(transposed(keys), width_, seen, key_memory);
+    const Panels packed_values = loops_.pack_panels(values, seen, width_, value_memory);
 
     for (int64_t first = rows.first; first < rows.first + rows.count; first += kForwardRows) {
-      const Queries block{
-          batch, head, {first, std::min(kForwardRows, rows.first + rows.count - first)}};
-      const Block scores{score_memory, line_, block.rows.count, keys_seen(block.rows)};
-      const Matrix queries = views_[Query].matrix(batch, head, first);
-      if (is_thin) {
-        loops_.dots(queries, keys, width_, scores);
-      } else {
-        multiply(queries, packed_keys, width_, scores);
-      }
+      const Queries block =
+          unmasked(batch, head, {first, std::min(kForwardRows, rows.first + rows.count - first)});
+      const Block scores{score_memory, line_, block.rows.count, keys_seen(block)};
+      multiply(views_[Query].matrix(batch, head, first), packed_keys, width_, scores);
       const std::array<float, kForwardRows> totals = weigh(block, scores, spare);
       const Block sums{sum_memory, padded_width_, block.rows.count, width_};
       multiply(matrix_of(scores), packed_values, scores.columns, sums);
@@ -211,7 +179,7 @@ class Attention {
     }
     for (int64_t at = 0; at < scores.rows; ++at) {
       const int64_t row = block.rows.first + at;
-      totals[at] = loops_.exponentiate(scores.data + at * line_, keys_seen(row), shifts[at],
+      totals[at] = loops_.exponentiate(scores.data + at * line_, keys_seen(block, row), shifts[at],
                                        draw(block, row, spare));
     }
     for (int64_t at = 0; at < scores.rows; ++at) {
@@ -243,9 +211,9 @@ class Attention {
 
     for (int64_t head = key_head * group_; head < (key_head + 1) * group_; ++head) {
       for (int64_t first = 0; first < length_; first += kBackwardRows) {
-        const Queries block{batch, head, {first, std::min(kBackwardRows, length_ - first)}};
+        const Queries block{batch, head, {first, std::min(kBackwardRows, length_ - first)}, keys_};
         const int64_t rows = block.rows.count;
-        const int64_t seen = keys_seen(block.rows);
+        const int64_t seen = keys_seen(block);
         const Matrix queries = views_[Query].matrix(batch, head, first);
         const Matrix output_grads = views_[OutputGrad].matrix(batch, head, first);
         const Block weights{weight_memory, line_, rows, seen};
@@ -274,7 +242,7 @@ class Attention {
     const Matrix grad = views_[OutputGrad].matrix(block.batch, block.head, row);
     float sum = 0;
     if (output.column_stride == 1 && grad.column_stride == 1) {
-      loops_.dots(output, grad, width_, {&sum, 0, 1, 1});
+      loops_.dots(output, typed(grad), width_, {&sum, 0, 1, 1});
       return sum;
     }
     for (int64_t at = 0; at < width_; ++at)
@@ -286,7 +254,7 @@ class Attention {
   // dropout stands for eager's softmax, and normalizes again: beside a fill such as -1e9, the
   // logsumexp has no digits left for the sum.
   void restore_weights(const Queries& block, int64_t row, float* scores, float* spare) const {
-    const int64_t count = keys_seen(row);
+    const int64_t count = keys_seen(block, row);
     const float largest = adjust(block, row, scores, spare);
     if (views_[Seed].data == nullptr) {
       loops_.exponentiate(scores, count, *views_[LogSum].at(block.batch, block.head, row), nullptr);
@@ -301,7 +269,7 @@ class Attention {
                             float* spare) const {
     for (int64_t at = 0; at < scores.rows; ++at) {
       const int64_t row = block.rows.first + at;
-      const int64_t count = keys_seen(row);
+      const int64_t count = keys_seen(block, row);
       float* weights = scores.data + at * line_;
       float* row_grads = grads.data + at * line_;
       restore_weights(block, row, weights, spare);
@@ -327,15 +295,35 @@ class Attention {
   bool in_parallel_;
 };
 
+// Each element is used by many products, so widening all of them first costs little.
+void run_on_floats(const RoutineCall& call, void (Attention::*pass)() const) {
+  if (call.has_only_floats()) {
+    (Attention(call).*pass)();
+    return;
+  }
+  const std::vector<Array>& arrays = call.routine.arrays;
+  Recoded recoded(call, Word::Float);
+  for (size_t array = 0; array < arrays.size(); ++array) recoded.convert(array);
+  (Attention(recoded.call()).*pass)();
+  for (size_t array = 0; array < arrays.size(); ++array) {
+    if (arrays[array].address.is_written) recoded.write_back(array);
+  }
+}
+
 }  // namespace
+}  // namespace attention
 
 bool attend(const RoutineCall& call) {
-  Attention(call, /*is_forward=*/true).forward();
+  if (attention::is_decoding(call)) {
+    attention::decode(call);
+  } else {
+    attention::run_on_floats(call, &attention::Attention::forward);
+  }
   return true;
 }
 
 bool find_attention_gradients(const RoutineCall& call) {
-  Attention(call, /*is_forward=*/false).backward();
+  attention::run_on_floats(call, &attention::Attention::backward);
   return true;
 }
 

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <limits>
 
+#include "cpu/routines/kept.h"
 #include "cpu/threads.h"
 
 namespace kiln::cpu {
@@ -66,9 +67,11 @@ Split balanced(Split fewest, const Factors::Sizes& sizes, int64_t threads) {
 
 class BlockedProduct {
  public:
-  BlockedProduct(const RoutineCall& call, const Factors& factors)
+  BlockedProduct(const RoutineCall& call, const Factors& factors, const KeptPanels& kept)
       : loops_(call.loops),
+        multiply_(call.multiply(factors.sizes.word)),
         factors_(factors),
+        kept_(kept),
         sizes_(factors.sizes),
         epilogue_(call),
         steps_(divide_up(sizes_.depth, sizes_.depth_step)) {
@@ -78,7 +81,8 @@ class BlockedProduct {
 
     // A left factor that needs no packing is cheap to read again, so narrow blocks of the right one
     // can have all of its depth. Otherwise they are wide, and go a slab of depth at a time.
-    const int64_t budget = right_budget() * (sizes_.packs_left ? 3 : 2) / 2;
+    // A kept factor shares the cache with its next block, which is fetched meanwhile.
+    const int64_t budget = right_budget() * (sizes_.packs_left ? 3 : 2) / (kept ? 4 : 2);
     const bool tries_one_slab = (!sizes_.packs_left || sizes_.columns <= loops_.panel) &&
                                 steps_ <= kMaxSlabSteps && sizes_.depth * loops_.panel <= budget;
     const int64_t panels = std::clamp<int64_t>(
@@ -101,14 +105,17 @@ class BlockedProduct {
   bool run() {
     const bool shares =
         threads_ > 1 && has_one_slab() && tasks_ <= kMaxSharedTasks && sizes_.rows > 4 * kRightCost;
-    for_tasks(tasks_ + (shares ? threads_ : 0), threads_ > 1, [&](int64_t task) {
-      std::atomic<int64_t> own{0};
-      if (task < tasks_) {
-        run_task(task, shares ? rows_taken_[task] : own);
-        return;
-      }
-      for (task = most_behind(); task >= 0; task = most_behind()) run_task(task, rows_taken_[task]);
-    });
+    const auto join_others = [&] {
+      for (int64_t task = most_behind(); task >= 0; task = most_behind())
+        run_task(task, rows_taken_[task]);
+    };
+    for_tasks(
+        tasks_, threads_ > 1,
+        [&](int64_t task) {
+          std::atomic<int64_t> own{0};
+          run_task(task, shares ? rows_taken_[task] : own);
+        },
+        shares ? join_others : c10::function_ref<void()>());
     return epilogue_.passed_checks();
   }
 
@@ -144,8 +151,9 @@ class BlockedProduct {
     const int64_t step_floats = sizes_.depth_step * width;
     const int64_t group_rows = std::min(sizes_.group_rows, round_up(rows.count, kStripRows));
     const ScratchArrays<4> scratch(
-        {slab_steps_ * step_floats,
-         group_rows / kStripRows * packed_strip_floats(sizes_.depth_step),
+        {kept_ ? 0 : slab_steps_ * step_floats,
+         group_rows / kStripRows * packed_strip_floats(sizes_.depth_step) +
+             group_rows * skewed_row_floats(sizes_.depth_step),
          (has_one_slab() ? group_rows : rows.count) * width,
          epilogue_.spare_floats(group_rows, width, sizes_.is_transposed)});
     const auto [packed_right, packed_left, sums, spare] = scratch.arrays();
@@ -154,8 +162,9 @@ class BlockedProduct {
     for (int64_t first = 0; first < steps_; first += slab_steps_) {
       const int64_t end = std::min(first + slab_steps_, steps_);
       for (int64_t step = first; step < end; ++step) {
-        panels[step - first] = factors_.right(batch, depth_of(step), columns,
-                                              packed_right + (step - first) * step_floats);
+        panels[step - first] = kept_ ? kept_.at(batch, depth_of(step).first, columns.first)
+                                     : factors_.right(batch, depth_of(step), columns,
+                                                      packed_right + (step - first) * step_floats);
       }
       if (first > 0) rows_taken = 0;
       const auto take_group = [&] {
@@ -168,10 +177,18 @@ class BlockedProduct {
                           columns.count};
         for (int64_t step = first; step < end; ++step) {
           const Range depth = depth_of(step);
-          loops_.multiply(factors_.left(batch, group, depth, packed_left), panels[step - first],
-                          depth.count, block, /*accumulates=*/step > 0,
-                          step + 1 == steps_ ? epilogue_.neighbours(corner, sizes_.is_transposed)
-                                             : Neighbours{});
+          Neighbours neighbours = step + 1 == steps_
+                                      ? epilogue_.neighbours(corner, sizes_.is_transposed)
+                                      : Neighbours{};
+          if (kept_) {
+            neighbours.next_right =
+                end < steps_ ? slab_steps_ * sizes_.depth_step * loops_.panel
+                             : width * sizes_.depth - first * sizes_.depth_step * loops_.panel;
+            neighbours.first_strip = row / kStripRows;
+            neighbours.strips = divide_up(rows.count, kStripRows);
+          }
+          multiply_(factors_.left(batch, group, depth, packed_left), panels[step - first],
+                    depth.count, block, /*accumulates=*/step > 0, neighbours);
         }
         if (end == steps_) epilogue_.finish(block, corner, sizes_.is_transposed, spare);
       }
@@ -179,7 +196,9 @@ class BlockedProduct {
   }
 
   const VectorLoops& loops_;
+  Multiply multiply_;
   const Factors& factors_;
+  const KeptPanels& kept_;
   const Factors::Sizes& sizes_;
   Epilogue epilogue_;
   int64_t steps_;
@@ -208,8 +227,8 @@ Strips left_block(const VectorLoops& loops, const Matrix& left, Range rows, Rang
                              : strips_of(block);
 }
 
-bool multiply_in_blocks(const RoutineCall& call, const Factors& factors) {
-  return BlockedProduct(call, factors).run();
+bool multiply_in_blocks(const RoutineCall& call, const Factors& factors, const KeptPanels& kept) {
+  return BlockedProduct(call, factors, kept).run();
 }
 
 }  // namespace kiln::cpu

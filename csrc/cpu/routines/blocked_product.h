@@ -53,6 +53,7 @@ class Factors {
     // Rows are asked for in groups of this multiple of kStripRows.
     int64_t group_rows = 8 * kStripRows;
 
+    Word word = Word::Float;  // what the depth counts
     bool packs_left = false;
     // The rows are the columns of the routine's product, and the columns its rows.
     bool is_transposed = false;
@@ -66,12 +67,29 @@ class Factors {
   explicit Factors(const Sizes& sizes) : sizes(sizes) {}
   virtual ~Factors() = default;
 
-  // Each may pack into `memory`, which has room for the packed block.
+  // The left one may pack into `memory`, which has room for the packed block and for its rows. The
+  // right one does.
   virtual Strips left(int64_t batch, Range rows, Range depth, float* memory) const = 0;
   virtual Panels right(int64_t batch, Range depth, Range columns, float* memory) const = 0;
 
   Sizes sizes;
 };
+
+// Rows that are a multiple of a page apart would compete for the same few lines of the cache.
+inline int64_t skewed_row_floats(int64_t count) { return round_up(count, kMaxLanes) | kMaxLanes; }
+
+// Calls fill(panel, column) for the panels of a packed right factor, which are zero-padded.
+template <typename Fill>
+Panels fill_panels(const VectorLoops& loops, int64_t depth, Range columns, float* memory,
+                   const Fill& fill) {
+  for (int64_t at = 0; at < columns.count; at += loops.panel) {
+    const Block panel{memory + at * depth, loops.panel, depth,
+                      std::min(loops.panel, columns.count - at)};
+    if (panel.columns % loops.lanes != 0) std::fill_n(panel.data, depth * loops.panel, 0.0F);
+    fill(panel, columns.first + at);
+  }
+  return {memory, loops.panel, depth * loops.panel};
+}
 
 // Whether a left factor lies transposed.
 bool needs_packing(const Matrix& left);
@@ -79,7 +97,9 @@ bool needs_packing(const Matrix& left);
 Strips left_block(const VectorLoops& loops, const Matrix& left, Range rows, Range depth,
                   float* memory);
 
-// Returns false if a Check failed.
-bool multiply_in_blocks(const RoutineCall& call, const Factors& factors);
+class KeptPanels;
+
+// `kept` stands for the right factor, unless it is empty. Returns false if a Check failed.
+bool multiply_in_blocks(const RoutineCall& call, const Factors& factors, const KeptPanels& kept);
 
 }  // namespace kiln::cpu

@@ -2,7 +2,9 @@
 // Its groups are the product's batches.
 #include <algorithm>
 
+#include "cpu/routines/kept.h"
 #include "cpu/routines/patches.h"
+#include "cpu/routines/recoded.h"
 #include "cpu/routines/winograd/winograd.h"
 
 namespace kiln::cpu {
@@ -14,19 +16,6 @@ constexpr int64_t kDepthStepOfTaps = 576;
 constexpr int64_t kFilterDepthStep = 256;
 // Gathered patches stay in the first-level cache.
 constexpr int64_t kGatheredRows = 2 * kStripRows;
-
-// Calls fill(panel, column) for the panels of a packed right factor, which are zero-padded.
-template <typename Fill>
-Panels fill_panels(const VectorLoops& loops, int64_t depth, Range columns, float* memory,
-                   const Fill& fill) {
-  for (int64_t at = 0; at < columns.count; at += loops.panel) {
-    const Block panel{memory + at * depth, loops.panel, depth,
-                      std::min(loops.panel, columns.count - at)};
-    if (panel.columns % loops.lanes != 0) std::fill_n(panel.data, depth * loops.panel, 0.0F);
-    fill(panel, columns.first + at);
-  }
-  return {memory, loops.panel, depth * loops.panel};
-}
 
 int64_t channel_run(const Array& filter) {
   const int64_t channels = filter.sizes[1];
@@ -138,23 +127,55 @@ class FilterGradient final : public Factors {
   Patches patches_;
 };
 
+// A word has neighbouring channels, which must be of one group.
+bool convolve_as_words(const RoutineCall& call) {
+  const bool has_pairs = call.routine.groups == 1 || call.routine.arrays[1].sizes[1] % 2 == 0;
+  const Word word = has_pairs ? call.word() : Word::Float;
+  Recoded recoded(call, word);
+  recoded.convert(0, 1);
+  recoded.lay_out(1, 1);
+  const DenseImages images(recoded.call(), 0);
+  Convolution plain(recoded.call(), images);
+  plain.sizes.word = word;
+  const auto fill_filter = [&] { recoded.fill(1); };
+  const KeptPanels kept =
+      bytes_of(call.element(1)) > 1 ? KeptPanels(call, 1, plain, fill_filter) : KeptPanels();
+  if (!kept) fill_filter();
+  return multiply_in_blocks(recoded.call(), plain, kept);
+}
+
+// A word has the same pixel of neighbouring images.
+bool find_filter_gradient_as_words(const RoutineCall& call) {
+  const Word word = call.routine.arrays[0].sizes[0] > 1 ? call.word() : Word::Float;
+  Recoded recoded(call, word);
+  recoded.convert(0, 0);
+  recoded.convert(1, 0);
+  const DenseImages images(recoded.call(), 0);
+  const DenseImages grad(recoded.call(), 1);
+  FilterGradient plain(recoded.call(), images, grad);
+  plain.sizes.word = word;
+  return multiply_in_blocks(recoded.call(), plain, {});
+}
+
 }  // namespace
 
 bool convolve(const RoutineCall& call) {
+  if (!call.has_only_floats()) return convolve_as_words(call);
   const DenseImages images(call, 0);
   const Convolution plain(call, images);
   return winograd::suits(call, plain.sizes.columns) && !winograd::may_be_masked(call)
              ? winograd::convolve(call, images, plain)
-             : multiply_in_blocks(call, plain);
+             : multiply_in_blocks(call, plain, KeptPanels(call, 1, plain));
 }
 
 bool find_filter_gradient(const RoutineCall& call) {
+  if (!call.has_only_floats()) return find_filter_gradient_as_words(call);
   const DenseImages images(call, 0);
   const DenseImages grad(call, 1);
   const FilterGradient plain(call, images, grad);
   return winograd::suits(call, grad.channels)
              ? winograd::find_filter_gradient(call, images, grad, plain)
-             : multiply_in_blocks(call, plain);
+             : multiply_in_blocks(call, plain, {});
 }
 
 }  // namespace kiln::cpu

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "cpu/routines/patches.h"
+#include "cpu/routines/recoded.h"
 #include "cpu/threads.h"
 
 namespace kiln::cpu {
@@ -109,9 +110,17 @@ std::vector<float> pack_filter(const RoutineCall& call) {
   return packed;
 }
 
+bool run_on_floats(const RoutineCall& call, bool (*routine)(const RoutineCall&)) {
+  Recoded recoded(call, Word::Float);
+  recoded.convert(0);
+  recoded.convert(1);
+  return routine(recoded.call());
+}
+
 }  // namespace
 
 bool convolve_depthwise(const RoutineCall& call) {
+  if (!call.has_only_floats()) return run_on_floats(call, convolve_depthwise);
   const SlidingWindow window(call);
   const std::vector<float> filter = pack_filter(call);
   const int64_t channels = window.channels();
@@ -142,6 +151,7 @@ bool convolve_depthwise(const RoutineCall& call) {
 }
 
 bool find_depthwise_gradient(const RoutineCall& call) {
+  if (!call.has_only_floats()) return run_on_floats(call, find_depthwise_gradient);
   const SlidingWindow window(call);
   const DenseImages grad(call, 1);
   const int64_t width = round_up(window.channels(), kMaxLanes);

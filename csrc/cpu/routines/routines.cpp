@@ -4,15 +4,57 @@
 
 namespace kiln::cpu {
 
-const VectorLoops& vector_loops(Isa isa) {
+VectorLoops vector_loops(Isa isa, Extensions extensions) {
   constexpr std::array kByIsa{baseline_loops, avx2_loops, avx512_loops};
-  return kByIsa.at(static_cast<size_t>(isa))();
+  VectorLoops loops = kByIsa.at(static_cast<size_t>(isa))();
+  if (!extensions.bfloat16) loops.multiply_bfloat16_pairs = nullptr;
+  if (!extensions.vnni) loops.multiply_int8_quads = nullptr;
+  return loops;
+}
+
+Element RoutineCall::element(size_t array) const {
+  switch (routine.arrays[array].dtype) {
+    case DType::BFloat16:
+      return Element::BFloat16;
+    case DType::Half:
+      return Element::Half;
+    case DType::Char:
+      return Element::Int8;
+    case DType::Byte:
+      return Element::UInt8;
+    default:
+      return routine.arrays[array].cast_node >= 0 ? Element::RoundedFloat : Element::Float;
+  }
+}
+
+TypedMatrix RoutineCall::matrix(size_t array, size_t row_dim, size_t column_dim) const {
+  const Array& view = routine.arrays[array];
+  const auto stride = [&](size_t dim) { return view.sizes[dim] == 1 ? 1 : view.strides[dim]; };
+  return {data<const std::byte>(array), stride(row_dim), stride(column_dim), element(array)};
+}
+
+Word RoutineCall::word() const {
+  if (routine.dtype == DType::Int) {
+    return loops.multiply_int8_quads != nullptr && element(0) == Element::Int8 ? Word::Int8Quad
+                                                                               : Word::Int16Pair;
+  }
+  return routine.dtype == DType::BFloat16 && loops.multiply_bfloat16_pairs != nullptr
+             ? Word::BFloat16Pair
+             : Word::Float;
+}
+
+Multiply RoutineCall::multiply(Word word) const {
+  const std::array by_word{loops.multiply, loops.multiply_bfloat16_pairs,
+                           loops.multiply_int16_pairs, loops.multiply_int8_quads};
+  return by_word[static_cast<size_t>(word)];
 }
 
 bool run_routine(const RoutineCall& call) {
-  constexpr std::array kByKind{
-      multiply_matrices,       convolve, find_filter_gradient,     convolve_depthwise,
-      find_depthwise_gradient, attend,   find_attention_gradients, sum_rows};
+  constexpr std::array kByKind{multiply_matrices,        multiply_matrices,
+                               multiply_matrices,        convolve,
+                               find_filter_gradient,     convolve_depthwise,
+                               find_depthwise_gradient,  attend,
+                               find_attention_gradients, sum_rows};
   static_assert(kByKind.size() == static_cast<size_t>(Routine::Kind::SumRows) + 1);
   return kByKind.at(static_cast<size_t>(call.routine.kind))(call);
 }

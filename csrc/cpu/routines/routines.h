@@ -20,17 +20,29 @@ struct RoutineCall {
   std::span<const int64_t> addresses;
   std::span<const int64_t> params;
   const VectorLoops& loops;
+  std::array<Buffer*, 2> sources{};  // as in Launch
 
   bool is_worth_threads(int64_t products) const {
     return products >= kParallelProducts * loops.lanes;
   }
 
   // The first element of one of the routine's arrays.
-  template <typename Element = float>
-  Element* data(size_t array) const {
+  template <typename Type = float>
+  Type* data(size_t array) const {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): kernels take addresses as words
-    return reinterpret_cast<Element*>(addresses.last(routine.arrays.size())[array]);
+    return reinterpret_cast<Type*>(addresses.last(routine.arrays.size())[array]);
   }
+  // Two dimensions of one. A dimension of one element counts as dense.
+  TypedMatrix matrix(size_t array, size_t row_dim, size_t column_dim) const;
+  Element element(size_t array) const;
+  // Of a routine whose first two arrays are real.
+  bool has_only_floats() const {
+    return element(0) == Element::Float && element(1) == Element::Float;
+  }
+
+  // The one that multiplies the routine's factors fastest.
+  Word word() const;
+  Multiply multiply(Word word) const;
 };
 
 inline Matrix transposed(const Matrix& matrix) {
@@ -42,11 +54,32 @@ inline Matrix starting_at(const Matrix& matrix, int64_t row, int64_t column) {
           matrix.column_stride};
 }
 
+inline TypedMatrix transposed(const TypedMatrix& matrix) {
+  return {matrix.data, matrix.column_stride, matrix.row_stride, matrix.element};
+}
+
+inline TypedMatrix moved(TypedMatrix matrix, int64_t elements) {
+  matrix.data += elements * bytes_of(matrix.element);
+  return matrix;
+}
+
+inline TypedMatrix starting_at(const TypedMatrix& matrix, int64_t row, int64_t column) {
+  return moved(matrix, row * matrix.row_stride + column * matrix.column_stride);
+}
+
+inline TypedMatrix typed(const Matrix& matrix, Element element = Element::Float) {
+  return {reinterpret_cast<const std::byte*>(matrix.data), matrix.row_stride, matrix.column_stride,
+          element};
+}
+
 inline Matrix matrix_of(const Block& block) { return {block.data, block.row_stride, 1}; }
 
 inline Strips strips_of(const Matrix& matrix) {
   return {matrix.data, matrix.row_stride, matrix.column_stride, kStripRows * matrix.row_stride};
 }
+
+// The columns in a block of ATen's int4 weights, or 0 if their layout on this CPU is not known.
+int64_t nibble_block_columns();
 
 // Each returns false if a Check failed.
 bool run_routine(const RoutineCall& call);

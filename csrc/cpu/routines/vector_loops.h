@@ -2,6 +2,7 @@
 // Kiln itself, once for each instruction set, and add nothing to a cold start.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "cpu/isa.h"
@@ -23,6 +24,62 @@ struct Matrix {
   const float* data;
   int64_t row_stride;
   int64_t column_stride;
+};
+
+// How a number is stored, and so how it is read as a float.
+enum class Element : uint8_t {
+  Float,
+  BFloat16,
+  Half,
+  Int8,
+  UInt8,
+  RoundedFloat,  // a float that counts as the nearest bfloat16
+};
+
+static constexpr int64_t bytes_of(Element element) {
+  if (element == Element::Int8 || element == Element::UInt8) return 1;
+  return element == Element::BFloat16 || element == Element::Half ? 2 : 4;
+}
+
+// Strides count elements.
+struct TypedMatrix {
+  const std::byte* data;
+  int64_t row_stride;
+  int64_t column_stride;
+  Element element;
+};
+
+// What one multiplication of a lane takes from each factor: 32 bits, with one or more steps of
+// depth. All that packs or gathers floats moves any of them, and a product's depth counts them.
+enum class Word : uint8_t {
+  Float,
+  BFloat16Pair,
+  // The sums of these two are int32.
+  Int16Pair,
+  Int8Quad,  // 128 is added to each byte of the right factor, as VNNI wants one side unsigned
+};
+
+static constexpr int64_t steps_in(Word word) {
+  if (word == Word::Float) return 1;
+  return word == Word::Int8Quad ? 4 : 2;
+}
+
+// Rows of int8 weights, with a scale and a zero point for each group of columns.
+struct ScaledBytes {
+  TypedMatrix values;  // with dense columns
+  TypedMatrix scales;
+  TypedMatrix zeros;
+  int64_t group;
+};
+
+// A block of columns of int4 weights, as ATen packs them. A weight is (nibble - 8) * scale + zero.
+struct ScaledNibbles {
+  const std::byte* values;  // `columns / 2` bytes for each step of depth
+  int64_t columns;
+  // Byte i has columns i and i + columns / 2. Otherwise it has columns 2i and 2i + 1.
+  bool has_halves;
+  TypedMatrix scales;  // a row for each group of depth, with each column's scale and zero in turn
+  int64_t group;
 };
 
 // A left factor, in strips of kStripRows rows.
@@ -54,7 +111,16 @@ struct Block {
 struct Neighbours {
   Matrix stored;
   Matrix loaded;
+
+  // The right factor's next block lies this many floats on. Each of `strips` strips fetches its
+  // share, and the first of this block is `first_strip` among them.
+  int64_t next_right = 0;
+  int64_t first_strip = 0;
+  int64_t strips = 0;
 };
+
+using Multiply = void (*)(const Strips& left, const Panels& right, int64_t depth, const Block& out,
+                          bool accumulates, const Neighbours& neighbours);
 
 // Floats that lie together both in an image and in a row of its patches.
 struct Run {
@@ -106,10 +172,33 @@ struct VectorLoops {
   int64_t lanes;
   int64_t panel;
 
-  void (*multiply)(const Strips& left, const Panels& right, int64_t depth, const Block& out,
-                   bool accumulates, const Neighbours& neighbours);
-  // out[i][j] is the dot product of row i of `left` and row j of `right`, both dense.
-  void (*dots)(const Matrix& left, const Matrix& right, int64_t depth, const Block& out);
+  Multiply multiply;
+  Multiply multiply_int16_pairs;
+  // Null without the CPU's extensions for them.
+  Multiply multiply_bfloat16_pairs;
+  Multiply multiply_int8_quads;
+
+  // For a left factor of few rows, which are dense. They read the right one once, where it lies.
+  // out[i][j] is the dot product of row i of `left` and the dense row j of `right`.
+  void (*dots)(const Matrix& left, const TypedMatrix& right, int64_t depth, const Block& out);
+  // Each row of `out` is a weighted sum of the dense rows of `right`.
+  void (*weigh_rows)(const Matrix& left, const TypedMatrix& right, int64_t depth, const Block& out,
+                     bool accumulates);
+  // The block has halves, of a multiple of 2 * lanes columns each. `depth` is whole groups.
+  void (*weigh_nibbles)(const Matrix& left, const ScaledNibbles& right, int64_t depth,
+                        const Block& out);
+
+  // From elements to words, with zeros to fill the last, and nothing written past it. Each word has
+  // neighbouring columns, of which there are `columns`, or neighbouring rows.
+  void (*encode_along)(const TypedMatrix& from, int64_t columns, Word word, const Block& to);
+  void (*encode_across)(const TypedMatrix& from, int64_t rows, Word word, const Block& to);
+  // Adds 128 to each byte of whole vectors.
+  void (*offset_bytes)(float* words, int64_t count);
+  // To bfloat16 or half.
+  void (*narrow)(const float* from, int64_t count, Element element, std::byte* to);
+  // From this step of depth on. Nibbles give a row for each step, without their first columns.
+  void (*scale_bytes)(const ScaledBytes& from, int64_t first, const Block& to);
+  void (*scale_nibbles)(const ScaledNibbles& from, int64_t first, int64_t skipped, const Block& to);
 
   // A row of `out` for each position. An element of `weights` is the first of its tap's channels.
   // `stored` is as in Neighbours.
@@ -142,6 +231,9 @@ struct VectorLoops {
   // Of a matrix whose columns are dense.
   Strips (*pack_strips)(const Matrix& from, int64_t rows, int64_t depth, float* to);
 
+  // The length of a dense row of a mask, without the minus infinities that end it.
+  int64_t (*unmasked_length)(const TypedMatrix& row, int64_t count);
+
   // The rest work on one row of attention's scores, in memory that is padded to a whole vector.
   // scores = scores * scale + bias, and minus infinity in the padding. Returns the largest.
   float (*adjust)(float* scores, int64_t count, float scale, const float* bias);
@@ -160,6 +252,7 @@ const VectorLoops& baseline_loops();
 const VectorLoops& avx2_loops();
 const VectorLoops& avx512_loops();
 
-const VectorLoops& vector_loops(Isa isa);
+// Without the loops whose extensions are missing.
+VectorLoops vector_loops(Isa isa, Extensions extensions);
 
 }  // namespace kiln::cpu

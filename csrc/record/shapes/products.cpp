@@ -43,6 +43,65 @@ bool product(ShapeCall& call) {
          call.give_strided(sizes, out.strides(), left.scalar_type());
 }
 
+bool is_matrix(const at::Tensor& tensor, DType dtype) {
+  return tensor.defined() && tensor.dim() == 2 && tensor.numel() > 0 &&
+         tensor.scalar_type() == dtype;
+}
+
+bool is_narrow_real(const at::Tensor& tensor) {
+  return is_real(tensor) && tensor.scalar_type() != DType::Double;
+}
+
+// (left, right)
+bool integer_product(ShapeCall& call) {
+  const at::Tensor& left = call.tensor(0);
+  const at::Tensor& right = call.tensor(1);
+  return (is_matrix(left, DType::Char) || is_matrix(left, DType::Byte)) &&
+         is_matrix(right, DType::Char) && left.size(1) == right.size(0) && call.vouch(DType::Int) &&
+         call.give({left.size(0), right.size(1)}, DType::Int);
+}
+
+// (real left, weights [columns, depth / steps], ...)
+bool give_weighted(ShapeCall& call, DType weights_dtype, int64_t steps) {
+  const at::Tensor& left = call.tensor(0);
+  const at::Tensor& weights = call.tensor(1);
+  return is_narrow_real(left) && is_matrix(left, left.scalar_type()) &&
+         is_matrix(weights, weights_dtype) && weights.is_contiguous() &&
+         weights.size(1) * steps == left.size(1) && call.vouch(left.scalar_type()) &&
+         call.give({left.size(0), weights.size(0)}, left.scalar_type());
+}
+
+// (left, weights, scales)
+bool int8_product(ShapeCall& call) {
+  const at::Tensor& left = call.tensor(0);
+  const at::Tensor& weights = call.tensor(1);
+  return left.dim() == 2 && weights.dim() == 2 && left.stride(1) == 1 &&
+         matches(call.tensor(2), weights.size(0), left) && call.tensor(2).is_contiguous() &&
+         give_weighted(call, DType::Char, 1);
+}
+
+// (left, weights, scales, zeros)
+bool grouped_int8_product(ShapeCall& call) {
+  const at::Tensor& weights = call.tensor(1);
+  const at::Tensor& scales = call.tensor(2);
+  const at::Tensor& zeros = call.tensor(3);
+  return weights.dim() == 2 && is_narrow_real(scales) && is_matrix(zeros, DType::Char) &&
+         scales.sizes() == zeros.sizes() && scales.size(0) == weights.size(0) &&
+         weights.size(1) % scales.size(1) == 0 && give_weighted(call, DType::Char, 1);
+}
+
+// (left, weights, group, scales and zeros)
+bool int4_product(ShapeCall& call) {
+  const at::Tensor& left = call.tensor(0);
+  const at::Tensor& weights = call.tensor(1);
+  const int64_t group = call.integer(2);
+  const bool is_group = group == 32 || group == 64 || group == 128 || group == 256;
+  return left.dim() == 2 && weights.dim() == 2 && left.is_contiguous() && is_group &&
+         left.size(1) % group == 0 && weights.size(0) % 16 == 0 &&
+         matches(call.tensor(3), {left.size(1) / group, weights.size(0), 2}, left) &&
+         call.tensor(3).is_contiguous() && give_weighted(call, DType::Byte, 2);
+}
+
 // Of sizes [batch, heads, length, ...], with the length outside the heads in memory.
 bool give_heads_inside(ShapeCall& call, Dims sizes, DType dtype) {
   std::swap(sizes[1], sizes[2]);
@@ -93,7 +152,9 @@ bool attention(ShapeCall& call) {
 bool attention_backward(ShapeCall& call) {
   const at::Tensor& query = call.tensor(1);
   if (!is_plain_attention(call, 1, 6) || !matches(call.tensor(0), query)) return false;
-  if (matches(call.tensor(4), query) && matches(call.tensor(5), query.sizes().slice(0, 3), query))
+  const at::Tensor& logsumexp = call.tensor(5);
+  if (matches(call.tensor(4), query) && logsumexp.defined() &&
+      logsumexp.scalar_type() == DType::Float && logsumexp.sizes() == query.sizes().slice(0, 3))
     call.vouch(query.scalar_type());
   for (size_t arg = 1; arg <= 3; ++arg) {
     const at::Tensor& input = call.tensor(arg);
@@ -119,6 +180,10 @@ constexpr auto kProductRules = std::to_array<NamedRule>({
     {"addmm", product<2, 1>},
     {"addmm.out", product<2, 1>},
     {"baddbmm", product<3, 1>},
+    {"_int_mm", integer_product},
+    {"_weight_int8pack_mm", int8_product},
+    {"_grouped_int8_mm", grouped_int8_product},
+    {"_weight_int4pack_mm_for_cpu", int4_product},
     {"_scaled_dot_product_flash_attention_for_cpu", attention},
     {"_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward},
     {"_dropout_attention", attention},

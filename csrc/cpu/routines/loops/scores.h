@@ -5,7 +5,7 @@
 
 #include "compiler/philox.h"
 #include "cpu/polynomials.h"
-#include "cpu/routines/loops/vector.h"
+#include "cpu/routines/loops/elements.h"
 
 namespace kiln::cpu {
 
@@ -37,6 +37,16 @@ static inline Vec exp_of_score(Vec x) {
   const Vec power = __builtin_bit_cast(Vec, __builtin_bit_cast(Ints, shifted) << 23);
   const Vec result = exp_near_zero(x - whole * kLn2High - whole * kLn2Low) * power;
   return x < kLeast ? Vec{} : result;
+}
+
+static int64_t unmasked_length(const TypedMatrix& row, int64_t count) {
+  with_element(row.element, [&]<Element kElement>() {
+    const auto at = [&](int64_t index) { return row.data + index * bytes_of(kElement); };
+    while (count >= kLanes && !any_lane(read<kElement>(at(count - kLanes)) != -kInfinity))
+      count -= kLanes;
+    while (count > 0 && read<kElement>(at(count - 1), 1)[0] == -kInfinity) --count;
+  });
+  return count;
 }
 
 static float adjust(float* scores, int64_t count, float scale, const float* bias) {

@@ -5,7 +5,10 @@
 #pragma once
 
 #include "cpu/routines/loops/copies.h"
+#include "cpu/routines/loops/encoding.h"
+#include "cpu/routines/loops/few_rows.h"
 #include "cpu/routines/loops/products.h"
+#include "cpu/routines/loops/quantized.h"
 #include "cpu/routines/loops/scores.h"
 #include "cpu/routines/loops/taps.h"
 #include "cpu/routines/loops/transforms.h"
@@ -14,8 +17,23 @@ namespace kiln::cpu {
 
 constexpr VectorLoops kLoops{.lanes = kLanes,
                              .panel = kPanel,
-                             .multiply = multiply,
+                             .multiply = multiply<FloatProducts>,
+                             .multiply_int16_pairs = multiply<Int16Products>,
+#ifdef __AVX512F__
+                             .multiply_bfloat16_pairs = multiply<BFloat16Products>,
+#endif
+#ifdef __AVX2__
+                             .multiply_int8_quads = multiply<Int8Products>,
+#endif
                              .dots = dots,
+                             .weigh_rows = weigh_rows,
+                             .weigh_nibbles = weigh_nibbles,
+                             .encode_along = encode_along,
+                             .encode_across = encode_across,
+                             .offset_bytes = offset_bytes,
+                             .narrow = narrow,
+                             .scale_bytes = scale_bytes,
+                             .scale_nibbles = scale_nibbles,
                              .weigh_taps = weigh_taps,
                              .correlate_taps = correlate_taps,
                              .spread_pixels = spread<spread_pixels, 4>,
@@ -29,6 +47,7 @@ constexpr VectorLoops kLoops{.lanes = kLanes,
                              .copy_runs = copy_runs,
                              .pack_panels = pack_panels,
                              .pack_strips = pack_strips,
+                             .unmasked_length = unmasked_length,
                              .adjust = adjust,
                              .exponentiate = exponentiate,
                              .draw = draw,

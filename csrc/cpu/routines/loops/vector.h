@@ -32,11 +32,14 @@ constexpr int64_t kLineFloats = 16;
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
 using UnalignedVec = float __attribute__((vector_size(kLanes * 4), aligned(4), may_alias));
 using AllLanes = std::make_integer_sequence<int32_t, kLanes>;
 
 static inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline Vec splat(float value) { return value - Vec{}; }
+static inline Bits bits_of(Vec value) { return __builtin_bit_cast(Bits, value); }
+static inline Vec from_bits(Bits bits) { return __builtin_bit_cast(Vec, bits); }
 static inline Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 static inline void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
 

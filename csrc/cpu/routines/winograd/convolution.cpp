@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/memory_pool.h"
+#include "cpu/routines/kept.h"
 #include "cpu/routines/winograd/doubts.h"
 #include "cpu/routines/winograd/tiles.h"
 #include "cpu/routines/winograd/winograd.h"
@@ -39,33 +40,43 @@ class TiledConvolution {
   bool run() {
     const Side tiles{groups_.count, group_.floats(), &TiledConvolution::spread_group};
     const Side filters{blocks_.count, block_.floats(), &TiledConvolution::spread_block};
-    const bool shares_tiles = tiling_.count() < blocks_.size;
-    const Side& shared = shares_tiles ? tiles : filters;
-    const Side& own = shares_tiles ? filters : tiles;
     const int64_t spare_floats =
         std::max({pixels_.spare_floats(channels_), plain_.sizes.depth_step * loops_.panel,
                   6 * groups_.longest() * width_});
-
     const bool in_parallel =
         call_.is_worth_threads(kPoints * tiling_.count() * channels_ * blocks_.size);
+    const auto spread_all = [&](const Side& side, float* to) {
+      for_tasks(side.count, in_parallel, [&](int64_t part) {
+        const ScratchArrays<1> scratch({spare_floats});
+        (this->*side.spread)(part, to + part * side.floats, scratch.arrays()[0]);
+      });
+    };
+    const Kept kept(call_, 1, Kept::Form::WinogradTaps, {is_flipped(call_.routine.window) ? 1 : 0},
+                    filters.count * filters.floats, [&](float* to) { spread_all(filters, to); });
+
+    const bool shares_tiles = tiling_.count() < blocks_.size;
+    const Side& shared = shares_tiles ? tiles : filters;
+    const Side& own = shares_tiles ? filters : tiles;
     // Where there are too few parts to go round, several tasks transform the same one.
     const Parts slices{
         shared.count, 1,
         in_parallel ? std::min(shared.count, divide_up(2 * thread_count(), own.count)) : 1};
 
-    const c10::DataPtr memory =
-        MemoryPool::instance().allocate(shared.count * shared.floats * int64_t{sizeof(float)});
-    auto* const spread = static_cast<float*>(memory.get());
-    for_tasks(shared.count, in_parallel, [&](int64_t part) {
-      const ScratchArrays<1> scratch({spare_floats});
-      (this->*shared.spread)(part, spread + part * shared.floats, scratch.arrays()[0]);
-    });
+    const bool has_shared = kept && !shares_tiles;
+    const bool has_own = kept && shares_tiles;
+    const c10::DataPtr memory = has_shared
+                                    ? c10::DataPtr()
+                                    : MemoryPool::instance().allocate(shared.count * shared.floats *
+                                                                      int64_t{sizeof(float)});
+    auto* const spread = has_shared ? kept.data() : static_cast<float*>(memory.get());
+    if (!has_shared) spread_all(shared, spread);
     for_tasks(own.count * slices.count, in_parallel, [&](int64_t task) {
       const int64_t part = task / slices.count;
       const Range others = slices[task % slices.count];
-      const ScratchArrays<3> scratch({own.floats, sums_.floats(), spare_floats});
-      const auto [mine, sums, spare] = scratch.arrays();
-      (this->*own.spread)(part, mine, spare);
+      const ScratchArrays<3> scratch({has_own ? 0 : own.floats, sums_.floats(), spare_floats});
+      const auto [room, sums, spare] = scratch.arrays();
+      float* const mine = has_own ? kept.data() + part * own.floats : room;
+      if (!has_own) (this->*own.spread)(part, mine, spare);
       for (int64_t other = others.first; other < others.first + others.count; ++other) {
         float* const theirs = spread + other * shared.floats;
         const Range group = groups_[shares_tiles ? other : part];
@@ -115,12 +126,14 @@ class TiledConvolution {
 
   void multiply(const Points& tiles, const Points& filters, Block sums) const {
     const int64_t step = even_depth_step(channels_);
+    const Neighbours next_point{.next_right = filters.point_stride,
+                                .strips = divide_up(sums.rows, kStripRows)};
     for (int64_t point = 0; point < kPoints; ++point, sums.data += sums_.point_stride) {
       for (int64_t first = 0; first < channels_; first += step) {
         loops_.multiply(
             strips_of({tiles[point] + first, tiles.row_stride, 1}),
             {filters[point] + first * loops_.panel, loops_.panel, channels_ * loops_.panel},
-            std::min(step, channels_ - first), sums, /*accumulates=*/first > 0, {});
+            std::min(step, channels_ - first), sums, /*accumulates=*/first > 0, next_point);
       }
     }
   }
@@ -201,11 +214,16 @@ bool may_be_masked(const RoutineCall& call) {
   // What lies in the gaps of a sliced filter must not decide.
   if (span != element_count(filter.sizes) || !has_distinct_elements(filter.sizes, filter.strides))
     return true;
-  std::atomic<bool> has_zero{false};
-  for_ranges(span, call.is_worth_threads(span * kReadCost), [&](int64_t first, int64_t end) {
-    if (call.loops.has_zero(call.data(1) + first, end - first)) has_zero = true;
-  });
-  return has_zero;
+  const auto find_zero = [&] {
+    std::atomic<bool> has_zero{false};
+    for_ranges(span, call.is_worth_threads(span * kReadCost), [&](int64_t first, int64_t end) {
+      if (call.loops.has_zero(call.data(1) + first, end - first)) has_zero = true;
+    });
+    return has_zero.load();
+  };
+  const Kept kept(call, 1, Kept::Form::HasZero, {}, 1,
+                  [&](float* to) { *to = find_zero() ? 1 : 0; });
+  return kept ? *kept.data() != 0 : find_zero();
 }
 
 bool convolve(const RoutineCall& call, const DenseImages& images, const Factors& plain) {

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "cpu/memory_pool.h"
+#include "cpu/routines/kept.h"
 #include "cpu/routines/winograd/doubts.h"
 #include "cpu/routines/winograd/tiles.h"
 #include "cpu/routines/winograd/winograd.h"
@@ -157,7 +158,7 @@ bool find_filter_gradient(const RoutineCall& call, const DenseImages& images,
                           const DenseImages& grad, const Factors& plain) {
   made_once([] { return &counter("WinogradFilterGradient"); })->add();
   TiledGradient gradient(call, images, grad);
-  return gradient.sum_parts() ? gradient.finish() : multiply_in_blocks(call, plain);
+  return gradient.sum_parts() ? gradient.finish() : multiply_in_blocks(call, plain, {});
 }
 
 }  // namespace kiln::cpu::winograd

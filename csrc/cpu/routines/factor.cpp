@@ -1,0 +1,174 @@
+#include "cpu/routines/factor.h"
+
+#include <ATen/Version.h>
+
+#include <array>
+
+#include "support/made_once.h"
+
+namespace kiln::cpu {
+namespace {
+
+// Weights are scaled or widened in pieces that stay in the first-level cache.
+constexpr int64_t kPieceSteps = 256;
+constexpr int64_t kNibbleSteps = 64;
+constexpr int64_t kMaxNibbleColumns = 64;
+
+// What weights count as once they are scaled.
+Element scaled_element(Word word) {
+  return word == Word::BFloat16Pair ? Element::RoundedFloat : Element::Float;
+}
+
+}  // namespace
+
+int64_t nibble_block_columns() {
+  return made_once([] {
+    const std::string capability = at::get_cpu_capability();
+    return capability == "AVX512" ? 64 : (capability == "AVX2" ? 32 : 0);
+  });
+}
+
+Factor::Factor(const RoutineCall& call, Routine::Kind kind, size_t array, const TypedMatrix& matrix)
+    : call_(&call),
+      kind_(kind),
+      matrix_(matrix),
+      batch_stride_(has_scales() || call.routine.arrays[array].sizes[0] == 1
+                        ? 0
+                        : call.routine.arrays[array].strides[0]),
+      depth_(call.routine.arrays[0].sizes[2]) {}
+
+Factor Factor::left_of(const RoutineCall& call) {
+  return {call, Routine::Kind::Matrices, 0, call.matrix(0, 1, 2)};
+}
+
+Factor Factor::right_of(const RoutineCall& call) {
+  const Routine::Kind kind = call.routine.kind;
+  return {call, kind, 1,
+          kind == Routine::Kind::Matrices ? call.matrix(1, 2, 1) : call.matrix(1, 0, 1)};
+}
+
+std::optional<Matrix> Factor::words(int64_t batch, Word word) const {
+  const TypedMatrix lines = matrix(batch);
+  const auto* data = reinterpret_cast<const float*>(lines.data);
+  if (has_scales()) return std::nullopt;
+  if (word == Word::Float && element() == Element::Float)
+    return Matrix{data, lines.row_stride, lines.column_stride};
+  const int64_t steps = steps_in(word);
+  const bool is_same = (word == Word::BFloat16Pair && element() == Element::BFloat16) ||
+                       (word == Word::Int8Quad && element() == Element::Int8);
+  if (!is_same || !has_dense_depth() || depth_ % steps != 0 || lines.row_stride % steps != 0 ||
+      reinterpret_cast<uintptr_t>(data) % sizeof(float) != 0)
+    return std::nullopt;
+  return Matrix{data, lines.row_stride / steps, 1};
+}
+
+ScaledBytes Factor::bytes_from(int64_t line) const {
+  return {starting_at(matrix_, line, 0), starting_at(call_->matrix(2, 0, 1), line, 0),
+          starting_at(call_->matrix(3, 0, 1), line, 0), depth_ / call_->routine.arrays[2].sizes[1]};
+}
+
+ScaledNibbles Factor::nibbles_at(int64_t line) const {
+  const int64_t block = nibble_block_columns();
+  const int64_t first = line / block * block;
+  const int64_t lines = call_->routine.columns;
+  const TypedMatrix scales{call_->data<const std::byte>(2), 2 * lines, 1, call_->element(2)};
+  return {matrix_.data + first * depth_ / 2, std::min(block, lines - first), first + block <= lines,
+          starting_at(scales, 0, 2 * first), depth_ / call_->routine.arrays[2].sizes[0]};
+}
+
+Range Factor::steps_of(Range depth, Word word) const {
+  const int64_t first = depth.first * steps_in(word);
+  return {first, std::min(depth.count * steps_in(word), depth_ - first)};
+}
+
+Strips Factor::strips(int64_t batch, Word word, Range lines, Range depth, float* memory) const {
+  const VectorLoops& loops = call_->loops;
+  if (const std::optional<Matrix> ready = words(batch, word))
+    return left_block(loops, *ready, lines, depth, memory);
+  const Range steps = steps_of(depth, word);
+  const TypedMatrix from = starting_at(matrix(batch), lines.first, steps.first);
+  if (has_dense_depth() || !has_dense_lines()) {
+    const Block block{memory, skewed_row_floats(depth.count), lines.count, depth.count};
+    loops.encode_along(from, steps.count, word, block);
+    return strips_of(matrix_of(block));
+  }
+  const Block turned{memory + divide_up(lines.count, kStripRows) * packed_strip_floats(depth.count),
+                     lines.count, depth.count, lines.count};
+  loops.encode_across(transposed(from), steps.count, word, turned);
+  return loops.pack_strips(transposed(matrix_of(turned)), lines.count, depth.count, memory);
+}
+
+void Factor::fill_by_lines(int64_t batch, Word word, int64_t line, Range steps,
+                           const Block& panel) const {
+  const VectorLoops& loops = call_->loops;
+  alignas(64) std::array<float, kMaxLanes * kPieceSteps> scaled;   // NOLINT(*-member-init)
+  alignas(64) std::array<float, kMaxLanes * kPieceSteps> encoded;  // NOLINT(*-member-init)
+  for (int64_t column = 0; column < panel.columns; column += kMaxLanes) {
+    const int64_t lines = std::min(kMaxLanes, panel.columns - column);
+    for (int64_t step = 0; step < steps.count; step += kPieceSteps) {
+      const int64_t count = std::min(kPieceSteps, steps.count - step);
+      const Block words{encoded.data(), kPieceSteps, lines, divide_up(count, steps_in(word))};
+      if (!has_scales()) {
+        loops.encode_along(starting_at(matrix(batch), line + column, steps.first + step), count,
+                           word, words);
+      } else if (word == Word::Float) {
+        loops.scale_bytes(bytes_from(line + column), steps.first + step, words);
+      } else {
+        const Block real{scaled.data(), kPieceSteps, lines, count};
+        loops.scale_bytes(bytes_from(line + column), steps.first + step, real);
+        loops.encode_along(typed(matrix_of(real), scaled_element(word)), count, word, words);
+      }
+      loops.copy(transposed(matrix_of(words)),
+                 {panel.data + step / steps_in(word) * panel.row_stride + column, panel.row_stride,
+                  words.columns, lines});
+    }
+  }
+}
+
+void Factor::fill_from_nibbles(Word word, int64_t line, Range steps, const Block& panel) const {
+  const VectorLoops& loops = call_->loops;
+  alignas(64) std::array<float, kNibbleSteps * kMaxNibbleColumns> scaled;  // NOLINT(*-member-init)
+  for (int64_t column = 0; column < panel.columns;) {
+    const ScaledNibbles block = nibbles_at(line + column);
+    const int64_t skipped = (line + column) % nibble_block_columns();
+    const int64_t lines = std::min(block.columns - skipped, panel.columns - column);
+    for (int64_t step = 0; step < steps.count; step += kNibbleSteps) {
+      const int64_t count = std::min(kNibbleSteps, steps.count - step);
+      const Block words{panel.data + step / steps_in(word) * panel.row_stride + column,
+                        panel.row_stride, divide_up(count, steps_in(word)), lines};
+      if (word == Word::Float) {
+        loops.scale_nibbles(block, steps.first + step, skipped, words);
+        continue;
+      }
+      const Block real{scaled.data(), kMaxNibbleColumns, count, lines};
+      loops.scale_nibbles(block, steps.first + step, skipped, real);
+      loops.encode_across(typed(matrix_of(real), scaled_element(word)), count, word, words);
+    }
+    column += lines;
+  }
+}
+
+Panels Factor::panels(int64_t batch, Word word, Range lines, Range depth, float* memory) const {
+  const VectorLoops& loops = call_->loops;
+  const Range steps = steps_of(depth, word);
+  const auto fill = [&](const Block& panel, int64_t line) {
+    if (has_nibbles()) {
+      fill_from_nibbles(word, line, steps, panel);
+    } else if (has_scales() || has_dense_depth()) {
+      fill_by_lines(batch, word, line, steps, panel);
+    } else {
+      loops.encode_across(transposed(starting_at(matrix(batch), line, steps.first)), steps.count,
+                          word, panel);
+    }
+  };
+  const std::optional<Matrix> ready = words(batch, word);
+  const Panels packed =
+      ready ? loops.pack_panels(transposed(starting_at(*ready, lines.first, depth.first)),
+                                depth.count, lines.count, memory)
+            : fill_panels(loops, depth.count, lines, memory, fill);
+  if (word == Word::Int8Quad)
+    loops.offset_bytes(memory, depth.count * round_up(lines.count, loops.panel));
+  return packed;
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,151 @@
+// Products with few rows. Their time is that of reading the other factor, which is widened in
+// registers.
+#pragma once
+
+#include "cpu/routines/loops/elements.h"
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): see table.h
+namespace kiln::cpu {
+
+constexpr int64_t kDotColumns = 4;
+// The hardware's prefetcher starts slowly, and again at each page.
+constexpr int64_t kBytesAhead = 1024;
+
+// Sum i is in lane i * kLanes / 4, with the bits that sum_of() gives.
+static inline Vec four_sums(Vec first, Vec second, Vec third, Vec fourth) {
+  exchange<kLanes / 2>(first, third, AllLanes());
+  exchange<kLanes / 2>(second, fourth, AllLanes());
+  first += third;
+  second += fourth;
+  exchange<kLanes / 4>(first, second, AllLanes());
+  first += second;
+  if constexpr (kLanes > 8) first += partners<2>(first, AllLanes());
+  if constexpr (kLanes > 4) first += partners<1>(first, AllLanes());
+  return first;
+}
+
+// Its columns are `gap` apart, both among the rows of `right` and in `out`.
+template <Element kElement, int kRows, int kColumns>
+[[gnu::always_inline]] static inline void dot_tile(const Matrix& left, const std::byte* right,
+                                                   int64_t row_bytes, int64_t depth, float* out,
+                                                   int64_t out_stride, int64_t gap) {
+  constexpr int64_t kBytes = bytes_of(kElement);
+  constexpr int64_t kLine = kLineBytes / kBytes;
+  Vec sums[kRows][kColumns] = {};
+  const auto add = [&] [[gnu::always_inline]] (int64_t at, int64_t count) {
+    Vec lefts[kRows];
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) {
+      const float* from = left.data + row * left.row_stride + at;
+      lefts[row] = count == kLanes ? load(from) : load(from, count);
+    }
+#pragma GCC unroll 4
+    for (int column = 0; column < kColumns; ++column) {
+      const Vec factor = read<kElement>(right + column * gap * row_bytes + at * kBytes, count);
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row) sums[row][column] += factor * lefts[row];
+    }
+  };
+  int64_t at = 0;
+  for (; at + kLine <= depth; at += kLine) {
+#pragma GCC unroll 4
+    for (int column = 0; column < kColumns; ++column)
+      __builtin_prefetch(right + column * gap * row_bytes + at * kBytes + kBytesAhead);
+#pragma GCC unroll 4
+    for (int64_t within = 0; within < kLine; within += kLanes) add(at + within, kLanes);
+  }
+#pragma GCC unroll 1
+  for (; at < depth; at += kLanes) add(at, lesser(kLanes, depth - at));
+#pragma GCC unroll 4
+  for (int row = 0; row < kRows; ++row) {
+    const Vec(&line)[kColumns] = sums[row];
+    if constexpr (kColumns == 1) {
+      out[row * out_stride] = sum_of(line[0]);
+    } else {
+      const Vec totals = four_sums(line[0], line[1], line[2], line[3]);
+#pragma GCC unroll 4
+      for (int column = 0; column < kColumns; ++column)
+        out[row * out_stride + column * gap] = totals[column * kLanes / 4];
+    }
+  }
+}
+
+template <Element kElement, int kColumns>
+[[gnu::noinline]] static void dot_columns(const Matrix left, const TypedMatrix& right,
+                                          int64_t depth, const Block out, int64_t first,
+                                          int64_t gap) {
+  const int64_t row_bytes = right.row_stride * bytes_of(kElement);
+  for (int64_t column = first; column < first + gap; ++column) {
+    const std::byte* line = right.data + column * row_bytes;
+    for (int64_t row = 0; row < out.rows; row += 2) {
+      const Matrix rows{left.data + row * left.row_stride, left.row_stride, 1};
+      float* to = out.data + row * out.row_stride + column;
+      if (row + 1 < out.rows) {
+        dot_tile<kElement, 2, kColumns>(rows, line, row_bytes, depth, to, out.row_stride, gap);
+      } else {
+        dot_tile<kElement, 1, kColumns>(rows, line, row_bytes, depth, to, out.row_stride, gap);
+      }
+    }
+  }
+}
+
+static void dots(const Matrix& left, const TypedMatrix& right, int64_t depth, const Block& out) {
+  // Columns that are summed together lie apart: memory serves several streams faster than one.
+  const int64_t gap = out.columns / kDotColumns;
+  with_element(right.element, [&]<Element kElement>() {
+    dot_columns<kElement, kDotColumns>(left, right, depth, out, 0, gap);
+    dot_columns<kElement, 1>(left, right, depth, out, gap * kDotColumns, out.columns % kDotColumns);
+  });
+}
+
+// With one vector, it has `lanes` columns.
+template <Element kElement, int kRows, int kVectors>
+[[gnu::noinline]] static void weigh_tile(const Matrix left, const std::byte* right,
+                                         int64_t row_bytes, int64_t depth, int64_t lanes,
+                                         float* out, int64_t out_stride, bool accumulates) {
+  Vec sums[kRows][kVectors] = {};
+#pragma GCC unroll 1
+  for (int64_t step = 0; step < depth; ++step, right += row_bytes) {
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Vec factor = read<kElement>(right + vector * kLanes * bytes_of(kElement),
+                                        kVectors == 1 ? lanes : kLanes);
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row)
+        sums[row][vector] += left.data[row * left.row_stride + step] * factor;
+    }
+  }
+#pragma GCC unroll 4
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kVectors; ++vector) {
+      float* to = out + row * out_stride + vector * kLanes;
+      store(to, accumulates ? load(to) + sums[row][vector] : sums[row][vector]);
+    }
+  }
+}
+
+static void weigh_rows(const Matrix& left, const TypedMatrix& right, int64_t depth,
+                       const Block& out, bool accumulates) {
+  with_element(right.element, [&]<Element kElement>() {
+    constexpr int64_t kMaxRows = 3;
+    constexpr decltype(&weigh_tile<kElement, 1, 1>) kTiles[kMaxRows][2]{
+        {weigh_tile<kElement, 1, 1>, weigh_tile<kElement, 1, 4>},
+        {weigh_tile<kElement, 2, 1>, weigh_tile<kElement, 2, 4>},
+        {weigh_tile<kElement, 3, 1>, weigh_tile<kElement, 3, 4>}};
+    for (int64_t column = 0; column < out.columns;) {
+      const bool is_wide = column + 4 * kLanes <= out.columns;
+      for (int64_t row = 0; row < out.rows; row += kMaxRows) {
+        kTiles[lesser(kMaxRows, out.rows - row) - 1][is_wide](
+            {left.data + row * left.row_stride, left.row_stride, 1},
+            right.data + column * bytes_of(kElement), right.row_stride * bytes_of(kElement), depth,
+            lesser(kLanes, out.columns - column), out.data + row * out.row_stride + column,
+            out.row_stride, accumulates);
+      }
+      column += is_wide ? 4 * kLanes : kLanes;
+    }
+  });
+}
+
+}  // namespace kiln::cpu
+// NOLINTEND(modernize-avoid-c-arrays)

@@ -1,0 +1,170 @@
+// Weights of eight and four bits that have a scale for each group of depth.
+#pragma once
+
+#include "cpu/routines/loops/few_rows.h"
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): see table.h
+namespace kiln::cpu {
+
+// For scales, which are few.
+[[gnu::always_inline]] static inline Vec read_real(const TypedMatrix& from, int64_t row,
+                                                   int64_t column, int64_t count) {
+  const int64_t at = row * from.row_stride + column * from.column_stride;
+  if (from.element == Element::Float) return read<Element::Float>(from.data + 4 * at, count);
+  return from.element == Element::Half ? read<Element::Half>(from.data + 2 * at, count)
+                                       : read<Element::BFloat16>(from.data + 2 * at, count);
+}
+
+static void scale_bytes(const ScaledBytes& from, int64_t first, const Block& to) {
+  const auto [values, scales, zeros, length] = from;
+  const int64_t first_group = first / length;
+  const int64_t end = first + to.columns;
+  for (int64_t row = 0; row < to.rows; ++row) {
+    const std::byte* line = values.data + row * values.row_stride;
+    float* out = to.data + row * to.row_stride;
+    for (int64_t at = first, group = first_group; at < end; ++group) {
+      const float scale = read_real(scales, row, group, 1)[0];
+      const float zero =
+          static_cast<int8_t>(zeros.data[row * zeros.row_stride + group * zeros.column_stride]);
+      const int64_t stop = lesser(end, (group + 1) * length);
+      for (; at < stop; at += kLanes) {
+        const int64_t count = lesser(kLanes, stop - at);
+        __builtin_prefetch(line + to.rows * values.row_stride + at, 0, 2);
+        store_first(out + at - first, (read<Element::Int8>(line + at, count) - zero) * scale,
+                    count * 4);
+      }
+      at = stop;
+    }
+  }
+}
+
+struct Scaling {
+  Vec scale;
+  Vec zero;
+};
+
+template <int32_t... kLane>
+[[gnu::always_inline]] static inline Scaling scaling_of(
+    const ScaledNibbles& from, int64_t group, int64_t column,
+    std::integer_sequence<int32_t, kLane...> /*all*/) {
+  const Vec low = read_real(from.scales, group, 2 * column, kLanes);
+  const Vec high = read_real(from.scales, group, 2 * column + kLanes, kLanes);
+  return {__builtin_shufflevector(low, high, (2 * kLane)...),
+          __builtin_shufflevector(low, high, (2 * kLane + 1)...)};
+}
+
+// The low four bits of each lane, less 8.
+static inline Vec nibbles_of(Ints bytes) {
+#ifdef __AVX512F__
+  constexpr Vec kValues{-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+  return _mm512_maskz_permutexvar_ps(-1, __m512i(bytes), kValues);
+#else
+  return __builtin_convertvector((bytes & 15) - 8, Vec);
+#endif
+}
+
+// The bytes with the low or high nibbles of a vector of columns moved to the bottom.
+template <int32_t... kLane>
+static inline Ints bytes_of_columns(const ScaledNibbles& from, const std::byte* line,
+                                    int64_t column,
+                                    std::integer_sequence<int32_t, kLane...> /*all*/) {
+  if (!from.has_halves) {
+    const Ints bytes = widen(load_first<Bytes>(line + column / 2, kLanes / 2));
+    return __builtin_shufflevector(bytes, bytes, (kLane / 2)...) >> Ints{(kLane % 2 * 4)...};
+  }
+  const int64_t half = from.columns / 2;
+  return column < half ? widen(load_whole<Bytes>(line + column))
+                       : widen(load_whole<Bytes>(line + column - half)) >> 4;
+}
+
+static void scale_nibbles(const ScaledNibbles& block, int64_t first, int64_t skipped,
+                          const Block& out) {
+  const ScaledNibbles from = block;
+  const Block to = out;
+  const int64_t row_bytes = from.columns / 2;
+  const int64_t end = first + to.rows;
+  for (int64_t step = first, group = first / from.group; step < end; ++group) {
+    const int64_t stop = lesser(end, (group + 1) * from.group);
+    for (int64_t column = skipped; column < skipped + to.columns; column += kLanes) {
+      const auto [scale, zero] = scaling_of(from, group, column, AllLanes());
+      for (int64_t at = step; at < stop; ++at) {
+        const Ints bytes = bytes_of_columns(from, from.values + at * row_bytes, column, AllLanes());
+        store(to.data + (at - first) * to.row_stride + column - skipped,
+              nibbles_of(bytes) * scale + zero);
+      }
+    }
+    step = stop;
+  }
+}
+
+// Two vectors of each half, from `column` on. A group is summed first and scaled after. With one
+// row, odd steps have sums of their own, or each would wait for the last.
+template <int kRows>
+[[gnu::noinline]] static void weigh_nibble_tile(const Matrix left, const ScaledNibbles right,
+                                                int64_t depth, int64_t column, float* out,
+                                                int64_t out_stride) {
+  const int64_t half = right.columns / 2;
+  const int64_t scale_bytes = 2 * bytes_of(right.scales.element);
+  const auto column_of = [&](int vector) {
+    return column + vector % 2 * half + vector / 2 * kLanes;
+  };
+  const std::byte* line = right.values + column;
+  for (int64_t group = 0, first = 0; first < depth; ++group, first += right.group) {
+    const std::byte* next_scales =
+        right.scales.data + (group * right.scales.row_stride / 2 + right.columns) * scale_bytes;
+    for (int64_t at = 0; at < right.columns * scale_bytes; at += kLineBytes)
+      __builtin_prefetch(next_scales + at);
+
+    Vec sums[2][4] = {};
+#pragma GCC unroll 1
+    for (int64_t step = first; step < first + right.group; step += 2) {
+      __builtin_prefetch(line + 2 * kBytesAhead);
+#pragma GCC unroll 2
+      for (int odd = 0; odd < 2; ++odd, line += half) {
+        const Ints bytes[2]{widen(load_whole<Bytes>(line)),
+                            widen(load_whole<Bytes>(line + kLanes))};
+#pragma GCC unroll 4
+        for (int vector = 0; vector < 4; ++vector) {
+          const Vec factor = nibbles_of(bytes[vector / 2] >> (vector % 2 * 4));
+#pragma GCC unroll 2
+          for (int row = 0; row < kRows; ++row)
+            sums[kRows == 1 ? odd : row][vector] +=
+                left.data[row * left.row_stride + step + odd] * factor;
+        }
+      }
+    }
+
+    float totals[kRows];
+    for (int row = 0; row < kRows; ++row) {
+      Vec total{};
+      for (int64_t step = first; step < first + right.group; step += kLanes)
+        total += load(left.data + row * left.row_stride + step);
+      totals[row] = sum_of(total);
+    }
+#pragma GCC unroll 4
+    for (int vector = 0; vector < 4; ++vector) {
+      const auto [scale, zero] = scaling_of(right, group, column_of(vector), AllLanes());
+#pragma GCC unroll 2
+      for (int row = 0; row < kRows; ++row) {
+        const Vec sum = kRows == 1 ? sums[0][vector] + sums[1][vector] : sums[row][vector];
+        float* to = out + row * out_stride + column_of(vector);
+        store(to, (group == 0 ? Vec{} : load(to)) + sum * scale + totals[row] * zero);
+      }
+    }
+  }
+}
+
+static void weigh_nibbles(const Matrix& left, const ScaledNibbles& right, int64_t depth,
+                          const Block& out) {
+  for (int64_t column = 0; column < right.columns / 2; column += 2 * kLanes) {
+    for (int64_t row = 0; row < out.rows; row += 2) {
+      (row + 1 < out.rows
+           ? weigh_nibble_tile<2>
+           : weigh_nibble_tile<1>)({left.data + row * left.row_stride, left.row_stride, 1}, right,
+                                   depth, column, out.data + row * out.row_stride, out.row_stride);
+    }
+  }
+}
+
+}  // namespace kiln::cpu
+// NOLINTEND(modernize-avoid-c-arrays)

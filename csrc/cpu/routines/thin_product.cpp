@@ -1,0 +1,155 @@
+#include "cpu/routines/thin_product.h"
+
+#include <bit>
+#include <functional>
+
+#include "cpu/threads.h"
+
+namespace kiln::cpu {
+namespace {
+
+// As many rows as the hardware's prefetcher follows at once.
+constexpr int64_t kStreamingStep = 16;
+constexpr int64_t kMaxDottedColumns = 512;
+constexpr int64_t kMaxStreamedColumns = 1536;
+// Scaled weights go through the first-level cache, this many columns at a time.
+constexpr int64_t kScaledColumns = 4;
+constexpr int64_t kScaledSteps = 2048;
+
+float add_as_int32(float total, float exact) {
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(total) +
+                              static_cast<uint32_t>(static_cast<int32_t>(exact)));
+}
+
+}  // namespace
+
+// Short runs are accurate. A float holds any sum of kMaxDepthStep products of bytes exactly.
+int64_t ThinProduct::longest_run() const {
+  if (right_.has_scales()) return kScaledSteps;
+  return method_ == Method::Dots && call_.routine.dtype != DType::Int ? kMaxDepthStep * loops_.lanes
+                                                                      : kMaxDepthStep;
+}
+
+// Sweeps along a few rows of the right factor at a time.
+void ThinProduct::sum_float_streams(const Part& part) const {
+  const auto& [batch, column, depth, left, sums, spare] = part;
+  const TypedMatrix lines = starting_at(right_.matrix(batch), column, depth.first);
+  const Matrix right{reinterpret_cast<const float*>(lines.data), lines.column_stride, 1};
+  const int64_t whole = sums.columns / loops_.lanes * loops_.lanes;
+  for (int64_t at = 0; at < depth.count; at += kStreamingStep) {
+    const int64_t count = std::min(kStreamingStep, depth.count - at);
+    const Strips strips = strips_of(starting_at(left, 0, at));
+    loops_.multiply(strips, {starting_at(right, at, 0).data, right.row_stride, loops_.panel}, count,
+                    {sums.data, sums.row_stride, sums.rows, whole}, at > 0, {});
+    if (whole == sums.columns) continue;
+    const Panels rest =
+        loops_.pack_panels(starting_at(right, at, whole), count, sums.columns - whole, spare);
+    loops_.multiply(strips, rest, count,
+                    {sums.data + whole, sums.row_stride, sums.rows, sums.columns - whole}, at > 0,
+                    {});
+  }
+}
+
+void ThinProduct::sum_scaled_bytes(const Part& part) const {
+  const auto& [batch, column, depth, left, sums, spare] = part;
+  for (int64_t at = 0; at < sums.columns; at += kScaledColumns) {
+    const Block real{spare, round_up(depth.count, kMaxLanes),
+                     std::min(kScaledColumns, sums.columns - at), depth.count};
+    loops_.scale_bytes(right_.bytes_from(column + at), depth.first, real);
+    loops_.dots(left, typed(matrix_of(real)), depth.count,
+                {sums.data + at, sums.row_stride, sums.rows, real.rows});
+  }
+}
+
+void ThinProduct::sum_nibbles(const Part& part) const {
+  const auto& [batch, column, depth, left, sums, spare] = part;
+  for (int64_t at = 0; at < sums.columns; at += nibble_block_columns()) {
+    ScaledNibbles block = right_.nibbles_at(column + at);
+    block.values += depth.first * block.columns / 2;
+    block.scales = starting_at(block.scales, depth.first / block.group, 0);
+    const Block out{sums.data + at, sums.row_stride, sums.rows, block.columns};
+    if (block.has_halves && block.columns % (4 * loops_.lanes) == 0) {
+      loops_.weigh_nibbles(left, block, depth.count, out);
+      continue;
+    }
+    for (int64_t step = 0; step < depth.count; step += 2 * kStreamingStep) {
+      const Block real{spare, block.columns, 2 * kStreamingStep, block.columns};
+      loops_.scale_nibbles(block, step, 0, real);
+      loops_.weigh_rows(starting_at(left, 0, step), typed(matrix_of(real)), real.rows, out,
+                        step > 0);
+    }
+  }
+}
+
+void ThinProduct::sum(const Part& part) const {
+  if (right_.has_scales()) {
+    right_.has_nibbles() ? sum_nibbles(part) : sum_scaled_bytes(part);
+    return;
+  }
+  const TypedMatrix lines = starting_at(right_.matrix(part.batch), part.column, part.depth.first);
+  if (method_ == Method::Dots) {
+    loops_.dots(part.left, lines, part.depth.count, part.sums);
+  } else if (lines.element == Element::Float) {
+    sum_float_streams(part);
+  } else {
+    for (int64_t at = 0; at < part.depth.count; at += kStreamingStep) {
+      loops_.weigh_rows(starting_at(part.left, 0, at), transposed(starting_at(lines, 0, at)),
+                        std::min(kStreamingStep, part.depth.count - at), part.sums, at > 0);
+    }
+  }
+}
+
+bool ThinProduct::run() const {
+  Epilogue epilogue(call_);
+  const bool in_parallel =
+      call_.is_worth_threads(sizes_.batches * sizes_.columns * sizes_.depth * kReadCost);
+  const int64_t parts = in_parallel ? divide_up(thread_count(), sizes_.batches) : 1;
+  const int64_t max_columns = method_ == Method::Dots ? kMaxDottedColumns : kMaxStreamedColumns;
+  Parts columns{sizes_.columns, right_.has_nibbles() ? nibble_block_columns() : kMaxLanes, 1};
+  columns.count =
+      std::min(round_up(divide_up(sizes_.columns, max_columns), parts), columns.units());
+  const int64_t width = round_up(columns.longest(), kMaxLanes);
+  const int64_t run = std::min(longest_run(), sizes_.depth);
+  const int64_t floats = sizes_.rows * width;
+  const bool is_integer = call_.routine.dtype == DType::Int;
+  const bool needs_dense_left = method_ == Method::Dots || right_.element() != Element::Float;
+
+  for_tasks(sizes_.batches * columns.count, in_parallel, [&](int64_t task) {
+    const int64_t batch = task / columns.count;
+    const Range own = columns[task % columns.count];
+    const ScratchArrays<4> scratch(
+        {floats, floats, sizes_.rows * round_up(run, kMaxLanes), kScaledColumns * kScaledSteps});
+    const auto [totals, more, widened, spare] = scratch.arrays();
+    std::optional<Matrix> ready = left_.words(batch, Word::Float);
+    if (needs_dense_left && !left_.has_dense_depth()) ready.reset();
+    if (is_integer) std::fill_n(totals, floats, 0.0F);
+    for (int64_t first = 0; first < sizes_.depth; first += run) {
+      const Range depth{first, std::min(run, sizes_.depth - first)};
+      const Block rows{widened, round_up(run, kMaxLanes), sizes_.rows, depth.count};
+      if (!ready)
+        loops_.encode_along(starting_at(left_.matrix(batch), 0, first), depth.count, Word::Float,
+                            rows);
+      const bool adds = first > 0 || is_integer;
+      sum({batch,
+           own.first,
+           depth,
+           ready ? starting_at(*ready, 0, first) : matrix_of(rows),
+           {adds ? more : totals, width, sizes_.rows, own.count},
+           spare});
+      for (int64_t row = 0; adds && row < floats; row += width) {
+        if (is_integer) {
+          std::transform(totals + row, totals + row + own.count, more + row, totals + row,
+                         add_as_int32);
+        } else {
+          std::transform(totals + row, totals + row + own.count, more + row, totals + row,
+                         std::plus<>());
+        }
+      }
+    }
+    epilogue.finish({totals, width, sizes_.rows, own.count}, sizes_.corner(batch, 0, own.first),
+                    sizes_.is_transposed, more);
+  });
+  return epilogue.passed_checks();
+}
+
+}  // namespace kiln::cpu

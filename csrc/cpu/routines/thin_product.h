@@ -1,0 +1,53 @@
+// Products with so few rows that the other factor is read once, and never packed.
+#pragma once
+
+#include "cpu/routines/factor.h"
+
+namespace kiln::cpu {
+
+class ThinProduct {
+ public:
+  enum class Method : uint8_t {
+    Dots,     // the right factor has dense depth
+    Streams,  // it has dense lines
+  };
+
+  // The sizes count elements.
+  ThinProduct(const RoutineCall& call, const Factors::Sizes& sizes, const Factor& left,
+              const Factor& right, Method method)
+      : call_(call),
+        loops_(call.loops),
+        sizes_(sizes),
+        left_(left),
+        right_(right),
+        method_(method) {}
+
+  // Returns false if a Check failed.
+  bool run() const;
+
+ private:
+  // A run of the depth, for some columns.
+  struct Part {
+    int64_t batch;
+    int64_t column;
+    Range depth;
+    Matrix left;
+    Block sums;
+    float* spare;
+  };
+
+  int64_t longest_run() const;
+  void sum(const Part& part) const;
+  void sum_float_streams(const Part& part) const;
+  void sum_scaled_bytes(const Part& part) const;
+  void sum_nibbles(const Part& part) const;
+
+  const RoutineCall& call_;
+  const VectorLoops& loops_;
+  const Factors::Sizes& sizes_;
+  const Factor& left_;
+  const Factor& right_;
+  Method method_;
+};
+
+}  // namespace kiln::cpu
