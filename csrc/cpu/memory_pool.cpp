@@ -1,6 +1,7 @@
 #include "cpu/memory_pool.h"
 
 #include <c10/core/impl/alloc_cpu.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
@@ -193,6 +194,10 @@ void MemoryPool::release_unused() {
   trim_cache(0);
   while (!free_arenas_.empty()) release_last_arena();
   peak_bytes_ = allocated_bytes_;
+#ifdef __GLIBC__
+  // Small blocks are malloc's, and so were the tensors that a model was loaded or quantized from.
+  malloc_trim(0);
+#endif
 }
 
 MemoryUse MemoryPool::use() {

@@ -10,7 +10,9 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/census.h"
 #include "graph/layout.h"
+#include "support/metrics.h"
 
 namespace kiln::cpu {
 namespace {
@@ -35,15 +37,34 @@ Scratch::Memory untouched_memory(int64_t bytes) {
   return std::make_unique_for_overwrite<Lines>(divide_up(bytes, sizeof(Scratch::CacheLine)));
 }
 
+// A loop that is not parallel is one task.
+void run_for_census(Census& census, int64_t count, bool in_parallel, c10::function_ref<void(int64_t)> body) {
+  Census::Loop loop{census.routine};
+  for (int64_t task = 0; task < count; ++task) {
+    const int64_t start = now_ns();
+    body(task);
+    if (in_parallel || task == 0) loop.task_ns.push_back(0);
+    loop.task_ns.back() += now_ns() - start;
+  }
+  census.loops.push_back(std::move(loop));
+}
+
 }  // namespace
 
 int64_t thread_count() {
+  if (const Census* census = Census::current()) return census->threads;
   uint32_t count = 1;
   torch_get_num_threads(&count);
   return count;
 }
 
 void for_ranges(int64_t count, bool in_parallel, c10::function_ref<void(int64_t, int64_t)> body) {
+  if (Census* census = Census::current()) {
+    const int64_t step = std::max<int64_t>(divide_up(count, in_parallel ? census->threads : 1), 1);
+    run_for_census(*census, divide_up(count, step), in_parallel,
+                   [&](int64_t task) { body(task * step, std::min(count, (task + 1) * step)); });
+    return;
+  }
   if (!in_parallel) {
     body(0, count);
     return;
@@ -74,6 +95,10 @@ void for_ranges(int64_t count, bool in_parallel, c10::function_ref<void(int64_t,
 
 void for_tasks(int64_t count, bool in_parallel, c10::function_ref<void(int64_t)> body,
                c10::function_ref<void()> when_idle) {
+  if (Census* census = Census::current()) {
+    run_for_census(*census, count, in_parallel, body);
+    return;
+  }
   const int64_t threads = in_parallel ? thread_count() : 1;
   const int64_t runs = std::min({count, threads, kMaxRuns});
   if (threads == 1 || count == 0 || (count == 1 && !when_idle)) {

@@ -7,6 +7,7 @@
 
 #include "capture/captured_call.h"
 #include "compiler/lowering/lowering.h"
+#include "cpu/census.h"
 #include "cpu/isa.h"
 #include "device/device.h"
 #include "graph/packed.h"
@@ -178,6 +179,13 @@ void bind_reports(py::module_& module) {
 
 void bind_test_support(py::module_& module) {
   module.def("host_isa", [] { return cpu::isa_name(cpu::host_isa()); });
+  module.def("count_tasks", [](int64_t threads, const py::function& work) {
+    const cpu::Census census(threads);
+    work();
+    py::list loops;
+    for (const auto& [routine, task_ns] : census.loops) loops.append(py::make_tuple(routine, task_ns));
+    return loops;
+  });
   module.def("set_fusion", [](bool fuse) {
     locked([&](Context& context, const auto& lock) { context.settings(lock).fuse = fuse; });
   });

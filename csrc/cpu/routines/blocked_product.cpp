@@ -18,6 +18,8 @@ constexpr int64_t kMaxHeldRows = 768;
 // And at most this many columns, so that it fits in the reserved scratch memory.
 constexpr int64_t kMaxTaskColumns = 8192;
 constexpr int64_t kMaxSlabSteps = 16;
+// Whole strips, and whole squares of AMX's tiles.
+constexpr int64_t kTiledRows = 96;
 // With more tasks than this, what the last one leaves idle is not worth sharing.
 constexpr int64_t kMaxSharedTasks = 32;
 // What packing an element costs, in multiplications.
@@ -149,11 +151,10 @@ class BlockedProduct {
     const Range columns = split_.columns[task % split_.columns.count];
     const int64_t width = round_up(columns.count, loops_.panel);
     const int64_t step_floats = sizes_.depth_step * width;
-    const int64_t group_rows = std::min(sizes_.group_rows, round_up(rows.count, kStripRows));
+    const int64_t group_rows = std::min(loops_.uses_tiles(sizes_.word) ? kTiledRows : sizes_.group_rows, round_up(rows.count, kStripRows));
     const ScratchArrays<4> scratch(
         {kept_ ? 0 : slab_steps_ * step_floats,
-         group_rows / kStripRows * packed_strip_floats(sizes_.depth_step) +
-             group_rows * skewed_row_floats(sizes_.depth_step),
+         2 * packed_left_floats(group_rows, sizes_.depth_step),
          (has_one_slab() ? group_rows : rows.count) * width,
          epilogue_.spare_floats(group_rows, width, sizes_.is_transposed)});
     const auto [packed_right, packed_left, sums, spare] = scratch.arrays();
@@ -220,10 +221,18 @@ bool needs_packing(const Matrix& left) {
   return left.row_stride == 1 && left.column_stride > kPackedStripWidth;
 }
 
-Strips left_block(const VectorLoops& loops, const Matrix& left, Range rows, Range depth,
+Strips pack_left(const VectorLoops& loops, Word word, const Matrix& left, int64_t rows, int64_t depth,
+                 float* memory) {
+  if (!loops.uses_tiles(word)) return loops.pack_strips(left, rows, depth, memory);
+  const Block dense{memory, skewed_row_floats(depth), rows, depth};
+  loops.copy(left, dense);
+  return strips_of(matrix_of(dense));
+}
+
+Strips left_block(const VectorLoops& loops, Word word, const Matrix& left, Range rows, Range depth,
                   float* memory) {
   const Matrix block = starting_at(left, rows.first, depth.first);
-  return needs_packing(left) ? loops.pack_strips(block, rows.count, depth.count, memory)
+  return needs_packing(left) ? pack_left(loops, word, block, rows.count, depth.count, memory)
                              : strips_of(block);
 }
 

@@ -67,7 +67,7 @@ class Factors {
   explicit Factors(const Sizes& sizes) : sizes(sizes) {}
   virtual ~Factors() = default;
 
-  // The left one may pack into `memory`, which has room for the packed block and for its rows. The
+  // The left one may pack into `memory`, which has room for the packed block twice. The
   // right one does.
   virtual Strips left(int64_t batch, Range rows, Range depth, float* memory) const = 0;
   virtual Panels right(int64_t batch, Range depth, Range columns, float* memory) const = 0;
@@ -94,8 +94,15 @@ Panels fill_panels(const VectorLoops& loops, int64_t depth, Range columns, float
 // Whether a left factor lies transposed.
 bool needs_packing(const Matrix& left);
 // A block of a left factor, packed if it needs to be.
-Strips left_block(const VectorLoops& loops, const Matrix& left, Range rows, Range depth,
+Strips left_block(const VectorLoops& loops, Word word, const Matrix& left, Range rows, Range depth,
                   float* memory);
+// Of a matrix whose columns are dense.
+Strips pack_left(const VectorLoops& loops, Word word, const Matrix& left, int64_t rows, int64_t depth,
+                 float* memory);
+// The floats that that may take.
+inline int64_t packed_left_floats(int64_t rows, int64_t depth) {
+  return std::max(divide_up(rows, kStripRows) * packed_strip_floats(depth), rows * skewed_row_floats(depth));
+}
 
 class KeptPanels;
 

@@ -106,7 +106,7 @@ class FilterGradient final : public Factors {
   }
 
   Strips left(int64_t group, Range rows, Range depth, float* memory) const override {
-    return left_block(loops_, transposed(starting_at(grad_.matrix(), 0, group * sizes.rows)), rows,
+    return left_block(loops_, sizes.word, transposed(starting_at(grad_.matrix(), 0, group * sizes.rows)), rows,
                       depth, memory);
   }
 

@@ -84,7 +84,7 @@ Range Factor::steps_of(Range depth, Word word) const {
 Strips Factor::strips(int64_t batch, Word word, Range lines, Range depth, float* memory) const {
   const VectorLoops& loops = call_->loops;
   if (const std::optional<Matrix> ready = words(batch, word))
-    return left_block(loops, *ready, lines, depth, memory);
+    return left_block(loops, word, *ready, lines, depth, memory);
   const Range steps = steps_of(depth, word);
   const TypedMatrix from = starting_at(matrix(batch), lines.first, steps.first);
   if (has_dense_depth() || !has_dense_lines()) {
@@ -92,10 +92,10 @@ Strips Factor::strips(int64_t batch, Word word, Range lines, Range depth, float*
     loops.encode_along(from, steps.count, word, block);
     return strips_of(matrix_of(block));
   }
-  const Block turned{memory + divide_up(lines.count, kStripRows) * packed_strip_floats(depth.count),
+  const Block turned{memory + packed_left_floats(lines.count, depth.count),
                      lines.count, depth.count, lines.count};
   loops.encode_across(transposed(from), steps.count, word, turned);
-  return loops.pack_strips(transposed(matrix_of(turned)), lines.count, depth.count, memory);
+  return pack_left(loops, word, transposed(matrix_of(turned)), lines.count, depth.count, memory);
 }
 
 void Factor::fill_by_lines(int64_t batch, Word word, int64_t line, Range steps,

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "cpu/routines/amx.h"
+
 namespace kiln::cpu {
 
 VectorLoops vector_loops(Isa isa, Extensions extensions) {
@@ -9,6 +11,7 @@ VectorLoops vector_loops(Isa isa, Extensions extensions) {
   VectorLoops loops = kByIsa.at(static_cast<size_t>(isa))();
   if (!extensions.bfloat16) loops.multiply_bfloat16_pairs = nullptr;
   if (!extensions.vnni) loops.multiply_int8_quads = nullptr;
+  if (extensions.amx) use_amx(loops);
   return loops;
 }
 

@@ -177,6 +177,12 @@ struct VectorLoops {
   // Null without the CPU's extensions for them.
   Multiply multiply_bfloat16_pairs;
   Multiply multiply_int8_quads;
+  // Those two are AMX's. They take plain rows and no packed strips, and are fastest on 32 at a time.
+  bool has_tiles;
+
+  bool uses_tiles(Word word) const {
+    return has_tiles && (word == Word::BFloat16Pair || word == Word::Int8Quad);
+  }
 
   // For a left factor of few rows, which are dense. They read the right one once, where it lies.
   // out[i][j] is the dot product of row i of `left` and the dense row j of `right`.
