@@ -5,13 +5,19 @@ Nothing here imports a library. Each piece is applied when the program does, or 
 
 import wrapt
 
-from torch_kiln._frameworks import accelerate, lightning, safetensors, transformers
+from torch_kiln._frameworks import accelerate, lightning, safetensors, torchao, transformers
 
+_WORKFLOWS = "torchao.quantization.quantize_.workflows"
 _GLUE = {
     "accelerate.state": accelerate.join_ranks_as_cpus,
     "lightning.pytorch": lightning.register_strategy,
     "pytorch_lightning": lightning.register_strategy,
     "safetensors.torch": safetensors.load_through_the_cpu,
+    "torchao.prototype.quantization.int4.int4_opaque_tensor": torchao.run_int4,
+    "torchao.quantization.quant_api": torchao.refuse_int4_for_gpus,
+    f"{_WORKFLOWS}.int8.int8_tensor": torchao.run_int8,
+    f"{_WORKFLOWS}.intx.intx_unpacked_to_int8_tensor": torchao.run_intx,
+    "torchao.utils": torchao.release_float_weights,
     "transformers.integrations.hub_kernels": transformers.choose_the_cpus_kernels,
     "transformers.trainer": transformers.make_dropout_resumable,
     "transformers.training_args": transformers.follow_accelerate,

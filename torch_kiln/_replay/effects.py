@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_kiln._extension import core
 from torch_kiln._replay.actions import NONE, Act, Action, Origin, Reference, RefusalError
 from torch_kiln._replay.facts import MISSING, Access, Fact, Test
-from torch_kiln._replay.kinds import VALUES
+from torch_kiln._replay.kinds import VALUES, is_wrapper
 from torch_kiln._replay.numbers import Number
 from torch_kiln._replay.places import Places
 from torch_kiln._replay.walk import Role, Walk
@@ -15,7 +15,8 @@ from torch_kiln._replay.watcher import Watcher
 
 
 def _memory_of(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_leaf
+    address = None if is_wrapper(tensor) else tensor.data_ptr()
+    return address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_leaf
 
 
 def _version_of(tensor: Tensor) -> int:
@@ -49,7 +50,7 @@ class Effects:
         self._watcher = watcher
         self._made: dict[int, tuple[Tensor, Reference]] = {}
         self._referred: set[int] = set()  # facts
-        tensors = ((index, walk.facts[index].value) for index in walk.tensors)
+        tensors = ((index, walk.facts[index].value) for index in walk.tensors + walk.wrappers)
         self._before = {
             index: (_memory_of(tensor), _version_of(tensor), tensor.requires_grad)
             for index, tensor in tensors

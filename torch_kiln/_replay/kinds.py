@@ -18,7 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from torch_kiln._extension import core
 from torch_kiln._replay.code import is_fixed
 
 VALUES = (
@@ -79,6 +81,12 @@ def is_native_callable(value: object) -> bool:
 
 def is_structure(value: object) -> bool:
     return dataclasses.is_dataclass(value) or type(value) in pytree.SUPPORTED_NODES
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is a subclass that keeps its elements in other tensors, as torchao's do."""
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and is_traceable_wrapper_subclass(tensor) and not core.is_plain(tensor)
 
 
 def slots_of(kind: type) -> list[str]:

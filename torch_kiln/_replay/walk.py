@@ -49,6 +49,8 @@ class Role(enum.Enum):
     ARGUMENT = enum.auto()
     HYPERPARAMETER = enum.auto()
     OPTIMIZER_STATE = enum.auto()
+    # Part of a wrapper. The watcher does not see its operators, so its numbers count by value.
+    WRAPPED = enum.auto()
 
 
 class Walk:
@@ -56,6 +58,7 @@ class Walk:
         self.facts: list[Fact] = []
         self.index_of: dict[int, int] = {}  # by the identity of an object that can change
         self.tensors: list[int] = []
+        self.wrappers: list[int] = []  # tensors that are made of others, and have no memory
         self.numbers: dict[int, Role] = {}
         self.counters: list[int] = []  # an optimizer's tensors on the host
         self.rates: set[int] = set()  # and those among its hyperparameters
@@ -119,7 +122,8 @@ class Walk:
             self._visit_closed(index, fact, opener)
         elif isinstance(value, VALUES) or kinds.is_numpy(value, "generic"):
             fact.test, fact.expected = Test.EQUAL, value
-            if (type(value) is int or isinstance(value, float)) and fact.has_place:
+            is_number = type(value) is int or isinstance(value, float)
+            if is_number and fact.has_place and role is not Role.WRAPPED:
                 self.numbers[index] = role
         elif id(value) in self.index_of:
             fact.test, fact.expected = Test.SAME, self.index_of[id(value)]
@@ -177,6 +181,9 @@ class Walk:
 
     def _visit_tensor(self, index: int, fact: Fact, role: Role) -> None:
         tensor = fact.value
+        if kinds.is_wrapper(tensor):
+            self._visit_wrapper(index, fact)
+            return
         if not core.is_plain(tensor) or core.is_placeholder(tensor):
             raise RefusalError(f"{fact.name} is no dense tensor of the device or the CPU")
         fact.test, fact.expected = Test.TENSOR, (type(tensor), core.layout_of(tensor))
@@ -199,6 +206,15 @@ class Walk:
             self._visit_instance(index, fact, Role.STATE)
         elif type(tensor) not in (Tensor, torch.nn.Parameter):
             self._visit_class(type(tensor))
+
+    def _visit_wrapper(self, index: int, fact: Fact) -> None:
+        """Its operators are Python, which the device sees as operators on the tensors inside."""
+        wrapper = fact.value
+        if wrapper.requires_grad:
+            raise RefusalError(f"{fact.name} wraps other tensors, and requires a gradient")
+        fact.test, fact.expected = Test.TENSOR, (type(wrapper), core.layout_of(wrapper))
+        self.wrappers.append(index)
+        self._visit_instance(index, fact, Role.WRAPPED)
 
     def _visit_container(self, index: int, fact: Fact, role: Role) -> None:
         container = fact.value
@@ -301,11 +317,12 @@ class Walk:
         """False if it shows none of its state."""
         value = fact.value
         kind = type(value)
-        if not kinds.is_structure(value):
+        if not (role is Role.WRAPPED or kinds.is_structure(value)):
             role = Role.STATE
+        is_all_used = role is Role.ARGUMENT or (role is Role.WRAPPED and isinstance(value, Tensor))
         slots = kinds.slots_of(kind)
         for name in slots:
-            if name in self._names.attributes or self._names.reflects or role is Role.ARGUMENT:
+            if name in self._names.attributes or self._names.reflects or is_all_used:
                 self._follow(index, Access.ATTRIBUTE, name, f"{fact.name}.{name}", role)
         if kind.__dictoffset__ != 0:
             namespace = object.__getattribute__(value, "__dict__")
@@ -316,7 +333,7 @@ class Walk:
             if isinstance(value, Optimizer):
                 used = self._visit_optimizer(holder, value)
             else:
-                used = set(namespace) if role is Role.ARGUMENT else self._attributes_in(namespace)
+                used = set(namespace) if is_all_used else self._attributes_in(namespace)
             self._visit_names(holder, used, role)
         self._visit_class(kind)
         return bool(slots) or kind.__dictoffset__ != 0
