@@ -5,7 +5,14 @@ Nothing here imports a library. Each piece is applied when the program does, or 
 
 import wrapt
 
-from torch_kiln._frameworks import accelerate, lightning, safetensors, torchao, transformers
+from torch_kiln._frameworks import (
+    accelerate,
+    lightning,
+    quantize_dynamic,
+    safetensors,
+    torchao,
+    transformers,
+)
 
 _WORKFLOWS = "torchao.quantization.quantize_.workflows"
 _GLUE = {
@@ -13,6 +20,7 @@ _GLUE = {
     "lightning.pytorch": lightning.register_strategy,
     "pytorch_lightning": lightning.register_strategy,
     "safetensors.torch": safetensors.load_through_the_cpu,
+    "torch.ao.quantization.quantize": quantize_dynamic.follow_the_device,
     "torchao.prototype.quantization.int4.int4_opaque_tensor": torchao.run_int4,
     "torchao.quantization.quant_api": torchao.refuse_int4_for_gpus,
     f"{_WORKFLOWS}.int8.int8_tensor": torchao.run_int8,
