@@ -4,6 +4,8 @@ torchao takes a device that it does not know for a GPU, and dequantizes some wei
 tensors get other handlers here, which leave all calls off the device to the ones that they replace.
 """
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +17,22 @@ from torch.nn import functional
 from torch_kiln._extension import core
 from torch_kiln._frameworks import torchao_operators as operators
 
+_RELEASE = "0.18."
+
 _Handler = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 # It gives None for a call that torchao's own handler should take.
 _Operator = Callable[[Any, Any, dict[str, Any]], Tensor | None]
+
+
+def _for_known_release(apply: Callable[[Any], None]) -> Callable[[Any], None]:
+    """transformers imports whichever torchao is installed, and its internals change often."""
+
+    @functools.wraps(apply)
+    def apply_if_known(module: Any) -> None:
+        if getattr(sys.modules["torchao"], "__version__", "").startswith(_RELEASE):
+            apply(module)
+
+    return apply_if_known
 
 
 def _is_on_device(tensor: object) -> bool:
@@ -55,6 +70,7 @@ def _embed(weight: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     )
 
 
+@_for_known_release
 def run_int8(module: Any) -> None:
     def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
         return operators.int8_linear(module, x, weight, bias)
@@ -63,6 +79,7 @@ def run_int8(module: Any) -> None:
     _take_over(module.Int8Tensor, torch.ops.aten.embedding.default, _embed)
 
 
+@_for_known_release
 def run_intx(module: Any) -> None:
     def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
         return operators.intx_linear(module, x, weight, bias)
@@ -71,6 +88,7 @@ def run_intx(module: Any) -> None:
     _take_over(module.IntxUnpackedToInt8Tensor, functional.embedding, _embed)
 
 
+@_for_known_release
 def run_int4(module: Any) -> None:
     """Weights are packed on the CPU: torchao insists, and HQQ's search reads a value each turn."""
 
@@ -84,6 +102,7 @@ def run_int4(module: Any) -> None:
     _take_over_linear(module.Int4OpaqueTensor, operators.int4_linear)
 
 
+@_for_known_release
 def refuse_int4_for_gpus(quant_api: Any) -> None:
     """torchao would ask for a library to be installed, which cannot help."""
 
@@ -98,6 +117,7 @@ def refuse_int4_for_gpus(quant_api: Any) -> None:
     wrapt.wrap_function_wrapper(quant_api, "_int4_weight_only_quantize_tensor", quantize)
 
 
+@_for_known_release
 def release_float_weights(utils: Any) -> None:
     """While a weight's quantization is pending, the trace keeps the float weight too."""
 
