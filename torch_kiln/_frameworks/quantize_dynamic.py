@@ -70,7 +70,7 @@ class _Linear(dynamic.Linear):
         with torch.no_grad(), torch.autocast("kiln", enabled=False):
             rows = x.flatten(0, -2)
             if weights.dtype is torch.float16:
-                y = rows @ weights.values.t().float()
+                y: Tensor = rows @ weights.values.t().float()
             else:
                 # Checkpoints from before version 4 use all eight bits of the input.
                 top = 127 if (self.version or 0) >= 4 or isinstance(self, _LinearReLU) else 255
@@ -110,7 +110,7 @@ def _apply(linear: Any, function: Callable[[Tensor], Tensor], recurse: bool = Tr
     elif type(linear) in _ON_DEVICE and torch.backends.quantized.engine in _ENGINES:
         linear._packed_params = _Weights(linear._packed_params)
         linear.__class__ = _ON_DEVICE[type(linear)]
-    return nn.Module._apply(linear, function, recurse)  # type: ignore[no-untyped-call]
+    return nn.Module._apply(linear, function, recurse)
 
 
 def _twin_on_cpu(module: nn.Module) -> nn.Module:
@@ -146,4 +146,4 @@ def follow_the_device(quantize: Any) -> None:
         return original(_twin_on_cpu(mod), mapping, *args, **kwargs).to("kiln")
 
     quantize.swap_module = swap_module
-    dynamic.Linear._apply = _apply  # type: ignore[assignment, method-assign]
+    dynamic.Linear._apply = _apply  # type: ignore[method-assign]

@@ -156,7 +156,7 @@ def embedding(indices: Tensor, weight: Any, max_norm: float | None, norm: float)
     levels = gather(weight.qdata).to(weight.dtype)
     if weight.zero_point is not None:
         levels = levels - gather(weight.zero_point).to(weight.dtype)
-    rows = (levels * gather(weight.scale)).to(weight.dtype).flatten(-2)
+    rows: Tensor = (levels * gather(weight.scale)).to(weight.dtype).flatten(-2)
     if max_norm is None:
         return rows
     places = torch.arange(indices.numel(), device=rows.device).view(indices.shape)
