@@ -148,15 +148,16 @@ def embedding(indices: Tensor, weight: Any, max_norm: float | None, norm: float)
     if weight.dim() != 2 or weight.block_size[0] not in (1, weight.shape[0]):
         return None
     count, width = weight.shape
+    groups = width // weight.block_size[1]
 
     def gather(table: Tensor) -> Tensor:
         rows = torch.embedding(table.expand(count, -1), indices)
-        return rows.unflatten(-1, (width // weight.block_size[1], -1))
+        return rows.view(*indices.shape, groups, table.shape[1] // groups)
 
     levels = gather(weight.qdata).to(weight.dtype)
     if weight.zero_point is not None:
         levels = levels - gather(weight.zero_point).to(weight.dtype)
-    rows: Tensor = (levels * gather(weight.scale)).to(weight.dtype).flatten(-2)
+    rows = (levels * gather(weight.scale)).to(weight.dtype).flatten(-2)
     if max_norm is None:
         return rows
     places = torch.arange(indices.numel(), device=rows.device).view(indices.shape)
