@@ -143,10 +143,10 @@ def test_integer_products_take_any_sizes(name):
 
 
 def test_an_input_is_quantized_in_one_kernel():
-    model = quantized(nn.Linear(64, 32).to("kiln"), "dynamic")
-    run_uncut(model, torch.randn(2, 9, 64))
-    # The other is the product, with its scales and its bias.
-    assert count("KernelLaunch") == 2
+    model = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 32), nn.GELU(), nn.Linear(32, 16))
+    run_uncut(quantized(model.to("kiln"), "dynamic"), torch.randn(2, 9, 64))
+    # The other two are the products, with their scales, their biases and the activation.
+    assert count("KernelLaunch") == 4
 
 
 @pytest.mark.parametrize("name", ["dynamic", "int8, groups", "int4"])

@@ -21,6 +21,7 @@ _GLUE = {
     "pytorch_lightning": lightning.register_strategy,
     "safetensors.torch": safetensors.load_through_the_cpu,
     "torch.ao.quantization.quantize": quantize_dynamic.follow_the_device,
+    "torchao": torchao.let_dynamo_trace,
     "torchao.prototype.quantization.int4.int4_opaque_tensor": torchao.run_int4,
     "torchao.quantization.quant_api": torchao.refuse_int4_for_gpus,
     f"{_WORKFLOWS}.int8.int8_tensor": torchao.run_int8,

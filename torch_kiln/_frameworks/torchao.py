@@ -71,6 +71,13 @@ def _embed(weight: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
 
 
 @_for_known_release
+def let_dynamo_trace(_: Any) -> None:
+    torch.library.register_fake(
+        "_kiln::_grouped_int8_mm", operators.shape_of_grouped_product, allow_override=True
+    )
+
+
+@_for_known_release
 def run_int8(module: Any) -> None:
     def linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
         return operators.int8_linear(module, x, weight, bias)

@@ -51,9 +51,14 @@ def _grouped_product(x: Tensor, weight: Any) -> Tensor:
     return product
 
 
+def shape_of_grouped_product(rows: Tensor, weight: Tensor, *_: Tensor) -> Tensor:
+    return rows.new_empty(rows.shape[0], weight.shape[0])
+
+
 def _quantize_symmetrically(rows: Tensor, is_per_row: bool, limit: int) -> tuple[Tensor, Tensor]:
     """torchao's bits, from one reduction instead of two."""
-    largest = rows.abs().amax(1 if is_per_row else (0, 1), keepdim=True)
+    # An `abs` of its own would join the product before it, which would store both results.
+    largest = torch.linalg.vector_norm(rows, torch.inf, 1 if is_per_row else None, keepdim=True)
     scales = (largest / (limit + 0.5)).clamp_min(torch.finfo(torch.float32).eps).float()
     levels = (rows * scales.reciprocal()).round().clamp(-limit - 1, limit)
     return levels.to(torch.int8), scales
