@@ -310,6 +310,9 @@ def test_torch_compile(name, where):
     function = torch.compile(copy.deepcopy(eager).to(where), backend="kiln", fullgraph=True)
     x = torch.randn(3, 64)
     assert_near(function(x.to(where)), eager(x))
+    metrics.clear_all()
+    function(x.to(where)).cpu()
+    assert count("ExecuteComputation") == 1
 
 
 def test_a_language_model_shares_its_quantized_embedding():

@@ -30,16 +30,18 @@ def _compile(module: fx.GraphModule) -> Boxed:
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
     devices = {node: _devices_of(node) for node in calls}
     kiln = next((each for found in devices.values() for each in found if each.type == "kiln"), None)
-    if any(kiln in devices[node] and len(devices[node]) > 1 for node in calls if _is_aten(node)):
+    if any(
+        kiln in devices[node] and len(devices[node]) > 1 for node in calls if _is_recorded(node)
+    ):
         return _Lazy(module)
     device = kiln or torch.device("cpu")
     outside = {node for node in calls if not _can_capture(node) or devices[node] - {device}}
     return _split(module, outside, device)
 
 
-def _is_aten(node: fx.Node) -> bool:
+def _is_recorded(node: fx.Node) -> bool:
     if isinstance(node.target, torch._ops.OpOverload):
-        return node.target.namespace == "aten"
+        return node.target.namespace in ("aten", "_kiln")
     return node.target in DECOMPOSITIONS.values()
 
 
@@ -54,7 +56,7 @@ def _devices_of(node: fx.Node) -> set[torch.device]:
 
 def _can_capture(node: fx.Node) -> bool:
     """What is known beforehand. A segment finds the rest when it is recorded."""
-    if not _is_aten(node):
+    if not _is_recorded(node):
         is_arithmetic = "val" in node.meta and not _tensors_of(node)
         is_python = not isinstance(node.target, torch._ops.OperatorBase)
         return node.target is operator.getitem or (is_python and is_arithmetic)
@@ -71,7 +73,9 @@ class _Lazy:
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._run = _boxed(module)
-        self._mutates = any(node.is_impure(False) for node in module.graph.nodes if _is_aten(node))
+        self._mutates = any(
+            node.is_impure(False) for node in module.graph.nodes if _is_recorded(node)
+        )
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
         results = self._run(args)
@@ -133,6 +137,6 @@ def _split(module: fx.GraphModule, outside: Collection[fx.Node], device: torch.d
     return split(
         module,
         outside,
-        lambda nodes: any(map(_is_aten, nodes)),
+        lambda nodes: any(map(_is_recorded, nodes)),
         lambda inner: _Segment(inner, device),
     )
