@@ -1,4 +1,4 @@
-"""Runs each workload under eager PyTorch, torch.compile (Inductor), JAX and Kiln, and compares."""
+"""Runs each workload under eager PyTorch, torch.compile (Inductor), other peers and Kiln."""
 
 import argparse
 import importlib
@@ -14,14 +14,36 @@ from benchmarks.agreement import DisagreementError
 from benchmarks.arguments import output_file, positive
 from benchmarks.chart import draw_chart
 from benchmarks.measure import measure
-from benchmarks.report import format_report, format_rows, summarize, this_machine
+from benchmarks.report import PEERS, format_report, format_rows, summarize, this_machine
 from benchmarks.runners import REFERENCE, RUNNERS, Runner
 from benchmarks.targets import format_targets
 from benchmarks.worker import census_of
-from benchmarks.workloads import JAX_RUNNERS, READING_PROGRAMS, SMALL_STEPS, WORKLOADS, Workload
+from benchmarks.workloads import (
+    DEFAULT_WORKLOADS,
+    ENGINE_RUNNERS,
+    JAX_RUNNERS,
+    KILN_RUNNERS,
+    MODELS,
+    NARROWED,
+    PRETRAINED_FLOAT32,
+    PRETRAINED_INT8,
+    READING_PROGRAMS,
+    SMALL_STEPS,
+    WORKLOADS,
+    Workload,
+)
 
 # Each is a module with a main(argv).
-OTHER_SUITES = ("kernels", "growth", "capture", "threads", "embeddings", "containers", "survey")
+OTHER_SUITES = (
+    "kernels",
+    "growth",
+    "capture",
+    "threads",
+    "embeddings",
+    "containers",
+    "survey",
+    "decoding",
+)
 # Parts of this suite: their workloads, and their runners.
 PARTS = {
     "small": (
@@ -29,6 +51,9 @@ PARTS = {
         ("eager-fused", "inductor-step", "inductor-step-cpp", *JAX_RUNNERS, "kiln", "kiln-replay"),
     ),
     "reads": (READING_PROGRAMS, ("kiln",)),
+    "headline": (MODELS, (*PEERS, *KILN_RUNNERS)),
+    "engines": ((*PRETRAINED_FLOAT32, *PRETRAINED_INT8), (*ENGINE_RUNNERS, *KILN_RUNNERS)),
+    "precision": ((*NARROWED,), ("eager-fused", *KILN_RUNNERS)),
 }
 
 
@@ -40,7 +65,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         f" Other suites, as `./dev bench SUITE [--help]`: {', '.join(OTHER_SUITES)}.",
     )
     is_part = bool(argv) and argv[0] in PARTS
-    workloads, runners = PARTS[argv[0]] if is_part else (WORKLOADS, RUNNERS)
+    workloads, runners = PARTS[argv[0]] if is_part else (DEFAULT_WORKLOADS, RUNNERS)
     for option, table, default, note in (
         ("--workloads", WORKLOADS, workloads, ""),
         ("--runners", RUNNERS, runners, f"; {REFERENCE} always runs, as the reference"),
@@ -51,7 +76,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
             choices=table,
             default=list(default),
             metavar="NAME",
-            help=f"any of %(choices)s (default: {', '.join(default) if is_part else 'all'}){note}",
+            help=f"any of %(choices)s (default: {', '.join(default)}){note}",
         )
     parser.add_argument(
         "--rounds", type=positive, default=7, help="turns for each runner (default: %(default)s)"
@@ -59,7 +84,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--cold-starts",
         type=positive,
-        default=3,
+        default=1 if is_part else 3,
         help="fresh processes for eager and the device; the others get one (default: %(default)s)",
     )
     parser.add_argument(

@@ -6,39 +6,35 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.report import Machine, Row
-from benchmarks.workloads import WORKLOADS
+from benchmarks.report import Machine, Row, headline
 
 # A runner's label and colour.
-BARS = {
-    "inductor": ("torch.compile", "#9fb3c8"),
-    "inductor-max": ("torch.compile, frozen and autotuned", "#52708f"),
-    "kiln": ("Kiln", "#d9541e"),
-}
+BARS = {"kiln": ("Kiln", "#f0a070"), "kiln-replay": ("Kiln, replayed", "#d9541e")}
 # Longer bars are cut, and keep their figure.
 LONGEST = 4.0
 
 
 def draw_chart(machine: Machine, rows: Sequence[Row], path: Path) -> None:
-    rows = [row for row in rows if WORKLOADS[row.workload].reads_inside_timer]
-    names = list(dict.fromkeys(row.workload for row in rows))
-    figure = Figure(figsize=(7.5, 1.2 + 0.5 * len(names)), layout="constrained")
+    columns = headline(rows)
+    peers = {name: each.fastest_peer for own in columns.values() for name, each in own.items()}
+    names = list(peers)
+    figure = Figure(figsize=(7.5, 1.2 + 0.4 * len(names)), layout="constrained")
     axes = figure.subplots()
     for place, (runner, (label, colour)) in enumerate(BARS.items()):
-        if not (own := [row for row in rows if row.runner == runner]):
+        if not (own := {name: each.speedup.median for name, each in columns[runner].items()}):
             continue
         bars = axes.barh(
-            [names.index(row.workload) + (place - 1) * 0.28 for row in own],
-            [min(row.speedup.median, LONGEST) for row in own],
-            height=0.26,
+            [names.index(name) + (place - 0.5) * 0.38 for name in own],
+            [min(speedup, LONGEST) for speedup in own.values()],
+            height=0.36,
             color=colour,
             label=label,
         )
-        axes.bar_label(bars, [f"{row.speedup.median:.2f}" for row in own], padding=3, fontsize=8)
+        axes.bar_label(bars, [f"{speedup:.2f}" for speedup in own.values()], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(names)), names)
+    axes.set_yticks(range(len(names)), [f"{name} ({peer})" for name, peer in peers.items()])
     axes.set_ylim(len(names) - 0.5, -0.5)
-    axes.set_xlabel(f"speed-up over eager, on {machine.threads} threads of {machine.cpu}")
+    axes.set_xlabel(f"speed-up over the best peer, on {machine.threads} threads of {machine.cpu}")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(BARS), frameon=False)
     # Text stays text, and the same figures give the same file.

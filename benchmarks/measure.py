@@ -1,16 +1,16 @@
 """Gives the runners turns at a workload, so that a change in the machine's load hits them all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tqdm import trange
 
-from benchmarks.agreement import check_agreement
+from benchmarks.agreement import check_agreement, check_cosines
 from benchmarks.limits import sample_limits
 from benchmarks.runners import REFERENCE, RUNNERS, Overheads
-from benchmarks.worker import Turn, fresh_worker
+from benchmarks.worker import Turn, fresh_worker, wait_until_idle
 from benchmarks.workloads import COLD_STEPS, LEARNING_STEPS, WORKLOADS
 
 
@@ -27,6 +27,14 @@ class Samples:
     overheads: Overheads | None = None
     # The machine's FMA peak and read bandwidth, by round.
     limits: list[tuple[float, float]] = field(default_factory=list)
+    # Of each embedding to eager's, for a workload that compares them.
+    cosines: list[float] = field(default_factory=list)
+
+
+def orders(title: str, runners: Sequence[str], rounds: int) -> Iterator[Sequence[str]]:
+    """One for each round. Nobody always runs right after the same neighbour."""
+    for each in trange(rounds, desc=f"{title}: rounds", leave=False, disable=None):
+        yield runners[::-1] if each % 2 else runners
 
 
 def measure(
@@ -43,9 +51,13 @@ def measure(
 
     def take_turns(workers: dict[str, Callable[[int], Turn]], steps: int) -> dict[str, Turn]:
         turns = {runner: take_turn(steps) for runner, take_turn in workers.items()}
-        expected = turns[REFERENCE].last_result
+        expected, tolerance = turns[REFERENCE], workload.tolerance
         for runner, turn in turns.items():
-            check_agreement(runner, turn.last_result, expected, workload.tolerance)
+            if workload.compares_embeddings:
+                cosines = check_cosines(runner, turn.embeddings, expected.embeddings, tolerance)
+                samples[runner].cosines += cosines
+            else:
+                check_agreement(runner, turn.last_result, expected.last_result, tolerance)
         return turns
 
     def start_cold(stack: ExitStack, chosen: Sequence[str]) -> dict[str, Callable[[int], Turn]]:
@@ -65,19 +77,20 @@ def measure(
     # The last processes stay for all rounds, so that Inductor compiles only once.
     with ExitStack() as stack:
         workers = start_cold(stack, runners)
-        if any(RUNNERS[runner].replays for runner in runners):
+        replays = any(RUNNERS[runner].replays for runner in runners)
+        if warm_steps := max(workload.warm_steps, LEARNING_STEPS if replays else 0):
             # All take them, or their weights would be at different steps.
-            turns = take_turns(workers, LEARNING_STEPS)
+            turns = take_turns(workers, warm_steps)
             at_start |= {runner: turn.overheads for runner, turn in turns.items()}
-        for _ in trange(rounds, desc=f"{name}: rounds", leave=False, disable=None):
+        for order in orders(name, runners, rounds):
             limits = sample_limits()
-            for runner, turn in take_turns(workers, workload.steps_per_round).items():
+            wait_until_idle()
+            in_order = {runner: workers[runner] for runner in order}
+            for runner, turn in take_turns(in_order, workload.steps_per_round).items():
                 samples[runner].limits.append(limits)
                 per_call = [seconds / workload.calls_per_step for seconds in turn.seconds]
                 samples[runner].steady_seconds.append(per_call)
                 samples[runner].peak_bytes = turn.peak_bytes
                 if turn.overheads is not None:
                     samples[runner].overheads = turn.overheads.since(at_start[runner])
-            # Nobody always runs right after the same neighbour.
-            workers = dict(reversed(workers.items()))
     return samples

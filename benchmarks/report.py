@@ -14,11 +14,12 @@ from tabulate import tabulate
 from benchmarks.census import Census
 from benchmarks.measure import Samples
 from benchmarks.runners import REFERENCE, RUNNERS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import ENGINE_RUNNERS, JAX_RUNNERS, KILN_RUNNERS, MODELS, WORKLOADS
 
 HEADERS = ("workload", "runner", "cold start", "steady step", "speed-up", "of limit", "peak memory")
 LEGEND = (
-    "cold start: the first 3 steps with empty caches; median over fresh processes",
+    "cold start: the first 3 steps with empty caches; median over fresh processes. An engine's"
+    " includes loading the model, and exporting it unless an earlier run has",
     "steady step: median over all rounds",
     "speed-up: eager's time over the runner's in the same round; median (lowest to highest)",
     "of limit: the time that the step's arithmetic at the FMA peak, or its least traffic at the"
@@ -50,6 +51,12 @@ COMPARISONS = (
     Comparison("kiln", ("inductor-max",)),
     Comparison("kiln-backend", ("inductor",)),
     Comparison("kiln-replay", (REFERENCE, "inductor"), (*WITH_FASTER_OPTIMIZER, "inductor-max")),
+)
+# The headline's: each peer in each of its settings.
+PEERS = (
+    *("eager-malloc", "inductor", "inductor-max", *WITH_FASTER_OPTIMIZER),
+    *JAX_RUNNERS,
+    *ENGINE_RUNNERS,
 )
 
 
@@ -173,6 +180,12 @@ def compare(rows: Sequence[Row], comparison: Comparison) -> dict[str, Outcome]:
     }
 
 
+def headline(rows: Sequence[Row]) -> dict[str, dict[str, Outcome]]:
+    """For the device and for replay: each model's speed-up over the fastest peer that ran."""
+    models = [row for row in rows if row.workload in MODELS]
+    return {each: compare(models, Comparison(each, (REFERENCE,), PEERS)) for each in KILN_RUNNERS}
+
+
 def mean_speedup(outcomes: Iterable[Outcome]) -> float:
     return geometric_mean(outcome.speedup.median for outcome in outcomes)
 
@@ -213,6 +226,22 @@ def format_comparisons(rows: Sequence[Row]) -> list[str]:
     return [format_table(cells, ["workload", *columns])] if columns else []
 
 
+def format_headline(rows: Sequence[Row]) -> list[str]:
+    plain, replayed = headline(rows).values()
+    if not plain:
+        return []
+    # The last column has every model, so its mean compares with the first's.
+    columns = plain, replayed, plain | replayed
+    cells = [
+        [name, outcome.fastest_peer, *(str(column.get(name, "")) for column in columns)]
+        for name, outcome in plain.items()
+    ]
+    means = (f"{mean_speedup(column.values()):.2f}x" if column else "" for column in columns)
+    cells.append([f"geometric mean of {len(plain)} of {len(MODELS)}", "", *means])
+    headers = ("headline", "best peer", *KILN_RUNNERS, "replayed where it can be")
+    return [format_table(cells, headers, names=2)]
+
+
 def format_overheads(row: Row) -> list[str]:
     """Recording is all that is outside the cuts, the model's Python included."""
     overheads = row.samples.overheads
@@ -246,4 +275,5 @@ def format_report(machine: Machine, rows: Sequence[Row]) -> str:
         f" {machine.bandwidth / 1e9:.0f} GB/s"
     )
     bullets = "\n".join(f"- {note}" for note in notes)
-    return "\n\n".join([heading, format_rows(rows), *format_comparisons(rows), bullets])
+    tables = format_rows(rows), *format_comparisons(rows), *format_headline(rows)
+    return "\n\n".join([heading, *tables, bullets])

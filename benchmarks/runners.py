@@ -8,7 +8,10 @@ from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+
+from benchmarks import engines
 
 Function = Callable[..., Any]
 
@@ -38,6 +41,8 @@ class Runner:
     # Ends a step's timer: it returns the result on the host, once that is computed.
     finish: Function = torch.Tensor.cpu
     is_jax: bool = False
+    # Runs an exported model in PyTorch's place.
+    engine: engines.Engine | None = None
     replays: bool = False
     # Modules from the `bench` extra.
     needs: tuple[str, ...] = ()
@@ -97,6 +102,11 @@ def kiln_overheads() -> Overheads:
     )
 
 
+def exporting(engine: engines.Engine, module: str) -> Runner:
+    needs = ("onnx", module)
+    return Runner(engine=engine, finish=np.asarray, needs=needs, repeats_cold_start=False)
+
+
 JAX = Runner(
     finish=operator.methodcaller("block_until_ready"),
     is_jax=True,
@@ -120,6 +130,9 @@ RUNNERS = {
     ),
     "jax": JAX,
     "jax-one-core": replace(JAX, set_up=keep_to_one_core),
+    "onnxruntime": exporting(partial(engines.onnx_runtime, engines.exported), "onnxruntime"),
+    "onnxruntime-fused": exporting(partial(engines.onnx_runtime, engines.fused), "onnxruntime"),
+    "openvino": exporting(engines.open_vino, "openvino"),
     "kiln": Runner(device=kiln_device, overheads=kiln_overheads),
     "kiln-backend": Runner(
         compile=partial(torch.compile, backend="kiln"), repeats_cold_start=False

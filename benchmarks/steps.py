@@ -5,13 +5,14 @@ Weights and inputs are drawn on the CPU and then moved, so that every runner get
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 from benchmarks.networks import LEARNING_RATE, Batch, Problem
+from benchmarks.predictor import Predictor
 from benchmarks.runners import Function, Runner
 
 Step = Callable[[], Tensor]
@@ -51,8 +52,24 @@ def training(
     return feeding(runner, whole_step, batches)
 
 
-def inference(runner: Runner, predict: Callable[..., Tensor], batches: Iterable[Batch]) -> Step:
-    return torch.no_grad()(feeding(runner, predict, batches))
+def inference(runner: Runner, predictor: Predictor) -> Step:
+    """Each input starts on the CPU, as a request's does."""
+    if runner.engine:
+        # Loading is an engine's compiling, so it belongs to the cold start.
+        load = cache(partial(runner.engine, predictor))
+        arrays = itertools.cycle([each.numpy() for each in predictor.inputs])
+        return lambda: load()(next(arrays))
+
+    device = runner.device()
+    model = predictor.model().to(device)
+    if predictor.is_int8 and device.type != "cpu":
+        from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+        quantize_(model, Int8DynamicActivationInt8WeightConfig())
+    forward, name, output = runner.compile(model), model.main_input_name, predictor.output
+    predict = runner.compile_step(lambda x: getattr(forward(**{name: x}), output))
+    inputs = itertools.cycle(predictor.inputs)
+    return torch.no_grad()(lambda: predict(next(inputs).to(device)))
 
 
 def gpt2_training(
@@ -81,9 +98,9 @@ def bert_inference(shapes: Sequence[tuple[int, int]], runner: Runner) -> Step:
     config = transformers.BertConfig(
         num_hidden_layers=6, hidden_size=384, num_attention_heads=12, intermediate_size=1536
     )
-    forward = runner.compile(transformers.BertModel(config).to(runner.device()).eval())
-    batches = [(torch.randint(config.vocab_size, size),) for size in shapes]
-    return inference(runner, lambda ids: forward(input_ids=ids).last_hidden_state, batches)
+    inputs = [torch.randint(config.vocab_size, size) for size in shapes]
+    model = partial(transformers.BertModel, config)
+    return inference(runner, Predictor("bert", model, "last_hidden_state", inputs))
 
 
 def llama_decoding(runner: Runner, *, has_static_cache: bool = False) -> Step:
@@ -135,22 +152,22 @@ def resnet18_training(runner: Runner) -> Step:
     )
 
 
-def classification(model: nn.Module, runner: Runner) -> Step:
-    forward = runner.compile(model.to(runner.device()).eval())
-    batches = two(lambda: (torch.randn(4, 3, 224, 224),))
-    return inference(runner, lambda images: forward(pixel_values=images).logits, batches)
+def classification(name: str, make_model: Callable[[], nn.Module], runner: Runner) -> Step:
+    images = [torch.randn(4, 3, 224, 224) for _ in range(2)]
+    return inference(runner, Predictor(name, make_model, "logits", images))
 
 
 def resnet50_inference(runner: Runner) -> Step:
     config = transformers.ResNetConfig(num_labels=1000)
-    return classification(transformers.ResNetForImageClassification(config), runner)
+    model = partial(transformers.ResNetForImageClassification, config)
+    return classification("resnet50", model, runner)
 
 
 def vit_inference(runner: Runner) -> Step:
     config = transformers.ViTConfig(
         hidden_size=384, num_attention_heads=6, intermediate_size=1536, num_labels=1000
     )
-    return classification(transformers.ViTForImageClassification(config), runner)
+    return classification("vit", partial(transformers.ViTForImageClassification, config), runner)
 
 
 def network_training(problem: Problem, runner: Runner) -> Step:

@@ -2,10 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from benchmarks.report import NOT_REPLAYED, Comparison, Row, compare, format_table, mean_speedup
-from benchmarks.runners import REFERENCE
-from benchmarks.workloads import READING_PROGRAMS, SMALL_STEPS, WORKLOADS
+from benchmarks.runners import REFERENCE, RUNNERS
+from benchmarks.workloads import (
+    DEFAULT_WORKLOADS,
+    NARROWED,
+    PRETRAINED_FLOAT32,
+    PRETRAINED_INT8,
+    READING_PROGRAMS,
+    SMALL_STEPS,
+    WORKLOADS,
+)
 
 
 @dataclass(frozen=True)
@@ -18,11 +27,13 @@ class Target:
 
 OVER_JAX = Comparison("kiln-replay", ("jax",), ("jax-one-core",))
 OVER_INDUCTOR = Comparison("kiln-replay", ("inductor-step",), ("inductor-step-cpp",))
+OVER_ENGINES = Comparison("kiln-replay", ("onnxruntime", "openvino"), ("onnxruntime-fused",))
+OVER_ONNX_RUNTIME = Comparison("kiln-replay", ("onnxruntime",), ("onnxruntime-fused",))
 PLAIN_DEVICE = Comparison("kiln", (REFERENCE,), ("eager-fused",))
 WHOLE_STEPS = tuple(
     name
-    for name, workload in WORKLOADS.items()
-    if workload.reads_inside_timer and name not in READING_PROGRAMS
+    for name in DEFAULT_WORKLOADS
+    if WORKLOADS[name].reads_inside_timer and name not in READING_PROGRAMS
 )
 TARGETS = (
     Target(OVER_JAX, SMALL_STEPS, least=0.9, least_mean=1.2),
@@ -30,6 +41,9 @@ TARGETS = (
     Target(Comparison("kiln-replay", (REFERENCE,)), ("replay-add",), least=0.5),
     Target(PLAIN_DEVICE, WHOLE_STEPS, least=1.2),
     Target(PLAIN_DEVICE, READING_PROGRAMS, least=1.0),
+    Target(OVER_ENGINES, (*PRETRAINED_FLOAT32,), least=0.95, least_mean=1.15),
+    Target(OVER_ONNX_RUNTIME, (*PRETRAINED_INT8,), least=1.0),
+    Target(PLAIN_DEVICE, (*NARROWED,), least=1.4),
 )
 
 
@@ -62,7 +76,34 @@ def format_target(target: Target, rows: Sequence[Row]) -> list[list[str]]:
     return cells
 
 
+def format_cosines(rows: Sequence[Row]) -> list[str]:
+    """Kiln's embeddings must on average be as near to float32's as those of every peer."""
+    quantized = [row for row in rows if row.samples.cosines and row.runner != REFERENCE]
+
+    def judge(row: Row) -> str:
+        peers = [
+            fmean(each.samples.cosines)
+            for each in quantized
+            if each.workload == row.workload and RUNNERS[each.runner].engine
+        ]
+        is_judged = peers and not RUNNERS[row.runner].engine
+        return verdict(fmean(row.samples.cosines), max(peers)) if is_judged else ""
+
+    cells = [
+        [
+            row.workload,
+            row.runner,
+            *(f"{summary(row.samples.cosines):.5f}" for summary in (fmean, min)),
+            judge(row),
+        ]
+        for row in quantized
+    ]
+    headers = ("embeddings", "runner", "mean cosine to float32", "lowest", "as near as the peers")
+    return [format_table(cells, headers, names=2)] if cells else []
+
+
 def format_targets(rows: Sequence[Row]) -> list[str]:
     cells = [line for target in TARGETS for line in format_target(target, rows)]
     headers = ("target", "workload", "speed-up", "at least", "verdict")
-    return [format_table(cells, headers, names=2)] if cells else []
+    speeds = [format_table(cells, headers, names=2)] if cells else []
+    return [*speeds, *format_cosines(rows)]

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import re
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +23,8 @@ from benchmarks.workloads import COLD_STEPS, WORKLOADS
 
 # Inductor keeps its precompiled headers under TMPDIR, whatever its cache folder is.
 INDUCTOR_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
+# Longer than a tick of the kernel, at which it counts other threads' time.
+IDLE_SECONDS = 0.012
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Turn:
     last_result: np.ndarray
     peak_bytes: int
     overheads: Overheads | None
+    # Of all the steps' texts, for a workload that compares them.
+    embeddings: np.ndarray | None = None
 
 
 @contextmanager
@@ -72,12 +77,34 @@ def _process(workload: str, runner: str, folders: dict[str, Path]) -> Iterator[P
 _step: Step
 
 
+def silence_libraries() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def wait_until_idle(patience: float = 2.0) -> None:
+    """Thread pools spin for a while after their work, and would slow the next runner's turn."""
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        before = time.process_time()
+        time.sleep(IDLE_SECONDS)
+        if time.process_time() - before < IDLE_SECONDS / 10:
+            return
+    print("warning: a runner's threads keep spinning, which slows the others", file=sys.stderr)
+
+
+def status_bytes(field: str) -> int:
+    """Not getrusage, whose peak starts at that of the parent process."""
+    (kibibytes,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024
+
+
 def _set_up(workload: str, runner: str, folders: dict[str, Path]) -> None:
     for variable, folder in folders.items():
         (folder / variable).mkdir(parents=True, exist_ok=True)
         os.environ[variable] = str(folder.resolve() / variable)
     tempfile.tempdir = None  # Forgets the old TMPDIR.
-    transformers.logging.set_verbosity_error()
+    silence_libraries()
     RUNNERS[runner].set_up()
 
     global _step
@@ -93,7 +120,7 @@ def _take_census() -> Census:
 def _take_turn(workload: str, runner: str, steps: int) -> Turn:
     reads_inside_timer = WORKLOADS[workload].reads_inside_timer
     finish = RUNNERS[runner].finish
-    seconds = []
+    seconds, embeddings = [], []
     for _ in range(steps):
         start = time.perf_counter()
         result = _step()
@@ -101,10 +128,19 @@ def _take_turn(workload: str, runner: str, steps: int) -> Turn:
         result = finish(result)
         read = time.perf_counter()
         seconds.append((read if reads_inside_timer else issued) - start)
-    return Turn(seconds, np.asarray(result), _peak_resident_bytes(), RUNNERS[runner].overheads())
+        if WORKLOADS[workload].compares_embeddings:
+            embeddings.append(_array(result).mean(axis=1))
+    turn = Turn(
+        seconds,
+        _array(result),
+        status_bytes("VmHWM"),
+        RUNNERS[runner].overheads(),
+        np.concatenate(embeddings) if embeddings else None,
+    )
+    wait_until_idle()
+    return turn
 
 
-def _peak_resident_bytes() -> int:
-    # Not getrusage, whose peak starts at that of the parent process.
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024
+def _array(result: object) -> np.ndarray:
+    is_bfloat16 = isinstance(result, torch.Tensor) and result.dtype == torch.bfloat16
+    return np.asarray(result.float() if is_bfloat16 else result)

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import networks, reads, steps
+from benchmarks import networks, precision, pretrained, reads, steps
 from benchmarks.runners import REFERENCE, RUNNERS, Runner
 from benchmarks.steps import Step
 
@@ -21,9 +21,16 @@ JAX_RUNNERS = ("jax", "jax-one-core")
 # A recording holds for the sizes that it saw.
 NEW_SIZE_RUNNERS = (*COMMON_RUNNERS, "inductor-max")
 INFERENCE_RUNNERS = (*NEW_SIZE_RUNNERS, "kiln-replay")
+ONNX_RUNTIME_RUNNERS = ("onnxruntime", "onnxruntime-fused")
+ENGINE_RUNNERS = (*ONNX_RUNTIME_RUNNERS, "openvino")
+# ONNX Runtime's second optimizer is for transformers.
+CONVOLUTION_ENGINES = ("onnxruntime", "openvino")
+KILN_RUNNERS = ("kiln", "kiln-replay")
 COLD_STEPS = 3
 # Untimed, after the cold start: a replaying runner learns from its first calls.
 LEARNING_STEPS = 2
+# Untimed too: weights are packed once several calls have left them unchanged.
+PACKING_STEPS = 6
 CALLS_PER_BATCH = 2000
 SHAPES = list(itertools.product(range(2, 9), range(8, 129)))
 
@@ -45,6 +52,11 @@ class Workload:
     reads_inside_timer: bool = True
     # Modules from the `bench` extra.
     needs: tuple[str, ...] = ()
+    # Untimed, after the cold start.
+    warm_steps: int = 0
+    # Its result is tokens' states, whose mean is a text's embedding. `tolerance` is then how far
+    # under 1 an embedding's cosine to eager's may lie.
+    compares_embeddings: bool = False
 
 
 def tiny_calls(
@@ -102,6 +114,72 @@ def reading(
     )
 
 
+def pretrained_inference(
+    description: str,
+    make_step: Callable[[Runner], Step],
+    steps_per_round: int,
+    engines: tuple[str, ...] = ENGINE_RUNNERS,
+) -> Workload:
+    return Workload(
+        f"pretrained {description}",
+        make_step,
+        steps_per_round,
+        tolerance=1e-4,
+        runners=(REFERENCE, *engines, *KILN_RUNNERS),
+        has_census=False,
+        warm_steps=PACKING_STEPS,
+    )
+
+
+def encoder(
+    checkpoint: pretrained.Checkpoint,
+    batch: int,
+    length: int,
+    steps_per_round: int,
+    is_int8: bool = False,
+) -> Workload:
+    workload = pretrained_inference(
+        f"{checkpoint.title}, batch {batch}x{length}",
+        partial(pretrained.encoding, checkpoint, batch, length, is_int8),
+        steps_per_round,
+    )
+    if not is_int8:
+        return workload
+    return replace(
+        workload,
+        description=f"{workload.description}, in dynamic int8; eager stays in float32",
+        tolerance=0.2,
+        runners=(REFERENCE, *ONNX_RUNTIME_RUNNERS, *KILN_RUNNERS),
+        needs=("torchao",),
+        compares_embeddings=True,
+    )
+
+
+def classifier(
+    checkpoint: pretrained.Checkpoint, steps_per_round: int, engines: tuple[str, ...]
+) -> Workload:
+    make_step = partial(pretrained.classification, checkpoint)
+    return pretrained_inference(
+        f"{checkpoint.title}, one image", make_step, steps_per_round, engines
+    )
+
+
+def narrowed(name: str, how: str, change: Callable[[Runner], Runner]) -> Workload:
+    workload = WORKLOADS[name]
+    return replace(
+        workload,
+        description=f"{workload.description}; {how}",
+        make_step=lambda runner: workload.make_step(change(runner)),
+        # Eager rounds to eight bits after each operator, and a fused kernel does not.
+        tolerance=5e-2,
+        runners=tuple(
+            each for each in workload.runners if each in (REFERENCE, "eager-fused", *KILN_RUNNERS)
+        ),
+        # The limit is that of float32.
+        has_census=False,
+    )
+
+
 WORKLOADS = {
     "gpt2": Workload(
         "GPT-2 training: 6 layers, width 384, batch 4x128, AdamW",
@@ -118,18 +196,19 @@ WORKLOADS = {
     ),
     "bert": Workload(
         "MiniLM-sized BERT inference: 6 layers, width 384, batch 8x128",
-        # More than one batch, so that a stale result cannot pass for a fresh one.
         partial(steps.bert_inference, [(8, 128)] * 2),
         steps_per_round=3,
         tolerance=1e-4,
-        runners=INFERENCE_RUNNERS,
+        runners=(*INFERENCE_RUNNERS, *ENGINE_RUNNERS),
+        warm_steps=PACKING_STEPS,
     ),
     "bert-shapes": Workload(
         "the same model at a new shape, from 2x8 to 8x128, on every call",
         partial(steps.bert_inference, random.Random(0).sample(SHAPES, len(SHAPES))),
         steps_per_round=7,
         tolerance=1e-4,
-        runners=NEW_SIZE_RUNNERS,
+        runners=(*NEW_SIZE_RUNNERS, *ENGINE_RUNNERS),
+        warm_steps=PACKING_STEPS,
         has_census=False,
         reports_overheads=True,
     ),
@@ -139,6 +218,7 @@ WORKLOADS = {
         steps_per_round=9,
         tolerance=1e-4,
         runners=NEW_SIZE_RUNNERS,
+        warm_steps=PACKING_STEPS,
         reports_overheads=True,
     ),
     "llama-static": Workload(
@@ -147,6 +227,7 @@ WORKLOADS = {
         steps_per_round=9,
         tolerance=1e-4,
         runners=INFERENCE_RUNNERS,
+        warm_steps=PACKING_STEPS,
     ),
     "resnet18": Workload(
         "ResNet-18 training: batch 8 at 224x224, SGD with momentum",
@@ -159,14 +240,16 @@ WORKLOADS = {
         steps.resnet50_inference,
         steps_per_round=3,
         tolerance=1e-4,
-        runners=INFERENCE_RUNNERS,
+        runners=(*INFERENCE_RUNNERS, *CONVOLUTION_ENGINES),
+        warm_steps=PACKING_STEPS,
     ),
     "vit": Workload(
         "ViT-S/16 inference: batch 4 at 224x224",
         steps.vit_inference,
         steps_per_round=3,
         tolerance=1e-4,
-        runners=INFERENCE_RUNNERS,
+        runners=(*INFERENCE_RUNNERS, *ENGINE_RUNNERS),
+        warm_steps=PACKING_STEPS,
     ),
     "mlp": network("an MLP", networks.MLP, steps_per_round=50),
     "mlp-small": network("an MLP", networks.SMALL_MLP, steps_per_round=100),
@@ -222,3 +305,31 @@ WORKLOADS = {
 }
 SMALL_STEPS = ("mlp-small", "policy", "pinn")
 READING_PROGRAMS = ("ppo", "svi", "metrics")
+# Of the headline. The stencil and the small steps would flatter its mean.
+MODELS = (
+    *("gpt2", "gpt2-dropout", "bert", "bert-shapes", "llama", "llama-static"),
+    *("resnet18", "resnet50", "vit", "mlp", "rnn"),
+)
+# The others run only in their own parts of the suite, or when they are named.
+DEFAULT_WORKLOADS = tuple(WORKLOADS)
+
+PRETRAINED_FLOAT32 = {
+    "minilm-1x16": encoder(pretrained.MINILM, 1, 16, steps_per_round=25),
+    "minilm-8x128": encoder(pretrained.MINILM, 8, 128, steps_per_round=3),
+    "resnet50-1": classifier(pretrained.RESNET50, 5, CONVOLUTION_ENGINES),
+    "vit-base-1": classifier(pretrained.VIT_BASE, 3, ENGINE_RUNNERS),
+}
+PRETRAINED_INT8 = {
+    "minilm-1x16-int8": encoder(pretrained.MINILM, 1, 16, steps_per_round=25, is_int8=True),
+    "minilm-8x128-int8": encoder(pretrained.MINILM, 8, 128, steps_per_round=3, is_int8=True),
+    "bert-base-1x128-int8": encoder(pretrained.BERT_BASE, 1, 128, steps_per_round=5, is_int8=True),
+}
+NARROWED = {
+    f"{name}-{suffix}": narrowed(name, how, change)
+    for suffix, how, change, names in (
+        ("bf16", "the model is in bfloat16", precision.with_bfloat16_model, ("llama",)),
+        ("autocast", "under autocast to bfloat16", precision.with_autocast, ()),
+    )
+    for name in ("bert", "resnet50", *names, "gpt2", "resnet18")
+}
+WORKLOADS |= PRETRAINED_FLOAT32 | PRETRAINED_INT8 | NARROWED
