@@ -1,0 +1,142 @@
+"""Kiln's side: a model of one width in a process of its own, which generates when told to."""
+
+import gc
+import time
+from dataclasses import dataclass, field
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from benchmarks.agreement import DisagreementError
+from benchmarks.decoding import perplexity
+from benchmarks.decoding.tasks import SMOLLM2, Task
+from benchmarks.runners import kiln_device, kiln_overheads
+from benchmarks.worker import silence_libraries, status_bytes, wait_until_idle
+
+# How far under eager's best logit a greedy choice may lie. Near ties fall either way in bfloat16.
+LOGIT_MARGIN = 1.0
+
+
+def text_tokens() -> Tensor:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2.repository)
+    return torch.tensor(tokenizer(perplexity.text(), verbose=False).input_ids)
+
+
+def load(bits: int, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
+    """`dtype` is that of the activations, and of the weights unless they are quantized."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2.repository, dtype=dtype)
+    model = model.to(device).eval()
+    # Every call must make all its tokens.
+    model.generation_config.eos_token_id = None
+    if bits < 16:
+        quantize(model, bits)
+    return model
+
+
+def quantize(model: transformers.PreTrainedModel, bits: int) -> None:
+    """As in llama.cpp's formats, the embedding and the head share one table of 8 bits."""
+    from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    layers = {8: Int8WeightOnlyConfig(), 4: PrototypeInt4WeightOnlyConfig(group_size=32)}[bits]
+    quantize_(model.model.layers, layers)
+    quantize_(model.lm_head, Int8WeightOnlyConfig())
+    model.model.embed_tokens.weight = model.lm_head.weight
+
+
+def weight_bytes(model: nn.Module) -> int:
+    def held_by(tensor: Tensor) -> int:
+        if not hasattr(tensor, "__tensor_flatten__"):
+            return tensor.nbytes
+        return sum(held_by(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+
+    return sum(map(held_by, model.parameters()))
+
+
+def check_greedy(reference: transformers.PreTrainedModel, tokens: Tensor, new: int) -> None:
+    """Eager reads the same tokens, so that one near tie does not part the two for good."""
+    with torch.no_grad():
+        logits = reference(input_ids=tokens[None, :-1], logits_to_keep=new).logits[0].float()
+    shortfalls = logits.amax(1) - logits[range(new), tokens[-new:]]
+    if not shortfalls.max() <= LOGIT_MARGIN:
+        raise DisagreementError(
+            f"kiln's new token {shortfalls.argmax()} lies {shortfalls.max():.3g} under eager's"
+            f" best logit, and {LOGIT_MARGIN} is allowed"
+        )
+
+
+@dataclass(frozen=True)
+class Turn:
+    seconds: list[float]
+    replayed_calls: int
+    # Above the empty process.
+    resident_bytes: int
+
+
+@dataclass
+class Generator:
+    bits: int
+    dtype: torch.dtype
+    tokens: Tensor
+    model: transformers.PreTrainedModel
+    empty_bytes: int
+    # Each different result, and how many of its tokens are new.
+    results: dict[tuple[int, ...], int] = field(default_factory=dict)
+
+
+# All below runs in the worker.
+_generator: Generator
+
+
+def set_up(bits: int, dtype: torch.dtype, tokens: list[int]) -> int:
+    """Returns the weights' bytes."""
+    import torch_kiln
+
+    silence_libraries()
+    # An empty process has imported all that the model needs, and has compiled a kernel.
+    transformers.LlamaForCausalLM  # noqa: B018
+    if bits < 16:
+        import torchao.prototype.quantization.int4  # noqa: F401
+    (torch.ones(8, device=kiln_device()) * 2).cpu()
+    empty_bytes = _resident_bytes()
+
+    model = load(bits, dtype, kiln_device())
+    torch_kiln.replay_generation(model)
+    global _generator
+    _generator = Generator(bits, dtype, torch.tensor(tokens), model, empty_bytes)
+    return weight_bytes(model)
+
+
+def take_turn(task: Task) -> Turn:
+    """`generate()` needs a token to start from, and makes at least one."""
+    prompt, new = _generator.tokens[None, : task.prompt_tokens or 1], task.new_tokens or 1
+    before, seconds = kiln_overheads(), []
+    for _ in range(task.repeats):
+        start = time.perf_counter()
+        ids = prompt.to(kiln_device())
+        result = _generator.model.generate(ids, max_new_tokens=new, do_sample=False)[0].tolist()
+        seconds.append(time.perf_counter() - start)
+        if (made := len(result) - prompt.shape[1]) != new:
+            raise DisagreementError(f"kiln made {made} tokens, and {new} were asked for")
+        _generator.results[tuple(result)] = new
+    replayed_calls = kiln_overheads().since(before).replayed_calls
+    turn = Turn(seconds, replayed_calls, _resident_bytes() - _generator.empty_bytes)
+    wait_until_idle()
+    return turn
+
+
+def check_results() -> None:
+    """Against the same weights in eager. This comes last, since it takes memory."""
+    reference = load(_generator.bits, _generator.dtype, torch.device("cpu"))
+    for tokens, new in _generator.results.items():
+        check_greedy(reference, torch.tensor(tokens), new)
+
+
+def own_perplexity(chunks: int) -> float:
+    return perplexity.perplexity(_generator.model, perplexity.split(_generator.tokens, chunks))
+
+
+def _resident_bytes() -> int:
+    gc.collect()
+    return status_bytes("VmRSS")
