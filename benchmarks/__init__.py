@@ -1,4 +1,4 @@
-"""Compares eager PyTorch, torch.compile and Kiln. Run it with `./dev bench`."""
+"""Compares Kiln with eager PyTorch and other peers. Run it with `./dev bench`."""
 
 import os
 import sys

@@ -1,22 +1,34 @@
+import importlib
 import json
 import math
+import os
 import re
 import sys
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
-from benchmarks import measure
+from benchmarks import decoding, measure
 from benchmarks.__main__ import main
-from benchmarks.agreement import DisagreementError, check_agreement
+from benchmarks.agreement import DisagreementError, check_agreement, check_cosines
+from benchmarks.cache import cached
 from benchmarks.census import Census, take_census
 from benchmarks.chart import draw_chart
+from benchmarks.decoding.in_kiln import check_greedy
+from benchmarks.decoding.llama_cpp import TOOLS
+from benchmarks.decoding.perplexity import perplexity
+from benchmarks.decoding.report import Width
 from benchmarks.limits import sample_limits
 from benchmarks.measure import Samples
+from benchmarks.precision import with_autocast, with_bfloat16_model
+from benchmarks.predictor import Predictor
 from benchmarks.report import Machine, format_duration, format_report, summarize
-from benchmarks.runners import RUNNERS, Overheads, kiln_overheads
+from benchmarks.runners import RUNNERS, Overheads, Runner, kiln_overheads
+from benchmarks.steps import inference
 from benchmarks.survey.architectures import ARCHITECTURES, Architecture
 from benchmarks.targets import format_targets
 from benchmarks.worker import Turn, fresh_worker
@@ -46,6 +58,16 @@ def test_results_that_cannot_be_compared_disagree(actual, expected, message):
         check_agreement("kiln", actual, expected, 1e-3)
 
 
+def test_embeddings_agree_by_their_cosines():
+    actual, expected = np.array([[3.0, 4.0], [0.0, 2.0]]), np.array([[1.0, 0.0], [0.0, 7.0]])
+    assert check_cosines("kiln", actual, expected, 0.5) == pytest.approx([0.6, 1])
+    with pytest.raises(DisagreementError, match=r"is 0\.600, and at least 0\.700 is needed"):
+        check_cosines("kiln", actual, expected, 0.3)
+    for broken, message in ((0, r"is 0\.000"), (np.nan, "kiln gave NaN")):
+        with pytest.raises(DisagreementError, match=message):
+            check_cosines("kiln", actual * broken, expected, 0.5)
+
+
 def cells(report, first_word):
     rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in report.splitlines())
     return [row for row in rows if row[:1] == [first_word]]
@@ -60,7 +82,7 @@ def test_report_gives_medians_and_pairs_the_rounds():
     census = Census(flops=150 * 10**9, least_bytes=10**9, peak_bytes=0)
     report = format_report(MACHINE, summarize("gpt2", samples, census))
     assert report.startswith("Some CPU, 2 threads, PyTorch 2.14.1: an FMA peak of 100 GFLOP/s")
-    assert cells(report, "gpt2") == [
+    assert cells(report, "gpt2")[:2] == [
         ["gpt2", "eager", "2.00 s", "6.00 s", "", "25%", "100 MiB"],
         ["gpt2", "kiln", "4.00 s", "2.00 s", "2.00x (1.50 to 4.00)", "75%", "80 MiB"],
     ]
@@ -76,16 +98,26 @@ def rows(name, replayed_calls=4, **seconds):
     return summarize(name, samples, None)
 
 
-def test_kiln_is_compared_with_the_faster_peer_and_its_losses_show(tmp_path):
+def test_kiln_is_compared_with_the_faster_peer_and_its_losses_show():
     both = rows("bert", eager=9, inductor=8, kiln=1) + rows("mlp", eager=1, inductor=3, kiln=2)
     report = format_report(MACHINE, both)
-    assert cells(report, "mlp")[-1] == ["mlp", "0.50x (0.50 to 0.50)"]
+    assert cells(report, "mlp")[3] == ["mlp", "0.50x (0.50 to 0.50)"]
     assert cells(report, "geometric mean") == [["geometric mean", "2.00x"]]
-    draw_chart(MACHINE, both, tmp_path / "chart.svg")
-    assert re.findall(r">(\d\.\d\d)<", (tmp_path / "chart.svg").read_text())[-2:] == [
-        "9.00",
-        "0.50",
+
+
+def test_the_headline_is_over_each_models_best_peer_and_leaves_out_the_stencil(tmp_path):
+    every = [
+        *rows("bert", eager=9, inductor=8, openvino=4, kiln=2, kiln_replay=1),
+        *rows("llama", eager=9, inductor_max=1, kiln_backend=0.1, kiln=4),
+        *rows("stencil", eager=900, kiln=1),
     ]
+    report = format_report(MACHINE, every)
+    assert cells(report, "llama")[-1][1:4] == ["inductor-max", "0.25x (0.25 to 0.25)", ""]
+    assert cells(report, "geometric mean of 2 of 11")[0][2:] == ["0.71x", "4.00x", "1.00x"]
+    draw_chart(MACHINE, every, tmp_path / "chart.svg")
+    chart = (tmp_path / "chart.svg").read_text()
+    assert re.findall(r">(\d\.\d\d)<", chart) == ["2.00", "0.25", "4.00"]
+    assert re.findall(r">(\w+ \(.*\))<", chart) == ["bert (openvino)", "llama (inductor-max)"]
 
 
 def test_targets_are_judged_against_each_peer_at_its_best():
@@ -102,6 +134,30 @@ def test_targets_are_judged_against_each_peer_at_its_best():
     ]
     assert cells(table, "kiln-replay over jax-one-core")[0][1] == "mlp-small"
     assert cells(table, "kiln over eager-fused")[0][1::3] == ["rnn", "MISSED"]
+
+
+def test_the_engines_target_is_over_the_faster_engine():
+    (table,) = format_targets(
+        rows("minilm-1x16", eager=9, onnxruntime=8, onnxruntime_fused=4, openvino=5, kiln_replay=1)
+        + rows("minilm-8x128", eager=9, onnxruntime=8, openvino=1, kiln_replay=2)
+        + rows("resnet50-1", eager=9, onnxruntime=2, openvino=3, kiln_replay=2)
+        + rows("vit-base-1", eager=9, onnxruntime=9, openvino=8, kiln_replay=1)
+    )
+    assert cells(table, "kiln-replay over onnxruntime-fused")[0][1::3] == ["minilm-1x16", "met"]
+    assert cells(table, "kiln-replay over openvino")[0][1::3] == ["minilm-8x128", "MISSED"]
+    (mean,) = cells(table, "kiln-replay over onnxruntime or openvino")
+    assert mean[1:] == ["geometric mean", "2.00x", "1.15x", "met"]
+
+
+def test_quantized_embeddings_must_be_as_near_to_float32s_as_the_peers():
+    own = rows("minilm-1x16-int8", eager=9, onnxruntime=1, kiln=1, kiln_replay=1)
+    for row, cosines in zip(own, ([1], [0.9, 0.96], [0.88, 1], [0.92, 0.92]), strict=True):
+        row.samples.cosines = cosines
+    assert [line[1:] for line in cells(format_targets(own)[-1], "minilm-1x16-int8")] == [
+        ["onnxruntime", "0.93000", "0.90000", ""],
+        ["kiln", "0.94000", "0.88000", "met"],
+        ["kiln-replay", "0.92000", "0.92000", "MISSED"],
+    ]
 
 
 def test_a_row_that_was_not_replayed_says_so_and_meets_no_target():
@@ -226,6 +282,113 @@ def test_the_replaying_runner_replays_once_it_is_timed(name):
     assert replayed == WORKLOADS[name].calls_per_step
 
 
+def tiny_encoder():
+    config = transformers.BertConfig(
+        vocab_size=32, hidden_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    inputs = [torch.arange(8).view(2, 4), torch.arange(8, 16).view(2, 4)]
+    return Predictor("tiny", lambda: transformers.BertModel(config), "last_hidden_state", inputs)
+
+
+def test_an_engine_is_loaded_once_and_gets_the_inputs_in_turn():
+    loaded = []
+    runner = Runner(engine=lambda predictor: loaded.append(predictor.name) or np.sum)
+    step = inference(runner, tiny_encoder())
+    assert [step() for _ in range(3)] == [28, 92, 28]
+    assert loaded == ["tiny"]
+
+
+@pytest.mark.parametrize("runner", ["eager", "kiln-replay"])
+@pytest.mark.parametrize("change", [with_bfloat16_model, with_autocast])
+def test_narrowed_runners_compute_in_bfloat16(change, runner):
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    model = partial(transformers.ResNetForImageClassification, config)
+    predictor = Predictor("tiny", model, "logits", torch.randn(2, 1, 3, 16, 16).unbind())
+    wide, narrow = (
+        inference(each, predictor) for each in (RUNNERS["eager"], change(RUNNERS[runner]))
+    )
+    for _ in range(COLD_STEPS + LEARNING_STEPS):
+        actual = narrow().cpu()
+        assert actual.dtype == torch.bfloat16
+        check_agreement(runner, actual.float().numpy(), wide().numpy(), 5e-2)
+
+
+def test_a_cached_file_is_written_once_and_never_by_halves(monkeypatch, tmp_path):
+    def interrupted(path):
+        path.write_text("ha")
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("KILN_BENCH_CACHE", str(tmp_path))
+    with pytest.raises(KeyboardInterrupt):
+        cached("model", interrupted)
+    path = cached("model", lambda path: path.write_text("half and half"))
+    assert cached("model", interrupted).read_text() == "half and half"
+    assert [*tmp_path.glob("*/*")] == [path]
+
+
+def test_the_engines_telemetry_is_off():
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+    with pytest.raises(ImportError, match="halted"):
+        importlib.import_module("openvino_telemetry")
+
+
+def tiny_llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=32, num_hidden_layers=1, initializer_range=1.0, eos_token_id=None, **sizes
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def test_perplexity_scores_the_second_half_of_each_chunk():
+    model, chunks = tiny_llama(), torch.randint(32, (3, 8))
+    # As in llama-perplexity, the token just after the middle is the first to be predicted.
+    labels = chunks.masked_fill(torch.arange(8) <= 4, -100)
+    expected = model(input_ids=chunks, labels=labels).loss.exp().item()
+    assert perplexity(model, chunks) == pytest.approx(expected, rel=1e-4)
+
+
+def test_generated_tokens_must_be_eagers_choices():
+    model = tiny_llama()
+    (tokens,) = model.generate(torch.tensor([[1, 2]]), max_new_tokens=4)
+    check_greedy(model, tokens, 4)
+    tokens[-1] = model(tokens[None, :-1]).logits[0, -1].argmin()
+    with pytest.raises(DisagreementError, match="new token 3 lies"):
+        check_greedy(model, tokens, 4)
+
+
+def test_decoding_is_judged_against_llama_cpp_at_its_faster_setting():
+    def width(bits, replayed_share, resident_bytes, *seconds):
+        runners = zip(("kiln", "llama.cpp", "llama.cpp-flash"), seconds, strict=True)
+        samples = {runner: Samples(steady_seconds=[[each]]) for runner, each in runners}
+        return Width(bits, "float32", 100, {"decoding": samples}, replayed_share, resident_bytes)
+
+    widths = [
+        width(16, 1.0, (200, 200), 1, 8, 9),
+        width(8, 1.0, (100, 115), 2, 4, 1),
+        width(4, 0.5, (100, 120), 1, 2, 3),
+    ]
+    report = decoding.format_report(widths, None)
+    assert [[*line[1:5], line[5][:5], line[-1]] for line in cells(report, "decoding")] == [
+        ["16 bits", "128.0", "16.0", "llama.cpp F16", "8.00x", "met"],
+        ["8 bits", "64.0", "128.0", "llama.cpp-flash Q8_0", "0.50x", "MISSED"],
+        ["4 bits", "128.0", "64.0", "llama.cpp Q4_0", "2.00x", "NOT REPLAYED"],
+        ["geometric mean", "", "", "", "2.00x", "NOT REPLAYED"],
+    ]
+    assert [cells(report, f"{bits} bits")[0][-1] for bits in (16, 8, 4)] == ["", "met", "MISSED"]
+
+
+def test_llama_cpp_must_be_built_for_this_cpu(tmp_path, capsys):
+    (tmp_path / "bin").mkdir()
+    for tool in TOOLS:
+        (tmp_path / "bin" / tool).touch()
+    (tmp_path / "CMakeCache.txt").write_text("GGML_NATIVE:BOOL=OFF\n")
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(["decoding", "--llama-cpp", str(tmp_path)])
+    assert "set GGML_NATIVE=ON" in capsys.readouterr().err
+
+
 def test_threads_serve_eagers_answers_and_leave_the_thread_count(capsys):
     threads = torch.get_num_threads()
     main(["threads", "--runners", "kiln", "--rounds", "1", "--requests", "1"])
@@ -249,6 +412,7 @@ def test_real_workers_agree_and_keep_their_state_between_turns():
         (["--rounds", "0"], "at least 1, got '0'"),
         (["--workloads", "gpt5"], "invalid choice: 'gpt5'"),
         (["--json", "no/such/folder.json"], "not a file in an existing folder"),
+        (["decoding", "--llama-cpp", "no/such"], "not llama.cpp's build: no CMakeCache.txt"),
     ],
 )
 def test_bad_arguments_are_explained(argv, message, capsys):
