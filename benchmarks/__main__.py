@@ -14,7 +14,15 @@ from benchmarks.agreement import DisagreementError
 from benchmarks.arguments import output_file, positive
 from benchmarks.chart import draw_chart
 from benchmarks.measure import measure
-from benchmarks.report import PEERS, format_report, format_rows, summarize, this_machine
+from benchmarks.report import (
+    PEERS,
+    Row,
+    format_report,
+    format_rows,
+    read_rows,
+    summarize,
+    this_machine,
+)
 from benchmarks.runners import REFERENCE, RUNNERS, Runner
 from benchmarks.targets import format_targets
 from benchmarks.worker import census_of
@@ -57,6 +65,13 @@ PARTS = {
 }
 
 
+def earlier_rows(text: str) -> list[Row]:
+    try:
+        return read_rows(Path(text))
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read figures from {text!r}: {error}") from error
+
+
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="./dev bench",
@@ -72,7 +87,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     ):
         parser.add_argument(
             option,
-            nargs="+",
+            nargs="*",
             choices=table,
             default=list(default),
             metavar="NAME",
@@ -91,6 +106,13 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         "--json", type=output_file, metavar="FILE", help="also write the figures and all samples"
     )
     parser.add_argument("--chart", type=output_file, metavar="FILE.svg", help="also draw a chart")
+    parser.add_argument(
+        "--earlier",
+        type=earlier_rows,
+        default=[],
+        metavar="FILE",
+        help="an earlier run's --json, for the workloads that this one does not measure",
+    )
     parser.add_argument(
         "--inductor-cache",
         type=Path,
@@ -119,8 +141,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     arguments = parse_arguments(argv)
     chosen = {REFERENCE, *installed(arguments.runners, RUNNERS)}
-    rows, failures = [], []
-    for name in installed(arguments.workloads, WORKLOADS):
+    names = installed(arguments.workloads, WORKLOADS)
+    # A workload's rows are kept or replaced together, so that no ratio spans two runs.
+    rows, failures = [row for row in arguments.earlier if row.workload not in names], []
+    for name in names:
         runners = [runner for runner in WORKLOADS[name].runners if runner in chosen]
         try:
             samples = measure(

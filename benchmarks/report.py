@@ -1,6 +1,7 @@
 """Turns samples into figures, and figures into text."""
 
 import itertools
+import json
 import platform
 import re
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,7 @@ from tabulate import tabulate
 
 from benchmarks.census import Census
 from benchmarks.measure import Samples
-from benchmarks.runners import REFERENCE, RUNNERS
+from benchmarks.runners import REFERENCE, RUNNERS, Overheads
 from benchmarks.workloads import ENGINE_RUNNERS, JAX_RUNNERS, KILN_RUNNERS, MODELS, WORKLOADS
 
 HEADERS = ("workload", "runner", "cold start", "steady step", "speed-up", "of limit", "peak memory")
@@ -112,6 +113,17 @@ class Outcome:
 
     def __str__(self) -> str:
         return f"{NOT_REPLAYED} {self.speedup}" if self.row.failed_to_replay else str(self.speedup)
+
+
+def read_rows(path: Path) -> list[Row]:
+    """From the figures that a run wrote."""
+
+    def row(fields: dict) -> Row:
+        samples = Samples(**fields["samples"])
+        samples.overheads = samples.overheads and Overheads(**samples.overheads)
+        return Row(**fields | {"speedup": Ratio(**fields["speedup"]), "samples": samples})
+
+    return [*map(row, json.loads(path.read_text())["rows"])]
 
 
 def cpu_name() -> str:

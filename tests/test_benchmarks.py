@@ -242,6 +242,18 @@ def test_late_disagreement_fails_the_run_and_keeps_the_other_workloads(monkeypat
     ]
 
 
+def test_a_run_keeps_an_earlier_ones_other_workloads(monkeypatch, tmp_path):
+    def run(*argv):
+        main([*argv, "--rounds", "1", "--json", str(path)])
+        return json.loads(path.read_text())["rows"]
+
+    fake_workers(monkeypatch)
+    path = tmp_path / "results.json"
+    first = run("--workloads", "record-add", "record-relu", "--runners", "kiln")
+    second = run("--workloads", "record-add", "--runners", "eager", "--earlier", str(path))
+    assert second == [*first[2:], first[0]]
+
+
 def test_what_needs_a_missing_module_is_skipped(monkeypatch, capsys):
     log = fake_workers(monkeypatch)
     for module in ("jax", "stable_baselines3"):
@@ -412,6 +424,7 @@ def test_real_workers_agree_and_keep_their_state_between_turns():
         (["--rounds", "0"], "at least 1, got '0'"),
         (["--workloads", "gpt5"], "invalid choice: 'gpt5'"),
         (["--json", "no/such/folder.json"], "not a file in an existing folder"),
+        (["--earlier", __file__], "cannot read figures from"),
         (["decoding", "--llama-cpp", "no/such"], "not llama.cpp's build: no CMakeCache.txt"),
     ],
 )
