@@ -9,6 +9,7 @@ from torch_kiln import containers, embeddings, metrics, runtime, xla
 from torch_kiln._device import device, device_count, manual_seed, sync, wait_device_ops
 from torch_kiln._explain import Explanation, explain
 from torch_kiln._explain.lines import declare_foreign_folders as _declare_foreign_folders
+from torch_kiln._generation import replay_generation
 from torch_kiln._regions import compile, step
 from torch_kiln._replay.learner import ReplayWarning
 from torch_kiln._scan import scan
@@ -28,6 +29,7 @@ __all__ = [
     "explain",
     "manual_seed",
     "metrics",
+    "replay_generation",
     "runtime",
     "scan",
     "scan_layers",

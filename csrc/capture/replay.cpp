@@ -129,8 +129,10 @@ void Replay::execute(Script::Segment& segment, std::span<const c10::IValue> valu
       slot.is_lent = true;
       if (slot.is_kept) slot.memory = buffer->lend(/*for_writing=*/true);
     }
+    std::optional<size_t> update_start;
+    if (pinned_.empty()) update_start = segment.update_start.value_or(SIZE_MAX);
     context.rerun(lock, {segment.trace, segment.plan, values, slots, [](int64_t) {}, 1,
-                         Cause::Kind::ReplayedCall, segment.update_start.value_or(SIZE_MAX)});
+                         Cause::Kind::ReplayedCall, update_start});
   }
   for (size_t index = 0; index < slots.size(); ++index) {
     if (!slots[index].is_kept || buffers[index].is_input) continue;
@@ -181,6 +183,16 @@ void Replay::perform(const Script::Call& call) {
 bool Replay::bind_again() {
   for (const Script::Anchor& anchor : script_.anchors) places_[anchor.variable] = {};
   return bind_windows() && are_writes_apart();
+}
+
+void Replay::rewind() {
+  if (pinned_.empty()) {
+    for (const Script::Anchor& anchor : script_.anchors)
+      pinned_.push_back(tensors_[anchor.tensor]->storage());
+  }
+  for (const auto& [variable, storage] : storages_) places_[variable] = {};
+  storages_.clear();
+  streams_.reset();
 }
 
 bool Replay::run(size_t index) {

@@ -23,6 +23,10 @@ class Replay {
   // After other code has run, which may have given the tensors other memory.
   bool bind_again();
 
+  // Between runs on the same memory, which stays the replay's whatever becomes of the tensors.
+  // These save nothing that they overwrite: the caller gives its state up after an error.
+  void rewind();
+
   // The segments run in order. False if the host reads another value than it did, which it does
   // before any state has changed.
   bool run(size_t index);
@@ -49,6 +53,7 @@ class Replay {
   std::vector<std::vector<c10::IValue>>
       values_;  // for each segment; empty if they are the script's
   std::optional<Streams> streams_;
+  std::vector<c10::Storage> pinned_;  // since the first rewind
 };
 
 }  // namespace kiln

@@ -5,11 +5,13 @@
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/histc.h>
+#include <ATen/ops/multinomial.h>
 #include <ATen/ops/native_dropout_backward.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/roll_native.h>
 
 #include <algorithm>
+#include <limits>
 #include <optional>
 #include <tuple>
 
@@ -66,6 +68,29 @@ Tensor normal_of_each(const Tensor& mean, const Tensor& deviation, OptionalGener
       .add_(mean);
 }
 
+// One sample is the winner of a race of exponential clocks, as on the CPU, but in fused kernels.
+Tensor draw_categories(const Tensor& self, int64_t count, bool replaces,
+                       OptionalGenerator generator) {
+  constexpr int64_t kMaxCategories = int64_t{1} << 24;
+  const bool is_race = count == 1 && (self.dim() == 1 || self.dim() == 2) && self.numel() > 0 &&
+                       self.is_floating_point() && self.size(-1) <= kMaxCategories;
+  if (!is_race) {
+    Tensor samples = self.new_empty({0}, at::kLong);
+    return at::multinomial_out(samples, self, count, replaces, std::move(generator));
+  }
+  const at::ScalarType dtype = self.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  const Tensor weights = self.detach().to(dtype);
+  at::_assert_async((weights.ge(0) & weights.lt(std::numeric_limits<double>::infinity())).all(),
+                    "probability tensor contains either `inf`, `nan` or element < 0");
+  at::_assert_async(weights.gt(0).any(-1).all(),
+                    "invalid multinomial distribution (sum of probabilities <= 0)");
+  // A small weight wins only with a number so near 0 that a float's 24 random bits have none.
+  const Tensor drawn =
+      weights.new_empty(weights.sizes(), at::kDouble).uniform_(0, 1, std::move(generator));
+  const Tensor times = drawn.to(dtype).neg().log1p().neg();
+  return (weights / times).masked_fill(weights.eq(0), -1).argmax(-1, /*keepdim=*/true);
+}
+
 // On the CPU a bias is part of its matmul, and autocast casts it along with the weights.
 Tensor biased(const Tensor& gates, const std::optional<Tensor>& bias) {
   if (!bias || !bias->defined()) return gates;
@@ -114,6 +139,7 @@ void register_decompositions(torch::Library& library) {
   library.impl("normal.Tensor_float", TORCH_FN(normal_around));
   library.impl("normal.float_Tensor", TORCH_FN(normal_spread));
   library.impl("normal.Tensor_Tensor", TORCH_FN(normal_of_each));
+  library.impl("multinomial", TORCH_FN(draw_categories));
   // Above autograd too, which then differentiates their parts.
   for (torch::Library* level :
        {&library, &new_library("aten", c10::DispatchKey::AutogradPrivateUse1)}) {

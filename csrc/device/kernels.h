@@ -24,5 +24,6 @@ void register_copy_kernels(torch::Library& library);
 // Operators that are better expressed through others.
 void register_decompositions(torch::Library& library);
 void register_recurrent_layers(torch::Library& library);
+void define_decoding_operators();
 
 }  // namespace kiln

@@ -158,6 +158,7 @@ void register_operators() {
   register_decompositions(aten);
   register_attention(aten);
   register_recurrent_layers(aten);
+  define_decoding_operators();
 
   const std::vector<c10::OperatorHandle> operators = operators_in("aten");
   record_each(aten, operators);

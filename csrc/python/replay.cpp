@@ -99,6 +99,13 @@ class Attempt {
     return checked(PyObject_CallOneArg(recording_.assemble.ptr(), leaves.ptr()));
   }
 
+  // Performs it once more, on the objects that it has found already.
+  py::object repeat() {
+    made_.clear();
+    replay().rewind();
+    return perform();
+  }
+
  private:
   Replay& replay() { return *replay_; }  // NOLINT(bugprone-unchecked-optional-access): prepared
 
@@ -272,6 +279,51 @@ PyObject* replay_call(PyObject* /*module*/, PyObject* const* args, Py_ssize_t co
   return PyObject_Vectorcall(args[1], passed.data(), passed.size(), nullptr);
 }
 
+// A call whose facts were checked once, and which then runs any number of times. Its function must
+// return something other than None.
+class Repetition {
+ public:
+  explicit Repetition(py::object held)
+      : held_(std::move(held)), recording_(held_.cast<Recording&>()), attempt_(recording_) {}
+
+  // Runs the call, and gives its result too. Both are None if no recording can, or if the one that
+  // holds is due for a check.
+  static py::tuple begin(const py::list& recordings, py::handle function, py::handle args,
+                         py::handle kwargs) {
+    const auto changes_no_fact = [](const Action& action) {
+      return action.act == Act::Run || action.act == Act::Bump;
+    };
+    // Another thread may change the list during a run.
+    for (const py::handle held : py::tuple(recordings)) {
+      auto repetition = std::make_unique<Repetition>(py::reinterpret_borrow<py::object>(held));
+      Recording& recording = repetition->recording_;
+      if (!may_replay() || !std::ranges::all_of(recording.actions, changes_no_fact) ||
+          !repetition->attempt_.prepare(std::array{function.ptr(), args.ptr(), kwargs.ptr()})) {
+        continue;
+      }
+      if (recording.replays >= recording.next_check) break;
+      const py::object result = repetition->run();
+      if (result.is_none()) continue;
+      ++recording.replays;
+      return py::make_tuple(std::move(repetition), result);
+    }
+    return py::make_tuple(py::none(), py::none());
+  }
+
+  // None if it could not, and then nothing has changed.
+  py::object run() {
+    py::object result = may_replay() ? attempt_.repeat() : py::object();
+    if (!result) return py::none();
+    recording_.count->add();
+    return result;
+  }
+
+ private:
+  py::object held_;
+  Recording& recording_;
+  Attempt attempt_;
+};
+
 using Numbered = std::pair<int, size_t>;
 
 Reference as_reference(const Numbered& pair) {
@@ -317,6 +369,9 @@ void bind_replay(py::module_& module) {
              recording.facts.check(std::array{function.ptr(), args.ptr(), kwargs.ptr()}, found);
              return found.size();
            });
+  py::class_<Repetition>(module, "Repetition")
+      .def_static("begin", torch::wrap_pybind_function(&Repetition::begin))
+      .def("run", torch::wrap_pybind_function([](Repetition& self) { return self.run(); }));
   module.def("may_replay", may_replay);
   // pybind11's dispatch would cost a quarter of a small call.
   static std::array<PyMethodDef, 2> methods{

@@ -18,7 +18,6 @@ constexpr auto kEffects = std::to_array<Effects>({
     {"embedding_dense_backward", CanFail},
     {"gather", CanFail},
     {"index_select", CanFail},
-    {"multinomial", CanFail},
     {"nll_loss_forward", CanFail},
     {"nll_loss_backward", CanFail},
     {"nll_loss2d_forward", CanFail},

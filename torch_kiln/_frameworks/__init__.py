@@ -13,6 +13,7 @@ _GLUE = {
     "pytorch_lightning": lightning.register_strategy,
     "safetensors.torch": safetensors.load_through_the_cpu,
     "transformers.integrations.hub_kernels": transformers.choose_the_cpus_kernels,
+    "transformers.integrations.sdpa_attention": transformers.share_heads_in_attention,
     "transformers.trainer": transformers.make_dropout_resumable,
     "transformers.training_args": transformers.follow_accelerate,
 }

@@ -1,4 +1,4 @@
-"""What transformers needs to train on the device."""
+"""What transformers needs to run and train on the device."""
 
 from typing import Any
 
@@ -14,6 +14,16 @@ def choose_the_cpus_kernels(hub_kernels: Any) -> None:
     """A pretrained model's train() and eval() look for kernels, and refuse unknown devices."""
     if original := getattr(hub_kernels, "get_device_type", None):
         hub_kernels.get_device_type = lambda *args: original(*args).replace("kiln", "cpu")
+
+
+def share_heads_in_attention(sdpa: Any) -> None:
+    """With a mask it would copy the keys and values for each head of a group, as CUDA needs."""
+    if original := getattr(sdpa, "use_gqa_in_sdpa", None):
+
+        def use_gqa_in_sdpa(attention_mask: Any, key: Any, value: Any) -> Any:
+            return original(None if key.device.type == "kiln" else attention_mask, key, value)
+
+        sdpa.use_gqa_in_sdpa = use_gqa_in_sdpa
 
 
 def follow_accelerate(training_args: Any) -> None:

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
@@ -24,19 +24,6 @@ def _line_of(function: object) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}"
 
 
-def _replay_and_log(learner: Learner, name: str, *roots: object) -> object:
-    missed = []
-
-    def fall_back(*args: Any) -> object:
-        missed.append(True)
-        return learner(*args)
-
-    result = core.replay(learner.recordings, fall_back, *roots)
-    if not missed:
-        calls.log(name, True, "", "")
-    return result
-
-
 def replaying(
     function: Callable[_Arguments, _Result], name: str, region: AbstractContextManager[None]
 ) -> Callable[_Arguments, _Result]:
@@ -50,7 +37,7 @@ def replaying(
         if is_dynamo_compiling():
             return function(*args, **kwargs)
         if calls.logs:
-            return _replay_and_log(learner, name, function, args, kwargs)  # type: ignore[return-value]
+            return learner.replay_and_log(function, args, kwargs)  # type: ignore[return-value]
         return core.replay(recordings, learner, function, args, kwargs)  # type: ignore[return-value]
 
     return wrapper

@@ -74,6 +74,21 @@ class Learner(Opaque):
         with self._region:
             return function(*args, **kwargs)
 
+    def replay_and_log(self, *roots: object) -> object:
+        missed = []
+
+        def fall_back(*args: Any) -> object:
+            missed.append(True)
+            return self(*args)
+
+        result = core.replay(self.recordings, fall_back, *roots)
+        if not missed:
+            self.log_replay()
+        return result
+
+    def log_replay(self) -> None:
+        calls.log(self._name, True, "", "")
+
     def _log(self, reason: Reason) -> None:
         calls.log(self._name, False, reason.cause, reason.line or self._line)
 

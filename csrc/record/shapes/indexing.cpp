@@ -178,13 +178,6 @@ bool isin(ShapeCall& call) {
          call.give(call.tensor(0).sizes(), DType::Bool);
 }
 
-// (self, num_samples, replacement, generator?)
-bool multinomial(ShapeCall& call) {
-  const at::Tensor& weights = call.tensor(0);
-  return is_real(weights) && (weights.dim() == 1 || weights.dim() == 2) && weights.numel() > 0 &&
-         call.integer(1) == 1 && call.give(sizes_with(weights, -1, 1), DType::Long);
-}
-
 bool assertion(ShapeCall& call) { return call.tensor(0).numel() == 1; }
 
 constexpr auto kIndexingRules = std::to_array<NamedRule>({
@@ -202,7 +195,6 @@ constexpr auto kIndexingRules = std::to_array<NamedRule>({
     {"topk", topk},
     {"sort.stable", sort},
     {"isin.Tensor_Tensor", isin},
-    {"multinomial", multinomial},
     {"_assert_async", assertion},
     {"_assert_async.msg", assertion},
 });

@@ -1,0 +1,197 @@
+"""Runs the model on one token after another, once the prompt is in its cache."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import EncoderDecoderCache
+
+from torch_kiln._generation import cache as caches
+from torch_kiln._generation.cache import placed, rounded_length
+from torch_kiln._replay.learner import Learner
+from torch_kiln._replay.repetition import Repeated
+
+KNOWN_INPUTS = {
+    *("cache", "attention_mask", "position_ids", "token_type_ids", "inputs_embeds"),
+    *("encoder_outputs", "decoder_attention_mask", "decoder_position_ids"),
+}
+_LEAST_CAPACITY = 128
+_LEAST_ENCODED = 32
+# Most calls end long before their limit, so a cache has room for this many tokens, and then grows.
+_FORESIGHT = 256
+
+
+def _additive(mask: Any, dtype: torch.dtype) -> Any:
+    """Attention would convert a bool mask in each layer."""
+    if isinstance(mask, dict):
+        return {kind: _additive(each, dtype) for kind, each in mask.items()}
+    if not isinstance(mask, Tensor) or mask.dim() != 4 or mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -math.inf)
+
+
+def _next_logits(
+    model: Any, tokens: Tensor, inputs: dict[str, Any], counts: list[Tensor], mask_name: str
+) -> Tensor:
+    given = model.prepare_inputs_for_generation(tokens[:, None], next_sequence_length=1, **inputs)
+    if mask_name in given:
+        given[mask_name] = _additive(given[mask_name], model.dtype)
+    logits: Tensor = model(**given, return_dict=True).logits
+    for count in counts:
+        count.add_(1)
+    return logits[:, -1].float()
+
+
+def _own_cache(cache: Any) -> Any:
+    return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+
+
+def _name_of(model: Any, name: str) -> str:
+    return f"decoder_{name}" if model.config.is_encoder_decoder else name
+
+
+def _next_position(model: Any, inputs: dict[str, Any]) -> Any:
+    """None if the model takes it from its cache."""
+    if (positions := inputs.get(_name_of(model, "position_ids"))) is not None:
+        return positions[..., -1:] + 1
+    mask = inputs.get("decoder_attention_mask")
+    # Whisper would count the whole mask, with the positions that are yet to come.
+    if model.config.model_type == "whisper" and mask is not None:
+        return mask.long().sum(-1, keepdim=True)
+    return None
+
+
+def can_take_over(model: Any, inputs: dict[str, Any]) -> bool:
+    """Whether the prompt has left keys and values of the usual kind in every layer."""
+    cache = _own_cache(inputs["cache"])
+    filled = cache.get_seq_length()
+    mask = inputs.get(_name_of(model, "attention_mask"))
+    tensors = [each for layer in cache.layers for each in (layer.keys, layer.values)]
+    return (
+        bool(tensors)
+        and all(isinstance(each, Tensor) and each.dim() == 4 for each in tensors)
+        and all(each.device.type == "kiln" for each in tensors)
+        and all(layer.get_seq_length() == filled for layer in cache.layers)
+        and (mask is None or mask.shape[1:] == (filled,))
+    )
+
+
+def _with_rounded_encoding(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Pads an encoded text, so that texts of many lengths share a recording."""
+    encoded, mask = inputs["encoder_outputs"], inputs.get("attention_mask")
+    states = encoded.last_hidden_state
+    length = states.shape[1]
+    cross = inputs["cache"].cross_attention_cache
+    if (
+        model.main_input_name != "input_ids"
+        or (mask is not None and mask.shape != states.shape[:2])
+        or any(layer.get_seq_length() != length for layer in cross.layers)
+    ):
+        return {"cross": cross}
+    # Always with some padding, since the model asks whether there is any.
+    rounded = rounded_length(length + 1, _LEAST_ENCODED)
+    mask = states.new_ones(states.shape[:2], dtype=torch.long) if mask is None else mask
+    return {
+        "cross": caches.padded_cache(cross, rounded),
+        "attention_mask": placed(mask, 1, length, rounded),
+        "encoder_outputs": type(encoded)(last_hidden_state=placed(states, 1, length, rounded)),
+    }
+
+
+class Decoder:
+    """Its tensors are its own, so calls on several threads share nothing but recordings."""
+
+    def __init__(
+        self,
+        model: Any,
+        learner: Learner,
+        inputs: dict[str, Any],
+        tokens: Tensor,
+        steps: int,
+        may_change: bool,
+    ) -> None:
+        """Each of at most `steps` reads `tokens`. Unless the model `may_change` between them, only
+        the first checks it."""
+        device = model.device
+        self._model, self._learner, self._may_change = model, learner, may_change
+        self._given_tokens, self._tokens = tokens, tokens.to(device)
+        self._growing = _own_cache(inputs["cache"])
+        self._filled: int = self._growing.get_seq_length()
+        self._end = self._filled + steps
+        self._mask_name = _name_of(model, "attention_mask")
+        self._counts = [torch.tensor(self._filled, device=device)]
+        own = self._inputs = {
+            name: value.to(device) if isinstance(value, Tensor) else value
+            for name, value in inputs.items()
+            if name != "inputs_embeds"
+        }
+        if (position := _next_position(model, own)) is not None:
+            name = _name_of(model, "position_ids")
+            own[name] = position.clone(memory_format=torch.contiguous_format)
+            self._counts.append(own[name])
+        if (types := own.get("token_type_ids")) is not None:
+            own["token_type_ids"] = types[:, -1:].clone(memory_format=torch.contiguous_format)
+        self._cross = None
+        if isinstance(inputs["cache"], EncoderDecoderCache):
+            own |= _with_rounded_encoding(model, own)
+            self._cross = own.pop("cross")
+        self._make_room(self._growing)
+
+    def _make_room(self, source: Any) -> None:
+        filled, inputs = self._filled, self._inputs
+        capacity = rounded_length(min(self._end, filled + _FORESIGHT), _LEAST_CAPACITY)
+        self._fixed = cache = caches.fixed_cache(source, filled, capacity, self._counts[0])
+        self._capacity = capacity
+        inputs["cache"] = cache if self._cross is None else EncoderDecoderCache(cache, self._cross)
+        # Causality hides the positions that are yet to come.
+        if (mask := inputs.get(self._mask_name)) is not None:
+            inputs[self._mask_name] = placed(mask, 1, filled, capacity, fill=1)
+        self._step = Repeated(
+            self._learner,
+            _next_logits,
+            *(self._model, self._tokens, inputs, self._counts, self._mask_name),
+        )
+
+    def next_logits(self) -> Tensor:
+        if self._filled == self._capacity:
+            self._make_room(self._fixed)
+        if self._tokens is not self._given_tokens:
+            self._tokens.copy_(self._given_tokens)
+        if self._may_change:
+            self._step.check_again()
+        logits = self._step()
+        self._filled += 1
+        return logits
+
+    def give_cache_back(self) -> None:
+        caches.restore(self._growing, self._fixed, self._filled)
+
+
+class PlainDecoder:
+    """For a prompt that has left something else in the cache. It runs as transformers would."""
+
+    def __init__(
+        self, model: Any, inputs: dict[str, Any], outputs: Any, sequences: Callable[[], Tensor]
+    ) -> None:
+        self._model, self._inputs, self._sequences = model, inputs, sequences
+        self._advance(outputs)
+
+    def _advance(self, outputs: Any) -> None:
+        model = self._model
+        self._inputs |= model._update_model_kwargs_for_generation(
+            outputs, self._inputs, is_encoder_decoder=model.config.is_encoder_decoder
+        )
+
+    def next_logits(self) -> Tensor:
+        given = self._model.prepare_inputs_for_generation(
+            self._sequences(), next_sequence_length=1, **self._inputs
+        )
+        outputs = self._model(**given, return_dict=True)
+        self._advance(outputs)
+        logits: Tensor = outputs.logits[:, -1].to(torch.float32, copy=True)
+        return logits
+
+    def give_cache_back(self) -> None:
+        """It never took it."""

@@ -1,0 +1,149 @@
+"""transformers' logits processors, as rules that do the same at every length of the sequence."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import logits_process as stock
+
+# A function of the scores and the progress, and its other arguments.
+Rule = tuple[Any, ...]
+_NO_END = 2**62
+
+
+@dataclass
+class Progress:
+    tokens: Tensor  # the last of each row
+    length: Tensor  # of the sequences
+
+
+def _ids(scores: Tensor) -> Tensor:
+    return torch.arange(scores.shape[1], device=scores.device)
+
+
+def _is_within(length: Tensor, span: Tensor) -> Tensor:
+    return (length >= span[0]) & (length < span[1])
+
+
+def _ban(scores: Tensor, progress: Progress, is_named: Tensor, span: Tensor) -> Tensor:
+    return scores.masked_fill(is_named & _is_within(progress.length, span), -math.inf)
+
+
+def _force(scores: Tensor, progress: Progress, is_named: Tensor, span: Tensor) -> Tensor:
+    forced = torch.zeros_like(scores).masked_fill(~is_named, -math.inf)
+    return torch.where(_is_within(progress.length, span), forced, scores)
+
+
+def _penalize(scores: Tensor, progress: Progress, was_seen: Tensor, penalty: float) -> Tensor:
+    was_seen |= _ids(scores) == progress.tokens[:, None]
+    lowered = torch.where(scores < 0, scores * penalty, scores / penalty)
+    return torch.where(was_seen, lowered, scores)
+
+
+def _divide(scores: Tensor, _: Progress, temperature: float) -> Tensor:
+    return scores / temperature
+
+
+def _keep_best(scores: Tensor, _: Progress, count: int) -> Tensor:
+    return scores.masked_fill(scores < torch.ops._kiln._kth_largest(scores, count), -math.inf)
+
+
+def _keep_nucleus(scores: Tensor, _: Progress, mass: float, min_kept: int) -> Tensor:
+    kept: Tensor = torch.ops._kiln._keep_nucleus(scores, scores.softmax(-1), mass, min_kept)
+    return kept
+
+
+def _keep_near_best(scores: Tensor, _: Progress, share: float) -> Tensor:
+    chances = scores.softmax(-1)
+    return scores.masked_fill(chances < share * chances.amax(-1, keepdim=True), -math.inf)
+
+
+def _normalize(scores: Tensor, _: Progress) -> Tensor:
+    return scores.log_softmax(-1)
+
+
+@dataclass
+class _Start:
+    """The first scores of a call, and the prompt."""
+
+    scores: Tensor
+    prompt: Tensor
+
+    def between(self, rule: Callable[..., Tensor], ids: Any, first: int, end: int) -> Rule:
+        """A rule about some tokens, for some lengths."""
+        width, device = self.scores.shape[1], self.scores.device
+        is_named = torch.zeros(width, dtype=torch.bool)
+        is_named[
+            [each for each in torch.as_tensor(ids).flatten().tolist() if 0 <= each < width]
+        ] = 1
+        return rule, is_named.to(device), torch.tensor([first, end], device=device)
+
+    def at(self, rule: Callable[..., Tensor], ids: Any, length: int) -> Rule:
+        return self.between(rule, ids, length, length + 1)
+
+    def seen(self) -> Tensor:
+        rows, width = self.scores.shape
+        # The last column takes tokens that have no score.
+        marks = self.scores.new_zeros(rows, width + 1, dtype=torch.bool)
+        return marks.scatter(1, self.prompt.long().clamp(max=width), True)[:, :width].clone()
+
+
+_RULES: dict[type, Callable[[Any, _Start], Rule]] = {
+    stock.RepetitionPenaltyLogitsProcessor: lambda it, start: (_penalize, start.seen(), it.penalty),
+    stock.MinLengthLogitsProcessor: (
+        lambda it, start: start.between(_ban, it.eos_token_id, 0, it.min_length)
+    ),
+    stock.MinNewTokensLengthLogitsProcessor: lambda it, start: start.between(
+        _ban, it.eos_token_id, 0, it.prompt_length_to_skip + it.min_new_tokens
+    ),
+    stock.SuppressTokensLogitsProcessor: (
+        lambda it, start: start.between(_ban, it.suppress_tokens, 0, _NO_END)
+    ),
+    stock.SuppressTokensAtBeginLogitsProcessor: (
+        lambda it, start: start.at(_ban, it.begin_suppress_tokens, it.begin_index)
+    ),
+    stock.ForcedBOSTokenLogitsProcessor: lambda it, start: start.at(_force, it.bos_token_id, 1),
+    stock.ForcedEOSTokenLogitsProcessor: (
+        lambda it, start: start.at(_force, it.eos_token_id, it.max_length - 1)
+    ),
+    stock.TemperatureLogitsWarper: lambda it, _: (_divide, it.temperature),
+    stock.TopKLogitsWarper: lambda it, start: (_keep_best, min(it.top_k, start.scores.shape[1])),
+    stock.TopPLogitsWarper: lambda it, _: (_keep_nucleus, 1 - it.top_p, it.min_tokens_to_keep),
+    stock.MinPLogitsWarper: lambda it, _: (_keep_near_best, it.min_p),
+    stock.LogitNormalization: lambda _, __: (_normalize,),
+}
+
+
+def _has_rule(processor: Any) -> bool:
+    kind = type(processor)
+    return (
+        kind in _RULES
+        and getattr(processor, "filter_value", -math.inf) == -math.inf
+        and getattr(processor, "prompt_ignore_length", None) is None
+        and (kind is not stock.MinPLogitsWarper or processor.min_tokens_to_keep == 1)
+    )
+
+
+def count_without_rules(processors: list[Any]) -> int:
+    """Of the first processors, which must run as written: up to the last that has no rule."""
+    return max((at + 1 for at, each in enumerate(processors) if not _has_rule(each)), default=0)
+
+
+def rules_of(processors: list[Any], scores: Tensor, prompt: Tensor) -> tuple[Rule, ...]:
+    start = _Start(scores, prompt)
+    return tuple(_RULES[type(each)](each, start) for each in processors)
+
+
+def choose(
+    scores: Tensor, progress: Progress, rules: tuple[Rule, ...], samples: bool, keeps_scores: bool
+) -> Tensor | None:
+    """Puts the next tokens in `progress`."""
+    for rule, *arguments in rules:
+        scores = rule(scores, progress, *arguments)
+    tokens = scores.softmax(-1).multinomial(1)[:, 0] if samples else scores.argmax(-1)
+    progress.tokens.copy_(tokens)
+    progress.length.add_(1)
+    return scores if keeps_scores else None
