@@ -18,7 +18,7 @@ from benchmarks.agreement import DisagreementError, check_agreement, check_cosin
 from benchmarks.cache import cached
 from benchmarks.census import Census, take_census
 from benchmarks.chart import draw_chart
-from benchmarks.decoding.in_kiln import check_greedy
+from benchmarks.decoding.in_kiln import check_greedy, quantize, unpack_int4, weight_bytes
 from benchmarks.decoding.llama_cpp import TOOLS
 from benchmarks.decoding.perplexity import perplexity
 from benchmarks.decoding.report import Width
@@ -346,7 +346,7 @@ def test_the_engines_telemetry_is_off():
 
 def tiny_llama():
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
         vocab_size=32, num_hidden_layers=1, initializer_range=1.0, eos_token_id=None, **sizes
     )
@@ -368,6 +368,19 @@ def test_generated_tokens_must_be_eagers_choices():
     tokens[-1] = model(tokens[None, :-1]).logits[0, -1].argmin()
     with pytest.raises(DisagreementError, match="new token 3 lies"):
         check_greedy(model, tokens, 4)
+
+
+def test_a_quantized_model_is_weighed_as_stored_and_unpacks_to_the_same_values():
+    model, x = tiny_llama(), torch.randn(3, 64)
+    quantize(model, 4)
+    # Seven layers with a scale and a zero for each group, one table with a scale for each row,
+    # and three norms.
+    layers, table = 7 * (64 * 64 // 2 + 64 * 2 * 8), 32 * (64 + 4)
+    assert weight_bytes(model) == pytest.approx(layers + table + 3 * 64 * 4, abs=32)
+    layer = model.model.layers[0].mlp.up_proj
+    expected = layer(x)
+    unpack_int4(layer)
+    torch.testing.assert_close(layer(x), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_decoding_is_judged_against_llama_cpp_at_its_faster_setting():

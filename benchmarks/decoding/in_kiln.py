@@ -16,6 +16,8 @@ from benchmarks.worker import silence_libraries, status_bytes, wait_until_idle
 
 # How far under eager's best logit a greedy choice may lie. Near ties fall either way in bfloat16.
 LOGIT_MARGIN = 1.0
+# As in Q4_0.
+GROUP_SIZE = 32
 
 
 def text_tokens() -> Tensor:
@@ -39,10 +41,23 @@ def quantize(model: transformers.PreTrainedModel, bits: int) -> None:
     from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-    layers = {8: Int8WeightOnlyConfig(), 4: PrototypeInt4WeightOnlyConfig(group_size=32)}[bits]
+    layers = {8: Int8WeightOnlyConfig(), 4: PrototypeInt4WeightOnlyConfig(GROUP_SIZE)}[bits]
     quantize_(model.model.layers, layers)
     quantize_(model.lm_head, Int8WeightOnlyConfig())
     model.model.embed_tokens.weight = model.lm_head.weight
+
+
+def unpack_int4(layer: nn.Linear) -> None:
+    """For the reference, since ATen's kernel for 4 bits is scalar unless it gets bfloat16."""
+    weight = layer.weight
+    scales, zeros = weight.scale_and_zero.float().repeat_interleave(GROUP_SIZE, 0).unbind(2)
+    # With scales of one and an identity for input, that kernel gives the levels exactly.
+    unit = torch.tensor([1, 0], dtype=torch.bfloat16).expand(weight.scale_and_zero.shape)
+    identity = torch.eye(layer.in_features, dtype=torch.bfloat16)
+    levels = torch.ops.aten._weight_int4pack_mm_for_cpu(
+        identity, weight.qdata, GROUP_SIZE, unit.contiguous()
+    )
+    layer.weight = nn.Parameter((levels * scales + zeros).T.to(weight.dtype))
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -129,6 +144,10 @@ def take_turn(task: Task) -> Turn:
 def check_results() -> None:
     """Against the same weights in eager. This comes last, since it takes memory."""
     reference = load(_generator.bits, _generator.dtype, torch.device("cpu"))
+    if _generator.bits == 4:
+        for layer in reference.model.layers.modules():
+            if isinstance(layer, nn.Linear):
+                unpack_int4(layer)
     for tokens, new in _generator.results.items():
         check_greedy(reference, torch.tensor(tokens), new)
 
