@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ DRAWS = {
     "normal of each": lambda x: torch.normal(x, x * 2),
     "normal around": lambda x: torch.normal(x, 2.0),
     "normal spread": lambda x: torch.normal(1.0, x),
+    "one category": lambda x: x.multinomial(1),
 }
 THROUGH_ATEN = {
     "randint": lambda x: torch.randint_like(x, 1000),
@@ -115,6 +117,26 @@ def test_neighbouring_elements_draws_and_seeds_are_independent(device):
         chi_square = ((cells - N / 256) ** 2 / (N / 256)).sum()
         # The 0.01% and 99.99% points for 255 degrees of freedom.
         assert 179 < chi_square < 348
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_category_is_drawn_by_its_weight(dtype, device):
+    weights = torch.tensor([0, 8, 0.5, 0, 3, 0.03125, 1, 0], dtype=dtype)
+    seen = weights.to(device).expand(N, -1).multinomial(1).cpu()[:, 0].bincount(minlength=8)
+    expected = weights.double() / weights.double().sum() * N
+    assert seen[weights == 0].sum() == 0
+    # The 99.99% point for 4 degrees of freedom.
+    assert ((seen - expected) ** 2 / expected)[weights > 0].sum() < 23.5
+
+
+@pytest.mark.parametrize(
+    "weights", [[1, -1.0], [1, math.inf], [math.nan, 1], [[1, 1], [0, 0.0]], [1, 2], [], [[[1.0]]]]
+)
+def test_weights_that_are_no_distribution_raise_eagers_error(weights, device):
+    with pytest.raises(RuntimeError) as eager:
+        torch.tensor(weights).multinomial(1)
+    with pytest.raises(RuntimeError, match=re.escape(str(eager.value))):
+        torch.tensor(weights, device=device).multinomial(1).cpu()
 
 
 def test_dropout_keeps_its_share_and_its_gradient_has_the_same_mask(device):

@@ -1,21 +1,28 @@
 // Operators for torch_kiln/_generation/. Each does little work, for which ATen's general kernels
 // would take many times as long.
+#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
+#include <optional>
 #include <span>
+#include <tuple>
 #include <vector>
 
+#include "compiler/philox.h"
 #include "device/kernels.h"
 
 namespace kiln {
 namespace {
 
-constexpr float kRuledOut = -std::numeric_limits<float>::infinity();
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr auto kNoDistribution = "probability tensor contains either `inf`, `nan` or element < 0";
 
 // Both are (batch, heads, positions, width).
 void write_slot(const at::Tensor& cache, const at::Tensor& states, int64_t position) {
@@ -47,96 +54,157 @@ void write_position(const at::Tensor& keys, const at::Tensor& values, const at::
   write_slot(values, new_values, at);
 }
 
-std::span<const float> row_of(const at::Tensor& matrix, int64_t row) {
-  return {matrix.const_data_ptr<float>() + row * matrix.size(1),
-          static_cast<size_t>(matrix.size(1))};
-}
+struct Filters {
+  int64_t top_k;
+  double mass;  // that top-p rules out
+  int64_t min_kept;
+  double min_p;
+};
 
-// As in ATen's sort, NaN is the largest.
-bool ranks_below(float left, float right) {
-  return left < right || (std::isnan(right) && !std::isnan(left));
-}
+// Draws from one row what transformers' top-k, top-p and min-p and the device's multinomial would,
+// but orders only the tokens that may stay, and makes random numbers only for those that do.
+class Draw {
+ public:
+  // The row's random numbers begin at `first_number` of the stream.
+  Draw(std::span<const float> scores, const Filters& filters, int64_t stream, int64_t first_number)
+      : scores_(scores), filters_(filters), stream_(stream), first_number_(first_number) {}
 
-// Visits the positions of all that are not at most `bound`, which `visit` may raise. Most blocks
-// have none, and their test is vectorized.
-template <typename Visit>
-void for_each_above(std::span<const float> row, const float& bound, Visit visit) {
-  constexpr size_t kBlock = 64;
-  for (size_t first = 0; first < row.size(); first += kBlock) {
-    const size_t end = std::min(first + kBlock, row.size());
-    const float fixed = bound;
-    int count = 0;
-    for (size_t at = first; at < end; ++at) count += int{!(row[at] <= fixed)};
-    for (size_t at = first; count > 0 && at < end; ++at) {
-      if (!(row[at] <= fixed)) visit(at);
-    }
+  int64_t token() {
+    keep_best();
+    weigh();
+    if (filters_.mass == 0) return race(0).token;
+    const size_t first = find_nucleus();
+    // The nucleus may end among equal scores. Which of them stay matters only if one would win.
+    const float edge = candidates_[first].score;
+    const std::span all(candidates_);
+    const auto is_lower = [&](const Candidate& each) { return each.score < edge; };
+    const size_t first_tied = first - std::ranges::partition(all.first(first), is_lower).size();
+    const Candidate winner = race(first_tied);
+    if (first_tied == first || winner.score != edge) return winner.token;
+    std::ranges::partition(all.subspan(first), [&](const auto& it) { return it.score == edge; });
+    order_as_aten(first_tied, edge);
+    return race(first).token;
   }
-}
 
-at::Tensor kth_largest(const at::Tensor& given, int64_t k) {
-  TORCH_CHECK(given.dim() == 2 && k >= 1 && k <= given.size(1), "kiln: scores of the sizes ",
-              given.sizes(), " have no rows of at least ", k);
-  const at::Tensor scores = given.contiguous();
-  at::Tensor result = at::empty({scores.size(0), 1}, scores.options());
-  for (int64_t row = 0; row < scores.size(0); ++row) {
-    const std::span<const float> all = row_of(scores, row);
-    std::vector<float> best(k, kRuledOut);
-    float bound = kRuledOut;
+ private:
+  struct Candidate {
+    int64_t token;
+    float score;
+    float weight;  // the best has 1
+  };
+
+  // With all that equal the last of them.
+  void keep_best() {
+    constexpr size_t kBlock = 32;
+    const auto k = static_cast<size_t>(filters_.top_k);
+    float bound = std::numeric_limits<float>::lowest();
+    size_t limit = 2 * k;
     const auto thin_out = [&] {
-      std::ranges::nth_element(best, best.begin() + k - 1,
-                               [](float left, float right) { return ranks_below(right, left); });
-      best.resize(k);
-      bound = best.back();
+      if (candidates_.size() <= k) return;
+      const auto last = candidates_.begin() + filters_.top_k - 1;
+      std::ranges::nth_element(candidates_, last, std::greater(), &Candidate::score);
+      bound = last->score;
+      std::erase_if(candidates_, [&](const Candidate& each) { return each.score < bound; });
+      limit = 2 * candidates_.size();
     };
-    for_each_above(all, bound, [&](size_t at) {
-      best.push_back(all[at]);
-      if (std::ssize(best) == 3 * k) thin_out();
-    });
-    thin_out();
-    result.mutable_data_ptr<float>()[row] = bound;
-  }
-  return result;
-}
-
-// Rules out the lowest scores, the first of equal ones first, for as long as their chances add up
-// to at most `mass`. The best `min_kept` stay.
-at::Tensor keep_nucleus(const at::Tensor& given_scores, const at::Tensor& given_chances,
-                        double mass, int64_t min_kept) {
-  TORCH_CHECK(given_scores.dim() == 2 && given_scores.sizes() == given_chances.sizes(),
-              "kiln: expected two matrices of one size, got ", given_scores.sizes(), " and ",
-              given_chances.sizes());
-  const at::Tensor scores = given_scores.contiguous();
-  const at::Tensor chances = given_chances.contiguous();
-  const int64_t width = scores.size(1);
-  at::Tensor result = at::empty(scores.sizes(), scores.options());
-  std::fill_n(result.mutable_data_ptr<float>(), result.numel(), kRuledOut);
-  // Even a row full of such chances would not reach the mass, so they need no order.
-  const auto negligible = static_cast<float>(mass / 2 / static_cast<double>(width));
-  for (int64_t row = 0; row < scores.size(0); ++row) {
-    const std::span<const float> score = row_of(scores, row);
-    const std::span<const float> chance = row_of(chances, row);
-    std::vector<size_t> order;
-    double sum = 0;
-    for_each_above(chance, 0, [&](size_t at) {
-      if (chance[at] <= negligible) {
-        sum += chance[at];
-      } else {
-        order.push_back(at);
+    for (size_t first = 0; first < scores_.size(); first += kBlock) {
+      const size_t end = std::min(first + kBlock, scores_.size());
+      // Most blocks have none, and this loop is vectorized.
+      int count = 0;
+      for (size_t at = first; at < end; ++at) count += int{!(scores_[at] < bound)};
+      for (size_t at = first; count > 0 && at < end; ++at) {
+        if (scores_[at] < bound) continue;
+        TORCH_CHECK(scores_[at] < kInfinity, kNoDistribution);
+        candidates_.push_back({static_cast<int64_t>(at), scores_[at], 0});
       }
-    });
-    if (std::ssize(order) < min_kept) {
-      order.clear();
-      sum = 0;
-      for_each_above(chance, -1, [&](size_t at) { order.push_back(at); });
+      if (candidates_.size() >= limit) thin_out();
     }
-    std::ranges::stable_sort(order, ranks_below, [&](size_t at) { return score[at]; });
-    for (int64_t left = std::ssize(order); const size_t at : order) {
-      sum += chance[at];
-      const bool is_out = left-- > min_kept && static_cast<float>(sum) <= static_cast<float>(mass);
-      if (!is_out) result.mutable_data_ptr<float>()[row * width + at] = score[at];
+    thin_out();
+    TORCH_CHECK(!candidates_.empty(), kNoDistribution);
+  }
+
+  void weigh() {
+    const float best = std::ranges::max(candidates_, {}, &Candidate::score).score;
+    for (Candidate& each : candidates_) {
+      each.weight = std::exp(each.score - best);
+      total_ += each.weight;
     }
   }
-  return result;
+
+  // Puts those that top-p rules out first and the lowest of the others next. Counts the first.
+  size_t find_nucleus() {
+    const size_t count = candidates_.size();
+    const auto begin = candidates_.begin();
+    // The first that stays lies in [low, high].
+    auto low = begin;
+    auto high = candidates_.end() - std::min(std::ssize(candidates_), filters_.min_kept);
+    // Even all of such weights would not reach the mass, so they need no order.
+    const double negligible = filters_.mass * total_ / 2 / static_cast<double>(count);
+    const auto rest = std::ranges::partition(
+        candidates_, [&](const Candidate& each) { return each.weight <= negligible; });
+    if (rest.begin() <= high) low = rest.begin();
+    const auto plus_weight = [](double sum, const Candidate& each) { return sum + each.weight; };
+    double below = std::accumulate(begin, low, 0.0, plus_weight);
+    std::ranges::nth_element(low, high, candidates_.end(), {}, &Candidate::score);
+    while (low < high) {
+      const auto middle = low + (high - low) / 2;
+      std::ranges::nth_element(low, middle, high, {}, &Candidate::score);
+      const double sum = std::accumulate(low, middle + 1, below, plus_weight);
+      if (static_cast<float>(sum / total_) > static_cast<float>(filters_.mass)) {
+        high = middle;
+      } else {
+        std::tie(low, below) = std::pair(middle + 1, sum);
+      }
+    }
+    return low - begin;
+  }
+
+  // Its sort is not stable, and the order depends on the whole row.
+  void order_as_aten(size_t first_tied, float score) {
+    const at::Tensor row = at::full({std::ssize(scores_)}, -kInfinity, at::kFloat);
+    auto* const kept = row.mutable_data_ptr<float>();
+    for (const Candidate& each : candidates_) kept[each.token] = each.score;
+    const at::Tensor order = std::get<1>(row.sort());
+    for (const int64_t token : std::span(order.const_data_ptr<int64_t>(), scores_.size())) {
+      if (kept[token] == score) candidates_[first_tied++].token = token;
+    }
+  }
+
+  // As draw_categories() in decompositions.cpp.
+  Candidate race(size_t first) const {
+    Candidate winner{};
+    float highest = -1;
+    for (const Candidate& each : std::span(candidates_).subspan(first)) {
+      if (each.weight == 0 || each.weight < filters_.min_p) continue;
+      const auto drawn = philox::uniform<double>(first_number_ + each.token, stream_, 0);
+      const float speed = each.weight / -std::log1p(-static_cast<float>(drawn));
+      if (speed > highest) std::tie(winner, highest) = std::tie(each, speed);
+    }
+    return winner;
+  }
+
+  std::span<const float> scores_;
+  const Filters& filters_;
+  int64_t stream_;
+  int64_t first_number_;
+  std::vector<Candidate> candidates_;
+  double total_ = 0;
+};
+
+at::Tensor draw_likely(const at::Tensor& given, int64_t top_k, double mass, int64_t min_kept,
+                       double min_p, std::optional<at::Generator> generator) {
+  TORCH_CHECK(given.dim() == 2 && top_k > 0 && min_kept > 0 && min_p <= 1 && generator,
+              "kiln: expected a matrix of scores on the device, and filters that keep a token");
+  const at::Tensor scores = given.contiguous();
+  const int64_t width = scores.size(1);
+  const Filters filters{std::min(top_k, width), mass, min_kept, min_p};
+  const auto stream = static_cast<int64_t>(generator->current_seed());
+  at::Tensor tokens = at::empty({scores.size(0)}, at::kLong);
+  for (int64_t row = 0; row < scores.size(0); ++row) {
+    const std::span<const float> own(scores.const_data_ptr<float>() + row * width, width);
+    tokens.mutable_data_ptr<int64_t>()[row] = Draw(own, filters, stream, row * width).token();
+  }
+  return tokens;
 }
 
 }  // namespace
@@ -148,10 +216,10 @@ void define_decoding_operators() {
       "_write_position_(Tensor(a!) keys, Tensor(b!) values, Tensor new_keys, Tensor new_values, "
       "Tensor position) -> ()",
       torch::dispatch(c10::DispatchKey::CPU, TORCH_FN(write_position)));
-  own->def("_kth_largest(Tensor scores, int k) -> Tensor",
-           torch::dispatch(c10::DispatchKey::CPU, TORCH_FN(kth_largest)));
-  own->def("_keep_nucleus(Tensor scores, Tensor chances, float mass, int min_kept) -> Tensor",
-           torch::dispatch(c10::DispatchKey::CPU, TORCH_FN(keep_nucleus)));
+  own->def(
+      "_draw_likely(Tensor scores, int top_k, float mass, int min_kept, float min_p, *, "
+      "Generator? generator=None) -> Tensor",
+      torch::dispatch(c10::DispatchKey::CPU, TORCH_FN(draw_likely)));
 }
 
 }  // namespace kiln

@@ -124,8 +124,8 @@ class Decoder:
         self._counts = [torch.tensor(self._filled, device=device)]
         own = self._inputs = {
             name: value.to(device) if isinstance(value, Tensor) else value
-            for name, value in inputs.items()
-            if name != "inputs_embeds"
+            for name, value in sorted(inputs.items())
+            if name != "inputs_embeds" and value is not None
         }
         if (position := _next_position(model, own)) is not None:
             name = _name_of(model, "position_ids")

@@ -1,4 +1,4 @@
-"""Greedy search and sampling. A token is two replays, of the model and of the choice, and one read."""
+"""Greedy search and sampling. A token is two replays, of the model and the choice, and one read."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +18,7 @@ from torch_kiln._replay.learner import Learner
 
 
 class Recordings:
-    """Of one model. The choice has its own, so that other settings do not record the model again."""
+    """Of one model. The choice has its own, so other settings do not record the model again."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -73,9 +73,10 @@ class _Search:
         # For a prompt on the CPU, transformers chooses there, with the CPU's random numbers.
         is_on_device = prompt.device.type == "kiln"
         self._choose = recordings.choose if is_on_device else rules.choose
-        count = rules.count_without_rules(processors) if is_on_device else len(processors)
-        self._as_written = LogitsProcessorList(processors[:count])
-        self._ruled = processors[count:]
+        as_written, self._ruled, self._pick = rules.split(
+            processors, bool(config.do_sample), self.scores is not None, is_on_device
+        )
+        self._as_written = LogitsProcessorList(as_written)
         self._rules: tuple[rules.Rule, ...] | None = None
 
     def add_token(self, logits: Tensor) -> list[int]:
@@ -84,12 +85,9 @@ class _Search:
             self.logits += (scores,)
         if self._as_written:
             scores = self._as_written(self.sequences.tensor(), scores)
-            scores = scores.float() if self._ruled else scores
         if self._rules is None:
             self._rules = rules.rules_of(self._ruled, scores, self.sequences.tensor())
-        keeps_scores = self.scores is not None
-        samples = bool(self._config.do_sample)
-        kept = self._choose(scores, self.progress, self._rules, samples, keeps_scores)
+        kept = self._choose(scores, self.progress, self._rules, self._pick, self.scores is not None)
         if self.scores is not None and kept is not None:
             self.scores += (kept,)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process as stock
 
-# A function of the scores and the progress, and its other arguments.
+# A function, and the arguments that follow its usual ones.
 Rule = tuple[Any, ...]
 _NO_END = 2**62
 
@@ -45,20 +45,6 @@ def _penalize(scores: Tensor, progress: Progress, was_seen: Tensor, penalty: flo
 
 def _divide(scores: Tensor, _: Progress, temperature: float) -> Tensor:
     return scores / temperature
-
-
-def _keep_best(scores: Tensor, _: Progress, count: int) -> Tensor:
-    return scores.masked_fill(scores < torch.ops._kiln._kth_largest(scores, count), -math.inf)
-
-
-def _keep_nucleus(scores: Tensor, _: Progress, mass: float, min_kept: int) -> Tensor:
-    kept: Tensor = torch.ops._kiln._keep_nucleus(scores, scores.softmax(-1), mass, min_kept)
-    return kept
-
-
-def _keep_near_best(scores: Tensor, _: Progress, share: float) -> Tensor:
-    chances = scores.softmax(-1)
-    return scores.masked_fill(chances < share * chances.amax(-1, keepdim=True), -math.inf)
 
 
 def _normalize(scores: Tensor, _: Progress) -> Tensor:
@@ -110,26 +96,54 @@ _RULES: dict[type, Callable[[Any, _Start], Rule]] = {
         lambda it, start: start.at(_force, it.eos_token_id, it.max_length - 1)
     ),
     stock.TemperatureLogitsWarper: lambda it, _: (_divide, it.temperature),
-    stock.TopKLogitsWarper: lambda it, start: (_keep_best, min(it.top_k, start.scores.shape[1])),
-    stock.TopPLogitsWarper: lambda it, _: (_keep_nucleus, 1 - it.top_p, it.min_tokens_to_keep),
-    stock.MinPLogitsWarper: lambda it, _: (_keep_near_best, it.min_p),
     stock.LogitNormalization: lambda _, __: (_normalize,),
 }
+# In the order in which a draw applies them, each with the arguments that it sets.
+_FILTERS: dict[type, Callable[[Any], dict[str, float]]] = {
+    stock.TopKLogitsWarper: lambda it: {"top_k": it.top_k},
+    stock.TopPLogitsWarper: lambda it: {"mass": 1 - it.top_p, "min_kept": it.min_tokens_to_keep},
+    stock.MinPLogitsWarper: lambda it: {"min_p": it.min_p},
+}
+_NO_FILTERS = {"top_k": 2**31, "mass": 0.0, "min_kept": 1, "min_p": 0.0}
 
 
-def _has_rule(processor: Any) -> bool:
-    kind = type(processor)
+def _is_usual(processor: Any) -> bool:
     return (
-        kind in _RULES
-        and getattr(processor, "filter_value", -math.inf) == -math.inf
+        getattr(processor, "filter_value", -math.inf) == -math.inf
         and getattr(processor, "prompt_ignore_length", None) is None
-        and (kind is not stock.MinPLogitsWarper or processor.min_tokens_to_keep == 1)
+        and (type(processor) is not stock.MinPLogitsWarper or processor.min_tokens_to_keep == 1)
     )
 
 
-def count_without_rules(processors: list[Any]) -> int:
-    """Of the first processors, which must run as written: up to the last that has no rule."""
-    return max((at + 1 for at, each in enumerate(processors) if not _has_rule(each)), default=0)
+def _best(scores: Tensor) -> Tensor:
+    return scores.argmax(-1)
+
+
+def _draw(scores: Tensor) -> Tensor:
+    return scores.softmax(-1).multinomial(1)[:, 0]
+
+
+def _draw_likely(scores: Tensor, *filters: float) -> Tensor:
+    tokens: Tensor = torch.ops._kiln._draw_likely(scores, *filters)
+    return tokens
+
+
+def split(
+    processors: list[Any], samples: bool, keeps_scores: bool, is_on_device: bool
+) -> tuple[list[Any], list[Any], Rule]:
+    """Into those that run as written, those after them that have rules, and the pick of a token.
+    A pick that takes the last filters over never makes their scores."""
+    rest, filters = list(processors), dict[str, float]()
+    if samples and is_on_device and not keeps_scores:
+        for kind, arguments_of in reversed(_FILTERS.items()):
+            if rest and type(rest[-1]) is kind and _is_usual(rest[-1]):
+                filters |= arguments_of(rest.pop())
+    ruled: list[Any] = []
+    while is_on_device and rest and type(rest[-1]) in _RULES and _is_usual(rest[-1]):
+        ruled.insert(0, rest.pop())
+    if filters:
+        return rest, ruled, (_draw_likely, *(_NO_FILTERS | filters).values())
+    return rest, ruled, (_draw if samples else _best,)
 
 
 def rules_of(processors: list[Any], scores: Tensor, prompt: Tensor) -> tuple[Rule, ...]:
@@ -138,12 +152,13 @@ def rules_of(processors: list[Any], scores: Tensor, prompt: Tensor) -> tuple[Rul
 
 
 def choose(
-    scores: Tensor, progress: Progress, rules: tuple[Rule, ...], samples: bool, keeps_scores: bool
+    scores: Tensor, progress: Progress, rules: tuple[Rule, ...], pick: Rule, keeps_scores: bool
 ) -> Tensor | None:
     """Puts the next tokens in `progress`."""
+    if rules or pick[0] is _draw_likely:
+        scores = scores.float()
     for rule, *arguments in rules:
         scores = rule(scores, progress, *arguments)
-    tokens = scores.softmax(-1).multinomial(1)[:, 0] if samples else scores.argmax(-1)
-    progress.tokens.copy_(tokens)
+    progress.tokens.copy_(pick[0](scores, *pick[1:]))
     progress.length.add_(1)
     return scores if keeps_scores else None

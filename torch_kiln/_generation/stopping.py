@@ -1,4 +1,4 @@
-"""Which rows have ended. The host reads each token anyway, so it checks the usual criteria itself."""
+"""Which rows have ended. The host reads each token anyway, so it checks the usual criteria."""
 
 from typing import Any
 
