@@ -25,6 +25,8 @@ from benchmarks.worker import silence_libraries
 
 # Weights are packed, and calls replayed, only after the first few.
 WARM_TURNS = 2
+# Replayed ones: the model's step, and the choice of a token.
+CALLS_PER_TOKEN = 2
 # If llama.cpp's perplexity in 16 bits is this near to eager's, the two have read the same tokens.
 PERPLEXITY_TOLERANCE = 0.01
 
@@ -101,10 +103,10 @@ def measure(bits: int, tokens: torch.Tensor, arguments: argparse.Namespace) -> W
                     seconds = turn.seconds if runner == KILN else peer.seconds(form, runner, task)
                     samples[runner].steady_seconds.append(seconds)
             if task.new_tokens:
-                width.replayed_share = replayed_calls / (
-                    task.new_tokens * task.repeats * arguments.rounds
-                )
+                calls = CALLS_PER_TOKEN * task.new_tokens * task.repeats * arguments.rounds
+                width.replayed_share = replayed_calls / calls
         width.resident_bytes = first_bytes, turn.resident_bytes
+        width.trimmed_bytes = call(in_kiln.trimmed_bytes)
         call(in_kiln.check_results)
         if chunks:
             width.perplexity = call(in_kiln.own_perplexity, chunks)

@@ -1,5 +1,6 @@
 """Kiln's side: a model of one width in a process of its own, which generates when told to."""
 
+import ctypes
 import gc
 import time
 from dataclasses import dataclass, field
@@ -28,12 +29,11 @@ def text_tokens() -> Tensor:
 def load(bits: int, dtype: torch.dtype, device: torch.device) -> transformers.PreTrainedModel:
     """`dtype` is that of the activations, and of the weights unless they are quantized."""
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2.repository, dtype=dtype)
-    model = model.to(device).eval()
     # Every call must make all its tokens.
     model.generation_config.eos_token_id = None
     if bits < 16:
         quantize(model, bits)
-    return model
+    return model.to(device).eval()
 
 
 def quantize(model: transformers.PreTrainedModel, bits: int) -> None:
@@ -139,6 +139,12 @@ def take_turn(task: Task) -> Turn:
     turn = Turn(seconds, replayed_calls, _resident_bytes() - _generator.empty_bytes)
     wait_until_idle()
     return turn
+
+
+def trimmed_bytes() -> int:
+    """Above the empty process, once glibc has returned what is freed, as the float weights are."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return _resident_bytes() - _generator.empty_bytes
 
 
 def check_results() -> None:

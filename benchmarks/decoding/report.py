@@ -25,6 +25,7 @@ class Width:
     replayed_share: float | None = None
     # Above an empty process: after the first task's warm-up, and after all rounds.
     resident_bytes: tuple[int, int] = (0, 0)
+    trimmed_bytes: int = 0
     perplexity: float | None = None
     peer_perplexity: float | None = None
 
@@ -67,6 +68,7 @@ def format_width(width: Width) -> list[str]:
         "" if width.replayed_share is None else f"{width.replayed_share:.0%}",
         f"{width.weight_bytes / 2**20:.0f} MiB",
         *(f"{share:.2f}x" for share in shares),
+        f"{width.trimmed_bytes / width.weight_bytes:.2f}x",
         verdict(MOST_MEMORY, max(shares)) if width.bits < 16 else "",
     ]
 
@@ -79,7 +81,7 @@ def format_report(widths: Sequence[Width], float32_perplexity: float | None) -> 
     )
     width_headers = (
         *("width", "activations", "perplexity", "llama.cpp's", "replayed", "weights"),
-        *("resident, first", "last", f"at most {MOST_MEMORY}x"),
+        *("resident, first", "last", "trimmed", f"at most {MOST_MEMORY}x"),
     )
     notes = [
         f"decoding: {TASKS['decoding'].tokens} tokens from an empty cache;"
@@ -87,7 +89,7 @@ def format_report(widths: Sequence[Width], float32_perplexity: float | None) -> 
         "Kiln's time is all of a greedy `generate()`; llama-bench does not choose tokens",
         "speed-up: the peer's time over Kiln's in the same round; median (lowest to highest)",
         "resident: Kiln's memory above an empty process, over the weights' bytes; after the first"
-        " task's warm-up, and after all rounds",
+        " task's warm-up, after all rounds, and after `malloc_trim`, which the verdict does not count",
     ]
     if float32_perplexity:
         notes.append(f"eager's perplexity in float32 is {float32_perplexity:.3f}")
