@@ -89,7 +89,7 @@ def format_report(widths: Sequence[Width], float32_perplexity: float | None) -> 
         "Kiln's time is all of a greedy `generate()`; llama-bench does not choose tokens",
         "speed-up: the peer's time over Kiln's in the same round; median (lowest to highest)",
         "resident: Kiln's memory above an empty process, over the weights' bytes; after the first"
-        " task's warm-up, after all rounds, and after `malloc_trim`, which the verdict does not count",
+        " task's warm-up, after all rounds, and after `malloc_trim`, which is not judged",
     ]
     if float32_perplexity:
         notes.append(f"eager's perplexity in float32 is {float32_perplexity:.3f}")
