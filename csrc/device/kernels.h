@@ -25,5 +25,6 @@ void register_copy_kernels(torch::Library& library);
 void register_decompositions(torch::Library& library);
 void register_quantized_products();
 void register_recurrent_layers(torch::Library& library);
+void define_decoding_operators();
 
 }  // namespace kiln

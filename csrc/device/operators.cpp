@@ -159,6 +159,7 @@ void register_operators() {
   register_attention(aten);
   register_recurrent_layers(aten);
   register_quantized_products();
+  define_decoding_operators();
 
   const std::vector<c10::OperatorHandle> operators = operators_in("aten");
   record_each(aten, operators);

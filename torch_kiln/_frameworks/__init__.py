@@ -28,6 +28,7 @@ _GLUE = {
     f"{_WORKFLOWS}.intx.intx_unpacked_to_int8_tensor": torchao.run_intx,
     "torchao.utils": torchao.release_float_weights,
     "transformers.integrations.hub_kernels": transformers.choose_the_cpus_kernels,
+    "transformers.integrations.sdpa_attention": transformers.share_heads_in_attention,
     "transformers.trainer": transformers.make_dropout_resumable,
     "transformers.training_args": transformers.follow_accelerate,
 }
