@@ -30,7 +30,8 @@ def load(bits: int) -> PreTrainedModel:
         from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
         from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-        int4, int8 = PrototypeInt4WeightOnlyConfig(group_size=32), Int8WeightOnlyConfig()
+        # Plain rounding to four bits leaves so small a model unable to answer.
+        int4, int8 = PrototypeInt4WeightOnlyConfig(32, "hqq"), Int8WeightOnlyConfig()
         quantize_(model.model.layers, int4 if bits == 4 else int8)
         # Four bits cost the head much accuracy. The embedding shares its weight.
         quantize_(model, int8, filter_fn=lambda _, name: name == "lm_head")

@@ -32,16 +32,16 @@ def _additive(mask: Any, dtype: torch.dtype) -> Any:
     return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -math.inf)
 
 
-def _next_logits(
-    model: Any, tokens: Tensor, inputs: dict[str, Any], counts: list[Tensor], mask_name: str
+def _step(
+    model: Any, tokens: Tensor, logits: Tensor, inputs: dict[str, Any], counts: list[Tensor]
 ) -> Tensor:
     given = model.prepare_inputs_for_generation(tokens[:, None], next_sequence_length=1, **inputs)
-    if mask_name in given:
-        given[mask_name] = _additive(given[mask_name], model.dtype)
-    logits: Tensor = model(**given, return_dict=True).logits
+    if (name := _name_of(model, "attention_mask")) in given:
+        given[name] = _additive(given[name], model.dtype)
+    logits.copy_(model(**given, return_dict=True).logits[:, -1])
     for count in counts:
         count.add_(1)
-    return logits[:, -1].float()
+    return logits
 
 
 def _own_cache(cache: Any) -> Any:
@@ -108,13 +108,14 @@ class Decoder:
         model: Any,
         learner: Learner,
         inputs: dict[str, Any],
-        tokens: Tensor,
+        ends: tuple[Tensor, Tensor],
         steps: int,
         may_change: bool,
     ) -> None:
-        """Each of at most `steps` reads `tokens`. Unless the model `may_change` between them, only
-        the first checks it."""
+        """`ends` are the tokens that each of at most `steps` reads, and the logits that it writes.
+        Unless the model `may_change` between them, only the first checks it."""
         device = model.device
+        tokens, self._logits = ends
         self._model, self._learner, self._may_change = model, learner, may_change
         self._given_tokens, self._tokens = tokens, tokens.to(device)
         self._growing = _own_cache(inputs["cache"])
@@ -148,22 +149,18 @@ class Decoder:
         # Causality hides the positions that are yet to come.
         if (mask := inputs.get(self._mask_name)) is not None:
             inputs[self._mask_name] = placed(mask, 1, filled, capacity, fill=1)
-        self._step = Repeated(
-            self._learner,
-            _next_logits,
-            *(self._model, self._tokens, inputs, self._counts, self._mask_name),
-        )
+        arguments = self._model, self._tokens, self._logits, inputs, self._counts
+        self._step = Repeated(self._learner, _step, *arguments)
 
-    def next_logits(self) -> Tensor:
+    def step(self) -> None:
         if self._filled == self._capacity:
             self._make_room(self._fixed)
         if self._tokens is not self._given_tokens:
             self._tokens.copy_(self._given_tokens)
         if self._may_change:
             self._step.check_again()
-        logits = self._step()
+        self._step()
         self._filled += 1
-        return logits
 
     def give_cache_back(self) -> None:
         caches.restore(self._growing, self._fixed, self._filled)
@@ -173,9 +170,14 @@ class PlainDecoder:
     """For a prompt that has left something else in the cache. It runs as transformers would."""
 
     def __init__(
-        self, model: Any, inputs: dict[str, Any], outputs: Any, sequences: Callable[[], Tensor]
+        self,
+        model: Any,
+        inputs: dict[str, Any],
+        outputs: Any,
+        sequences: Callable[[], Tensor],
+        logits: Tensor,
     ) -> None:
-        self._model, self._inputs, self._sequences = model, inputs, sequences
+        self._model, self._inputs, self._sequences, self._logits = model, inputs, sequences, logits
         self._advance(outputs)
 
     def _advance(self, outputs: Any) -> None:
@@ -184,14 +186,13 @@ class PlainDecoder:
             outputs, self._inputs, is_encoder_decoder=model.config.is_encoder_decoder
         )
 
-    def next_logits(self) -> Tensor:
+    def step(self) -> None:
         given = self._model.prepare_inputs_for_generation(
             self._sequences(), next_sequence_length=1, **self._inputs
         )
         outputs = self._model(**given, return_dict=True)
         self._advance(outputs)
-        logits: Tensor = outputs.logits[:, -1].to(torch.float32, copy=True)
-        return logits
+        self._logits.copy_(outputs.logits[:, -1])
 
     def give_cache_back(self) -> None:
         """It never took it."""

@@ -1,6 +1,7 @@
-"""Greedy search and sampling. A token is two replays, of the model and the choice, and one read."""
+"""Greedy search and sampling. A token is two replays, of the model and the choice, and a read."""
 
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from torch_kiln._generation.decoder import Decoder, PlainDecoder, can_take_over
 from torch_kiln._generation.obstacles import is_of_transformers
 from torch_kiln._generation.stopping import Endings
 from torch_kiln._regions import step
-from torch_kiln._replay import replaying
 from torch_kiln._replay.learner import Learner
+from torch_kiln._replay.repetition import Repeated
+
+_History = tuple[Tensor, ...] | None
 
 
 class Recordings:
@@ -23,90 +26,77 @@ class Recordings:
     def __init__(self, name: str) -> None:
         self.name = name
         self.forward = Learner(name, "its call", step())
-        self.choose = replaying(rules.choose, f"the choice of a token in {name}", step())
-
-
-@dataclass
-class _Sequences:
-    """New tokens stay on the host until somebody wants them as a tensor."""
-
-    _tensor: Tensor
-    _pending: list[list[int]] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return self._tensor.shape[1] + len(self._pending)
-
-    def append(self, tokens: list[int]) -> None:
-        self._pending.append(tokens)
-
-    def tensor(self) -> Tensor:
-        if self._pending:
-            columns = torch.tensor(self._pending, device=self._tensor.device)
-            self._tensor, self._pending = torch.cat([self._tensor, columns.T], 1), []
-        return self._tensor
+        self.choice = Learner(f"the choice of a token in {name}", "its call", step())
 
 
 class _Search:
+    """Little of this runs for an ordinary token: the weights have pushed all code out of the
+    processor's caches, so each line costs many times what it usually does."""
+
     def __init__(
-        self,
-        recordings: Recordings,
-        prompt: Tensor,
-        processors: list[Any],
-        criteria: list[Any],
-        config: Any,
+        self, learner: Learner, prompt: Tensor, processors: list[Any], endings: Endings, config: Any
     ) -> None:
-        self.sequences = _Sequences(prompt)
-        self.endings = Endings(criteria, len(prompt))
         self.progress = rules.Progress(
             prompt.new_full((len(prompt),), -1, dtype=torch.long),
             torch.tensor(prompt.shape[1], device=prompt.device),
         )
         is_detailed = config.return_dict_in_generate
-        self.scores: tuple[Tensor, ...] | None = (
-            () if is_detailed and config.output_scores else None
-        )
-        self.logits: tuple[Tensor, ...] | None = (
-            () if is_detailed and config.output_logits else None
-        )
-        self._config = config
-        self._device = prompt.device
+        self.scores: _History = () if is_detailed and config.output_scores else None
+        self.logits: _History = () if is_detailed and config.output_logits else None
+        self._learner, self._endings, self._padding = learner, endings, config._pad_token_tensor
+        # New tokens stay on the host until somebody wants them as a tensor.
+        self._sequences, self._pending = prompt, list[list[int]]()
+        self._is_single = len(prompt) == 1
         # For a prompt on the CPU, transformers chooses there, with the CPU's random numbers.
-        is_on_device = prompt.device.type == "kiln"
-        self._choose = recordings.choose if is_on_device else rules.choose
+        self._is_on_device = prompt.device.type == "kiln"
         as_written, self._ruled, self._pick = rules.split(
-            processors, bool(config.do_sample), self.scores is not None, is_on_device
+            processors, bool(config.do_sample), self.scores is not None, self._is_on_device
         )
         self._as_written = LogitsProcessorList(as_written)
-        self._rules: tuple[rules.Rule, ...] | None = None
+        self._needs_copy = bool(as_written) or self.logits is not None or not self._is_on_device
+        self._choose: Callable[[], Tensor] | None = None
 
-    def add_token(self, logits: Tensor) -> list[int]:
-        scores = logits.to(self._device)
+    def sequences(self) -> Tensor:
+        if self._pending:
+            columns = torch.tensor(self._pending, device=self._sequences.device)
+            self._sequences, self._pending = torch.cat([self._sequences, columns.T], 1), []
+        return self._sequences
+
+    def _process(self, logits: Tensor) -> Tensor:
+        scores = logits.to(self._sequences.device, copy=True)
         if self.logits is not None:
             self.logits += (scores,)
-        if self._as_written:
-            scores = self._as_written(self.sequences.tensor(), scores)
-        if self._rules is None:
-            self._rules = rules.rules_of(self._ruled, scores, self.sequences.tensor())
-        kept = self._choose(scores, self.progress, self._rules, self._pick, self.scores is not None)
-        if self.scores is not None and kept is not None:
-            self.scores += (kept,)
+        processed: Tensor = self._as_written(self.sequences(), scores)
+        return processed
 
-        endings, last = self.endings, self.progress.tokens
+    def _prepare_choice(self, logits: Tensor) -> Callable[[], Tensor]:
+        scores = self._input = self._process(logits).clone() if self._needs_copy else logits
+        ruled = rules.rules_of(self._ruled, scores, self.sequences())
+        arguments = scores, self.progress, ruled, self._pick, self.scores is not None
+        if self._is_on_device:
+            return Repeated(self._learner, rules.choose, *arguments)
+        return functools.partial(rules.choose, *arguments)
+
+    def add_token(self, logits: Tensor) -> list[int]:
+        """`logits` is the same tensor each time."""
+        if self._choose is None:
+            self._choose = self._prepare_choice(logits)
+        elif self._needs_copy:
+            self._input.copy_(self._process(logits))
+        scores = self._choose()
+        if self.scores is not None:
+            self.scores += (scores,)
+
+        endings, last = self._endings, self.progress.tokens
         if endings.pads and True in endings.have_ended:
-            have_ended = torch.tensor(endings.have_ended, device=self._device)
-            last.copy_(
-                torch.where(have_ended, self._config._pad_token_tensor.to(last.device), last)
-            )
-        tokens: list[int] = last.tolist()
-        self.sequences.append(tokens)
+            have_ended = torch.tensor(endings.have_ended, device=last.device)
+            last.copy_(torch.where(have_ended, self._padding.to(last.device), last))
+        tokens = [int(last)] if self._is_single else last.tolist()
+        self._pending.append(tokens)
         endings.note_tokens(tokens)
         if endings.others:
-            endings.ask_others(self.sequences.tensor(), self.scores)
+            endings.ask_others(self.sequences(), self.scores)
         return tokens
-
-    @property
-    def is_over(self) -> bool:
-        return all(self.endings.have_ended) or len(self.sequences) >= self.endings.max_length
 
 
 def decode(
@@ -123,41 +113,38 @@ def decode(
 ) -> Any:
     """Its arguments and its result are those of transformers' loop."""
     config = generation_config
-    search = _Search(recordings, prompt, logits_processor, stopping_criteria, config)
+    endings = Endings(stopping_criteria, *prompt.shape)
+    search = _Search(recordings.choice, prompt, logits_processor, endings, config)
     # The user's code between two tokens may change the model.
-    may_change = not all(
-        is_of_transformers(each) for each in (*logits_processor, *stopping_criteria)
-    )
-    is_cache_seen = config.return_dict_in_generate or getattr(
-        inputs["cache"], "_is_user_defined", False
-    )
+    may_change = not all(map(is_of_transformers, (*logits_processor, *stopping_criteria)))
+    is_cache_seen = config.return_dict_in_generate or hasattr(inputs["cache"], "_is_user_defined")
 
     outputs = model._prefill(prompt, config, inputs)
-    logits = outputs.logits[:, -1].to(torch.float32, copy=True)
-    steps = search.endings.max_length - prompt.shape[1] - 1
-    tokens = search.progress.tokens
+    logits = outputs.logits[:, -1].float().clone(memory_format=torch.contiguous_format)
+    steps = endings.room - 1
     decoder: Decoder | PlainDecoder
     if steps > 0 and outputs.get("cache") is inputs["cache"] and can_take_over(model, inputs):
-        decoder = Decoder(model, recordings.forward, inputs, tokens, steps, may_change)
+        ends = search.progress.tokens, logits
+        decoder = Decoder(model, recordings.forward, inputs, ends, steps, may_change)
     else:
-        decoder = PlainDecoder(model, inputs, outputs, search.sequences.tensor)
+        decoder = PlainDecoder(model, inputs, outputs, search.sequences, logits)
     del outputs
     try:
         while True:
-            chosen = search.add_token(logits)
+            tokens = search.add_token(logits)
             if streamer is not None:
-                streamer.put(torch.tensor(chosen, device="cpu"))
-            if search.is_over:
+                streamer.put(torch.tensor(tokens, device="cpu"))
+            if endings.is_over:
                 break
-            logits = decoder.next_logits()
+            decoder.step()
     finally:
         if is_cache_seen:
             decoder.give_cache_back()
     if streamer is not None:
         streamer.end()
 
-    sequences = search.sequences.tensor()
-    search.endings.remind(sequences)
+    sequences = search.sequences()
+    endings.remind(sequences)
     if not config.return_dict_in_generate:
         return sequences
     is_encoded = model.config.is_encoder_decoder

@@ -153,12 +153,12 @@ def rules_of(processors: list[Any], scores: Tensor, prompt: Tensor) -> tuple[Rul
 
 def choose(
     scores: Tensor, progress: Progress, rules: tuple[Rule, ...], pick: Rule, keeps_scores: bool
-) -> Tensor | None:
-    """Puts the next tokens in `progress`."""
+) -> Tensor:
+    """Puts the next tokens in `progress`. Returns their scores if it keeps them."""
     if rules or pick[0] is _draw_likely:
         scores = scores.float()
     for rule, *arguments in rules:
         scores = rule(scores, progress, *arguments)
     progress.tokens.copy_(pick[0](scores, *pick[1:]))
     progress.length.add_(1)
-    return scores if keeps_scores else None
+    return scores.clone() if keeps_scores else progress.tokens

@@ -7,8 +7,9 @@ from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaLi
 
 
 class Endings:
-    def __init__(self, criteria: list[Any], rows: int) -> None:
+    def __init__(self, criteria: list[Any], rows: int, length: int) -> None:
         self.have_ended = [False] * rows
+        self.is_over = False
         self.pads = any(hasattr(each, "eos_token_id") for each in criteria)
         self.others = StoppingCriteriaList()
         self._last_tokens: set[int] = set()
@@ -20,9 +21,12 @@ class Endings:
                 self._limits.append(each)
             else:
                 self.others.append(each)
-        self.max_length: int = min((each.max_length for each in self._limits), default=2**62)
+        # For new tokens.
+        self.room: int = min((each.max_length for each in self._limits), default=2**62) - length
 
     def note_tokens(self, tokens: list[int]) -> None:
+        self.room -= 1
+        self.is_over = self.room <= 0
         if not self._last_tokens.isdisjoint(tokens):
             self._note([each in self._last_tokens for each in tokens])
 
@@ -31,6 +35,7 @@ class Endings:
 
     def _note(self, endings: list[bool]) -> None:
         self.have_ended = [old or new for old, new in zip(self.have_ended, endings, strict=True)]
+        self.is_over |= all(self.have_ended)
 
     def remind(self, sequences: Tensor) -> None:
         """transformers says so when a sequence has outgrown the model's positions."""
