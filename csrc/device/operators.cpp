@@ -159,6 +159,7 @@ void register_operators() {
   register_attention(aten);
   register_recurrent_layers(aten);
   define_decoding_operators();
+  register_quantized_products();
 
   const std::vector<c10::OperatorHandle> operators = operators_in("aten");
   record_each(aten, operators);
