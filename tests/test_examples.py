@@ -1,8 +1,11 @@
+import functools
+import io
 import re
 
 import pytest
+import torch
 
-from examples import finetune_distilgpt2
+from examples import chat, finetune_distilgpt2
 from torch_kiln import metrics
 
 
@@ -58,3 +61,34 @@ def test_unusable_file_is_explained(tmp_path, content, message):
 def test_prompt_that_the_model_cannot_take_is_explained(tokens):
     with pytest.raises(SystemExit, match=f"--prompt has {tokens} tokens and needs 1 to 964"):
         finetune_distilgpt2.main(["--prompt", " the" * tokens])
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_the_chat_remembers_its_last_turn(bits, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("What is the capital of France?\nAnd of Italy?\n"))
+    chat.main(["--bits", str(bits), "--max-tokens", "7", "--temperature", "0"])
+    answers = re.findall(r"> (.*)\n\[7 tokens", capsys.readouterr().out)
+
+    assert answers == ["The capital of France is Paris.", "The capital of Italy is Rome."]
+    assert metrics.counter_value("ReplayedCall") >= 18
+
+
+def test_the_chat_in_four_bits_keeps_no_float_matrix(monkeypatch):
+    # Quantizing all thirty layers takes a quarter of a minute.
+    load = functools.partial(chat.AutoModelForCausalLM.from_pretrained, num_hidden_layers=1)
+    monkeypatch.setattr(chat.AutoModelForCausalLM, "from_pretrained", load)
+    model = chat.load(4)
+    assert not any(type(each) is torch.nn.Parameter for each in model.parameters() if each.ndim > 1)
+
+    tokenizer = chat.AutoTokenizer.from_pretrained(chat.MODEL)
+    assert chat.Chat(model, tokenizer).answer("Hello", max_tokens=6, temperature=0.5) == 6
+    assert metrics.counter_value("ReplayedCall") >= 5
+
+
+@pytest.mark.parametrize(
+    "option", [["--max-tokens", "0"], ["--temperature", "-1"], ["--bits", "3"]]
+)
+def test_an_impossible_option_of_the_chat_is_explained(option, capsys):
+    with pytest.raises(SystemExit):
+        chat.main(option)
+    assert option[0] in capsys.readouterr().err.splitlines()[-1]

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import math
+import re
 import threading
 import weakref
 
@@ -51,7 +52,11 @@ MODELS = {
     "t5": lambda: hf.T5ForConditionalGeneration(
         hf.T5Config(
             **TOKENS,
-            **{"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 4},
+            d_model=16,
+            d_kv=4,
+            d_ff=16,
+            num_layers=1,
+            num_heads=4,
             decoder_start_token_id=1,
             initializer_factor=3.0,
         )
@@ -107,11 +112,11 @@ def prompts(*lengths):
     }
 
 
-def replays_of(work):
-    """Whether each of the model's steps was replayed."""
+def replays_of(work, part=r"\w+\.generate"):
+    """Whether each of the model's steps, or each call of another part, was replayed."""
     with torch_kiln.explain() as explanation:
         work()
-    return [call.is_replayed for call in explanation.calls if "choice" not in call.function]
+    return [call.is_replayed for call in explanation.calls if re.match(part, call.function)]
 
 
 @pytest.fixture(scope="module")
@@ -137,6 +142,17 @@ def test_one_recording_serves_padded_prompts_of_other_lengths(name):
     assert replays_of(lambda: twins.check(prompts(4, 7), tokens=10)) == [True] * 9
 
 
+@pytest.mark.parametrize(("name", "lengths"), [("llama", (7,)), ("gemma2", (7, 4))])
+def test_prompts_are_replayed_once_their_shape_has_proved_common(name, lengths):
+    twins = Twins(MODELS[name]())
+
+    def ask(*shapes):
+        return replays_of(lambda: [twins.check(prompts(*each), 3) for each in shapes], "the prompt")
+
+    assert ask((2,), (3,), lengths, (4,), lengths) == []
+    assert ask(*[lengths] * 5) == [False] * 3 + [True] * 2
+
+
 def test_whisper_with_a_padded_prompt_for_its_decoder():
     twins = Twins(MODELS["whisper"]())
     inputs = {"input_features": torch.randn(2, 4, 12)}
@@ -154,7 +170,8 @@ def test_whisper_with_a_padded_prompt_for_its_decoder():
 def test_a_token_records_nothing_and_leaves_one_operator_in_a_layer_unfused(llama):
     def counters(tokens):
         torch_kiln.metrics.clear_all()
-        llama.replayed.generate(**on("kiln", prompts(4)), max_new_tokens=tokens).cpu()
+        inputs = on("kiln", prompts(tokens)) | {"cache": hf.DynamicCache()}
+        llama.replayed.generate(**inputs, max_new_tokens=tokens).cpu()
         names = ("RecordedOp", "ReplayedCall", "ExecuteComputation")
         return {name: count(name) for name in names} | unfused()
 
@@ -219,7 +236,8 @@ def test_other_settings_do_not_record_the_model_again(llama):
         torch.manual_seed(turn)
         with torch_kiln.explain() as explanation:
             actual = llama.replayed.generate(**inputs, **options)
-        assert all(call.is_replayed for call in explanation.calls if "choice" not in call.function)
+        steps = [call for call in explanation.calls if call.function.startswith("Llama")]
+        assert [call.is_replayed for call in steps] == [True] * 4
         assert explanation.calls[-1].is_replayed
         torch.manual_seed(turn)
         assert_identical(actual, llama.plain.generate(**inputs, **options).cpu())
@@ -422,13 +440,43 @@ def test_a_forward_hook_runs_for_each_token(new_llama):
     assert len(calls) == 6
 
 
+def test_a_wrapped_forward_runs_for_each_token(new_llama):
+    head, calls = new_llama.replayed.lm_head, []
+    head.forward = lambda x: calls.append(1) or torch.nn.Linear.forward(head, x)
+    with pytest.warns(torch_kiln.ReplayWarning, match=r"forward\(\) of lm_head was replaced"):
+        new_llama.check(prompts(3), tokens=6)
+    assert len(calls) == 6
+
+
+@pytest.mark.filterwarnings("ignore::torch_kiln.ReplayWarning")
+def test_a_rotation_that_changes_past_the_models_length():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    config = hf.LlamaConfig(**DECODER, max_position_embeddings=10, rope_parameters=rope)
+    twins = Twins(hf.LlamaForCausalLM(config))
+    replays = replays_of(lambda: twins.check(prompts(3), tokens=11))
+    assert replays[3:] == [True] * 3 + [False] * 4
+    twins.check(prompts(3), tokens=4)
+
+
 def test_a_cache_that_the_prompt_does_not_fill_stays_as_it_is(llama):
     def generate(model):
         cache = hf.DynamicCache(config=hf.LlamaConfig(**DECODER | {"num_hidden_layers": 3}))
         return model.generate(**on(model.device, inputs), **DETAILS, cache=cache, max_new_tokens=4)
 
     inputs = prompts(3, 2)
-    assert_same_output(generate(llama.replayed), generate(llama.eager))
+    with pytest.warns(torch_kiln.ReplayWarning, match="has not filled each layer"):
+        assert_same_output(generate(llama.replayed), generate(llama.eager))
+
+
+def test_a_model_that_fails_with_a_static_cache_goes_on_without():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = hf.FalconConfig(**TOKENS, **sizes, alibi=True, initializer_range=0.5)
+    with pytest.warns(torch_kiln.ReplayWarning, match="a static cache makes it raise ValueError"):
+        Twins(hf.FalconForCausalLM(config)).check(prompts(3, 5), tokens=4)
+
+
+def test_a_tokenizer_is_no_input_of_the_model(llama):
+    assert replays_of(lambda: llama.check(prompts(3), tokenizer=object()))[-3:] == [True] * 3
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 2}], ids=str)

@@ -22,7 +22,7 @@ def placed(tensor: Tensor, dim: int, end: int, length: int, fill: int = 0) -> Te
     return result
 
 
-class _FixedLayer(CacheLayerMixin):  # type: ignore[misc]
+class _FixedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     """Takes one position at a time. A sliding window is left to the model's mask."""
 
     keys: Tensor
@@ -56,7 +56,7 @@ class _FixedLayer(CacheLayerMixin):  # type: ignore[misc]
         return self.keys.shape[2]
 
 
-def fixed_cache(source: Cache, filled: int, capacity: int, position: Tensor) -> Cache:
+def fixed_cache(source: Any, filled: int, capacity: int, position: Tensor) -> Cache:
     """Takes the tensors out of `source`, which is a growing cache or a full one of this kind."""
     layers: list[Any] = []
     for layer in source.layers:
@@ -67,7 +67,7 @@ def fixed_cache(source: Cache, filled: int, capacity: int, position: Tensor) -> 
     return Cache(layers=layers)
 
 
-def restore(growing: DynamicCache, fixed: Cache, filled: int) -> None:
+def restore(growing: Any, fixed: Any, filled: int) -> None:
     """Leaves `growing` as it would be had it taken each position itself."""
     for layer, source in zip(growing.layers, fixed.layers, strict=True):
         first = 0
@@ -78,7 +78,7 @@ def restore(growing: DynamicCache, fixed: Cache, filled: int) -> None:
         layer.values = source.values[:, :, first:filled].clone()
 
 
-def padded_cache(source: DynamicCache, length: int) -> DynamicCache:
+def padded_cache(source: Any, length: int) -> DynamicCache:
     """Of cross-attention, which no token writes."""
     return DynamicCache(
         tuple(placed(each, 2, each.shape[2], length) for each in (layer.keys, layer.values))

@@ -13,8 +13,10 @@ from torch_kiln._generation.cache import placed, rounded_length
 from torch_kiln._replay.learner import Learner
 from torch_kiln._replay.repetition import Repeated
 
+# No step needs these. A tokenizer is there for the stop strings.
+_DROPPED_INPUTS = ("inputs_embeds", "tokenizer")
 KNOWN_INPUTS = {
-    *("cache", "attention_mask", "position_ids", "token_type_ids", "inputs_embeds"),
+    *("cache", "attention_mask", "position_ids", "token_type_ids", *_DROPPED_INPUTS),
     *("encoder_outputs", "decoder_attention_mask", "decoder_position_ids"),
 }
 _LEAST_CAPACITY = 128
@@ -37,7 +39,7 @@ def _step(
 ) -> Tensor:
     given = model.prepare_inputs_for_generation(tokens[:, None], next_sequence_length=1, **inputs)
     if (name := _name_of(model, "attention_mask")) in given:
-        given[name] = _additive(given[name], model.dtype)
+        given[name] = _additive(given[name], _own_cache(inputs["cache"]).layers[0].keys.dtype)
     logits.copy_(model(**given, return_dict=True).logits[:, -1])
     for count in counts:
         count.add_(1)
@@ -120,13 +122,13 @@ class Decoder:
         self._given_tokens, self._tokens = tokens, tokens.to(device)
         self._growing = _own_cache(inputs["cache"])
         self._filled: int = self._growing.get_seq_length()
-        self._end = self._filled + steps
+        self._start, self._end = self._filled, self._filled + steps
         self._mask_name = _name_of(model, "attention_mask")
         self._counts = [torch.tensor(self._filled, device=device)]
         own = self._inputs = {
             name: value.to(device) if isinstance(value, Tensor) else value
             for name, value in sorted(inputs.items())
-            if name != "inputs_embeds" and value is not None
+            if name not in _DROPPED_INPUTS and value is not None
         }
         if (position := _next_position(model, own)) is not None:
             name = _name_of(model, "position_ids")
@@ -162,12 +164,18 @@ class Decoder:
         self._step()
         self._filled += 1
 
+    @property
+    def is_untried(self) -> bool:
+        return self._filled == self._start
+
     def give_cache_back(self) -> None:
         caches.restore(self._growing, self._fixed, self._filled)
 
 
 class PlainDecoder:
-    """For a prompt that has left something else in the cache. It runs as transformers would."""
+    """For an obstacle that shows only after the prompt. It runs as transformers would."""
+
+    is_untried = False
 
     def __init__(
         self,

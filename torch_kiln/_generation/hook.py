@@ -2,18 +2,14 @@
 
 import functools
 import threading
-import warnings
 import weakref
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import GenerationMixin
 
-from torch_kiln._explain import calls
-from torch_kiln._extension import core
 from torch_kiln._generation import obstacles
 from torch_kiln._generation.loop import Recordings, decode
-from torch_kiln._replay.learner import ReplayWarning
 
 # Beside the models and not in them, so that copies and pickles know nothing of it.
 _recordings: weakref.WeakKeyDictionary[nn.Module, Recordings] = weakref.WeakKeyDictionary()
@@ -33,7 +29,7 @@ def enlist(model: nn.Module) -> None:
 @functools.cache
 def _install() -> None:
     """`generate()` looks for its loop in the model's class."""
-    ordinary = GenerationMixin._sample
+    ordinary: Any = GenerationMixin._sample
 
     @functools.wraps(ordinary)
     def sample(model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -41,15 +37,8 @@ def _install() -> None:
         if recordings is None or args:
             return ordinary(model, input_ids, *args, **kwargs)
         if cause := obstacles.of_call(model, input_ids, **kwargs):
-            _report(recordings.name, cause)
+            recordings.report(cause)
             return ordinary(model, input_ids, **kwargs)
         return decode(model, recordings, input_ids, **kwargs)
 
     GenerationMixin._sample = sample  # type: ignore[method-assign,assignment]
-
-
-def _report(name: str, cause: str) -> None:
-    line = core.user_line()
-    calls.log(name, False, cause, line)
-    text = f"kiln: {name} was not replayed, because {cause}, at {line}"
-    warnings.warn(text, ReplayWarning, stacklevel=1)

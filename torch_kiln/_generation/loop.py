@@ -1,20 +1,24 @@
 """Greedy search and sampling. A token is two replays, of the model and the choice, and a read."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
-from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
+from torch_kiln._explain import calls
+from torch_kiln._extension import core
 from torch_kiln._generation import rules
 from torch_kiln._generation.decoder import Decoder, PlainDecoder, can_take_over
 from torch_kiln._generation.obstacles import is_of_transformers
+from torch_kiln._generation.prompts import Prompts
 from torch_kiln._generation.stopping import Endings
 from torch_kiln._regions import step
-from torch_kiln._replay.learner import Learner
+from torch_kiln._replay.learner import Learner, ReplayWarning
 from torch_kiln._replay.repetition import Repeated
 
 _History = tuple[Tensor, ...] | None
@@ -24,9 +28,16 @@ class Recordings:
     """Of one model. The choice has its own, so other settings do not record the model again."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self._name = name
+        self.prompts = Prompts(Learner(f"the prompt of {name}", "its call", step()))
         self.forward = Learner(name, "its call", step())
         self.choice = Learner(f"the choice of a token in {name}", "its call", step())
+
+    def report(self, cause: str) -> None:
+        line = core.user_line()
+        calls.log(self._name, False, cause, line)
+        text = f"kiln: {self._name} was not replayed, because {cause}, at {line}"
+        warnings.warn(text, ReplayWarning, stacklevel=1)
 
 
 class _Search:
@@ -52,7 +63,7 @@ class _Search:
         as_written, self._ruled, self._pick = rules.split(
             processors, bool(config.do_sample), self.scores is not None, self._is_on_device
         )
-        self._as_written = LogitsProcessorList(as_written)
+        self._as_written: Any = LogitsProcessorList(as_written)
         self._needs_copy = bool(as_written) or self.logits is not None or not self._is_on_device
         self._choose: Callable[[], Tensor] | None = None
 
@@ -119,8 +130,8 @@ def decode(
     may_change = not all(map(is_of_transformers, (*logits_processor, *stopping_criteria)))
     is_cache_seen = config.return_dict_in_generate or hasattr(inputs["cache"], "_is_user_defined")
 
-    outputs = model._prefill(prompt, config, inputs)
-    logits = outputs.logits[:, -1].float().clone(memory_format=torch.contiguous_format)
+    outputs = recordings.prompts.read(model, prompt, config, inputs)
+    logits = outputs["logits"][:, -1].float().clone(memory_format=torch.contiguous_format)
     steps = endings.room - 1
     decoder: Decoder | PlainDecoder
     if steps > 0 and outputs.get("cache") is inputs["cache"] and can_take_over(model, inputs):
@@ -128,6 +139,8 @@ def decode(
         decoder = Decoder(model, recordings.forward, inputs, ends, steps, may_change)
     else:
         decoder = PlainDecoder(model, inputs, outputs, search.sequences, logits)
+        if steps > 0:
+            recordings.report("the prompt has not filled each layer of its cache alike")
     del outputs
     try:
         while True:
@@ -136,7 +149,16 @@ def decode(
                 streamer.put(torch.tensor(tokens, device="cpu"))
             if endings.is_over:
                 break
-            decoder.step()
+            try:
+                decoder.step()
+            except Exception as error:
+                # Some models claim a static cache in vain. Any other error will come again.
+                if not decoder.is_untried:
+                    raise
+                decoder.give_cache_back()
+                decoder = PlainDecoder(model, inputs, {}, search.sequences, logits)
+                decoder.step()
+                recordings.report(f"a static cache makes it raise {error!r}")
     finally:
         if is_cache_seen:
             decoder.give_cache_back()

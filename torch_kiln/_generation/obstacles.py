@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from torch_kiln._extension import core
 from torch_kiln._generation.decoder import KNOWN_INPUTS
@@ -98,11 +98,24 @@ def _of_cache(cache: Any) -> str | None:
 
 
 def _of_hooks(model: nn.Module) -> str | None:
-    """A replay would not call them, and nobody has promised that they are pure."""
+    """A replay would not call hooks and wrappers, and nobody has promised that they are pure."""
     if modules._global_forward_hooks or modules._global_forward_pre_hooks:
         return "all modules have a forward hook"
-    for name, module in model.named_modules():
+    # Naming the modules would take most of the time.
+    found: list[Any] = [model]
+    seen = {id(model)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
         if hooks and not all(map(is_of_transformers, hooks)):
-            return f"{name or 'the model'} has a forward hook"
+            return f"{_name_in(model, module)} has a forward hook"
+        if "forward" in vars(module) or module._compiled_call_impl is not None:
+            return f"the forward() of {_name_in(model, module)} was replaced or compiled"
     return None
+
+
+def _name_in(model: nn.Module, module: nn.Module) -> str:
+    return next(name for name, each in model.named_modules() if each is module) or "the model"
