@@ -121,8 +121,9 @@ class Decoder:
         self._model, self._learner, self._may_change = model, learner, may_change
         self._given_tokens, self._tokens = tokens, tokens.to(device)
         self._growing = _own_cache(inputs["cache"])
-        self._filled: int = self._growing.get_seq_length()
-        self._start, self._end = self._filled, self._filled + steps
+        self._filled = int(self._growing.get_seq_length())
+        self._start = self._filled
+        self._end = self._filled + steps
         self._mask_name = _name_of(model, "attention_mask")
         self._counts = [torch.tensor(self._filled, device=device)]
         own = self._inputs = {
