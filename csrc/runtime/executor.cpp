@@ -43,6 +43,7 @@ class Executor {
     const auto count = static_cast<int32_t>(job_.plan.steps.size());
     for (int32_t index = 0; index < count; ++index) {
       const int64_t start = options_.step_ns.empty() ? 0 : now_ns();
+      prefetch_after(index);
       try {
         run_step(index);
       } catch (...) {
@@ -79,6 +80,33 @@ class Executor {
       for (const int32_t slot : job_.plan.steps[released_].released) frame_.slots[slot].release();
     }
     if (status.failed_step >= 0) recover(frame_, status.failed_step, nullptr);
+  }
+
+  [[gnu::always_inline]] static void prefetch(const void* first, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += 64)
+      __builtin_prefetch(static_cast<const char*>(first) + at);
+  }
+
+  // Weights push the plan out of the caches between runs. Each stage reads what the last fetched.
+  // Unless it is inlined, GCC takes it to do nothing.
+  [[gnu::always_inline]] void prefetch_after(int32_t index) const {
+    const auto steps = std::span(job_.plan.steps).subspan(index);
+    if (steps.size() > 3) prefetch(&steps[3], sizeof(Step));
+    if (steps.size() > 2) {
+      const Step& step = steps[2];
+      if (step.routine) prefetch(step.routine.get(), sizeof(Routine));
+      prefetch(step.addresses.data(), step.addresses.size_in_bytes());
+      prefetch(step.geometry.strides.data(), step.geometry.strides.size() * sizeof(int64_t));
+    }
+    if (steps.size() <= 1) return;
+    const Step& step = steps[1];
+    if (step.routine)
+      prefetch(step.routine->arrays.data(), step.routine->arrays.size() * sizeof(Array));
+    for (const Address& address : step.addresses) {
+      if (address.buffer < 0) continue;
+      __builtin_prefetch(&frame_.slots[address.buffer]);
+      __builtin_prefetch(&job_.byte_offsets[address.operand]);
+    }
   }
 
   void run_step(int32_t index) {
