@@ -13,4 +13,8 @@ Census::~Census() { current_census = nullptr; }
 
 Census* Census::current() { return current_census; }
 
+void Census::note_size(int64_t multiplications) {
+  if (current_census != nullptr) current_census->loops.back().back() += multiplications;
+}
+
 }  // namespace kiln::cpu

@@ -10,10 +10,8 @@ namespace kiln::cpu {
 // While one exists, its thread's launches are split for `threads` threads and run on itself alone.
 class Census {
  public:
-  struct Loop {
-    int32_t routine;                // its Kind, or -1 for a generated kernel
-    std::vector<int64_t> task_ns;
-  };
+  // For each task of a loop, the multiplications that it noted. A loop on one thread is one task.
+  using Loop = std::vector<int64_t>;
 
   explicit Census(int64_t threads);
   ~Census();
@@ -21,9 +19,9 @@ class Census {
   Census& operator=(const Census&) = delete;
 
   static Census* current();
+  static void note_size(int64_t multiplications);
 
   const int64_t threads;
-  int32_t routine = -1;
   std::vector<Loop> loops;
 };
 

@@ -5,7 +5,6 @@
 
 #include <cstring>
 
-#include "cpu/census.h"
 #include "cpu/codegen/codegen.h"
 #include "cpu/launch.h"
 #include "cpu/memory_pool.h"
@@ -60,8 +59,6 @@ class CpuQueue final : public Queue {
     if (status_.failed_step >= 0) return;
     const auto& [step, any_kernel, routine, geometry, addresses, params, sources] = launch;
     const auto* kernel = static_cast<const CpuKernel*>(any_kernel);
-    if (Census* census = Census::current())
-      census->routine = routine == nullptr ? -1 : static_cast<int32_t>(routine->kind);
     const bool passed =
         routine != nullptr
             ? run_routine({*routine, kernel, geometry, addresses, params, loops_, sources})

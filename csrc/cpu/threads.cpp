@@ -12,7 +12,6 @@
 
 #include "cpu/census.h"
 #include "graph/layout.h"
-#include "support/metrics.h"
 
 namespace kiln::cpu {
 namespace {
@@ -37,16 +36,13 @@ Scratch::Memory untouched_memory(int64_t bytes) {
   return std::make_unique_for_overwrite<Lines>(divide_up(bytes, sizeof(Scratch::CacheLine)));
 }
 
-// A loop that is not parallel is one task.
-void run_for_census(Census& census, int64_t count, bool in_parallel, c10::function_ref<void(int64_t)> body) {
-  Census::Loop loop{census.routine};
+void run_for_census(Census& census, int64_t count, bool in_parallel,
+                    c10::function_ref<void(int64_t)> body) {
+  census.loops.emplace_back();
   for (int64_t task = 0; task < count; ++task) {
-    const int64_t start = now_ns();
+    if (in_parallel || task == 0) census.loops.back().push_back(0);
     body(task);
-    if (in_parallel || task == 0) loop.task_ns.push_back(0);
-    loop.task_ns.back() += now_ns() - start;
   }
-  census.loops.push_back(std::move(loop));
 }
 
 }  // namespace

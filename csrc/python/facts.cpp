@@ -94,6 +94,17 @@ bool has_contents(PyObject* object, PyObject* expected) {
   return now && is_equal(now.ptr(), expected);
 }
 
+constexpr size_t kFactsAhead = 24;
+constexpr size_t kSeenBytes = 192;
+
+// What is read next, after the object itself.
+const void* inside_of(PyObject* object, bool is_tensor) {
+  if (is_tensor) return THPVariable_Unpack(object).unsafeGetTensorImpl();
+  return PyDict_Check(object) && PyDict_GET_SIZE(object) > 0
+             ? reinterpret_cast<PyDictObject*>(object)->ma_keys
+             : nullptr;
+}
+
 PyObject* or_none(PyObject* object) { return Py_NewRef(object == nullptr ? Py_None : object); }
 
 PyObject* cell_of(PyObject* function, int32_t index) {
@@ -200,6 +211,13 @@ bool Facts::check(std::span<PyObject* const> roots, Found& found) const {
   Cursors cursors;
   found.objects_.reserve(facts_.size());
   for (const Fact& fact : facts_) {
+    // A model's weights push its objects out of the caches, and most are where they were.
+    if (const size_t ahead = found.objects_.size() + kFactsAhead; ahead < facts_.size()) {
+      for (const auto* seen : facts_[ahead].last_seen) {
+        for (size_t at = 0; seen != nullptr && at < kSeenBytes; at += kSeenBytes / 3)
+          __builtin_prefetch(static_cast<const char*>(seen) + at);
+      }
+    }
     PyObject* parent = fact.parent >= 0 ? found[fact.parent] : roots[fact.position];
     PyObject* object = follow(fact, parent, cursors);
     if (object == nullptr || !passes(fact, object, found)) {
@@ -208,6 +226,7 @@ bool Facts::check(std::span<PyObject* const> roots, Found& found) const {
       return false;
     }
     found.objects_.push_back(object);
+    fact.last_seen = {object, inside_of(object, fact.test == Test::Tensor)};
   }
   return true;
 }

@@ -68,6 +68,8 @@ class Facts {
     PyObject* key;
     PyObject* expected;
     std::vector<int64_t> words;  // a tensor's layout, or the thread's state
+    // Only to be fetched ahead: they may be gone. The GIL guards them.
+    mutable std::array<const void*, 2> last_seen{};
   };
 
   // Where the facts about a dict's entries have got to.

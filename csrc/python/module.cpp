@@ -182,9 +182,7 @@ void bind_test_support(py::module_& module) {
   module.def("count_tasks", [](int64_t threads, const py::function& work) {
     const cpu::Census census(threads);
     work();
-    py::list loops;
-    for (const auto& [routine, task_ns] : census.loops) loops.append(py::make_tuple(routine, task_ns));
-    return loops;
+    return census.loops;
   });
   module.def("set_fusion", [](bool fuse) {
     locked([&](Context& context, const auto& lock) { context.settings(lock).fuse = fuse; });

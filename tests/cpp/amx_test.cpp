@@ -19,9 +19,11 @@ class Words {
   Words(Word word, int64_t count) : steps_(steps_in(word)), bits_(count) {
     std::mt19937 random(count);
     for (int64_t at = 0; at < count * steps_; ++at) {
-      const int value = word == Word::Int8Quad ? static_cast<int8_t>(random()) : static_cast<int>(random() % 7) - 3;
-      const uint32_t field = word == Word::Int8Quad ? static_cast<uint8_t>(value)
-                                                    : std::bit_cast<uint32_t>(static_cast<float>(value)) >> 16U;
+      const int value = word == Word::Int8Quad ? static_cast<int8_t>(random())
+                                               : static_cast<int>(random() % 7) - 3;
+      const uint32_t field = word == Word::Int8Quad
+                                 ? static_cast<uint8_t>(value)
+                                 : std::bit_cast<uint32_t>(static_cast<float>(value)) >> 16U;
       values_.push_back(value);
       bits_[at / steps_] |= field << static_cast<uint32_t>(at % steps_ * 32 / steps_);
     }
@@ -44,24 +46,28 @@ class Words {
 void check_tiles(Word word, int64_t rows, int64_t depth, int64_t columns, int64_t gap) {
   VectorLoops loops{};
   use_amx(loops);
-  const Multiply multiply = word == Word::Int8Quad ? loops.multiply_int8_quads : loops.multiply_bfloat16_pairs;
+  const Multiply multiply =
+      word == Word::Int8Quad ? loops.multiply_int8_quads : loops.multiply_bfloat16_pairs;
   const int64_t width = round_up(columns, 64);
   const Words left(word, rows * depth * gap);
   const Words right(word, depth * width);
   // The last row must stay as it is.
   std::vector<float> sums((rows + 1) * width, 7);
   for (const bool accumulates : {false, true}) {
-    multiply({left.data(), depth * gap, gap, kStripRows * depth * gap}, {right.data(), 64, 64 * depth}, depth,
-             {sums.data(), width, rows, columns}, accumulates, {});
+    multiply({left.data(), depth * gap, gap, kStripRows * depth * gap},
+             {right.data(), 64, 64 * depth}, depth, {sums.data(), width, rows, columns},
+             accumulates, {});
   }
   for (int64_t at = 0; at < rows * columns; ++at) {
     const int64_t row = at / columns;
     const int64_t column = at % columns;
     int expected = 0;
     for (int64_t step = 0; step < depth; ++step)
-      expected += left.dot((row * depth + step) * gap, right, (column / 64 * depth + step) * 64 + column % 64);
+      expected += left.dot((row * depth + step) * gap, right,
+                           (column / 64 * depth + step) * 64 + column % 64);
     const float sum = sums[row * width + column];
-    ASSERT_EQ(word == Word::Int8Quad ? std::bit_cast<int>(sum) : static_cast<int>(sum), 2 * expected)
+    ASSERT_EQ(word == Word::Int8Quad ? std::bit_cast<int>(sum) : static_cast<int>(sum),
+              2 * expected)
         << rows << 'x' << depth << 'x' << columns << " at " << row << ", " << column;
   }
   EXPECT_EQ(sums[rows * width], 7);

@@ -1,5 +1,6 @@
-// Runs the AMX instructions that Kiln uses, on a CPU that has none, from the signal that they raise.
-// The encodings and meanings are those of Intel's manual. Addresses are in rax, and strides in rdx.
+// Runs the AMX instructions that Kiln uses, on a CPU that has none, from the signal that they
+// raise. The encodings and meanings are those of Intel's manual. Addresses are in rax, and strides
+// in rdx.
 #pragma once
 
 #include <ucontext.h>
@@ -16,7 +17,7 @@ namespace kiln::cpu {
 class TileEmulator {
  public:
   TileEmulator() {
-    struct sigaction action {};
+    struct sigaction action{};
     action.sa_sigaction = execute;
     action.sa_flags = SA_SIGINFO;
     sigaction(SIGILL, &action, &earlier_);
@@ -77,7 +78,8 @@ class TileEmulator {
     } else if (operation == 0x34B || operation == 0x24B) {  // tileloadd, tilestored
       const int64_t stride = registers[REG_RDX] << (code[5] >> 6U);
       for (auto& row : tile) {
-        operation == 0x34B ? std::memcpy(row.data(), memory, 64) : std::memcpy(memory, row.data(), 64);
+        operation == 0x34B ? std::memcpy(row.data(), memory, 64)
+                           : std::memcpy(memory, row.data(), 64);
         memory += stride;
       }
       ++registers[REG_RIP];
@@ -89,7 +91,7 @@ class TileEmulator {
     }
   }
 
-  struct sigaction earlier_ {};
+  struct sigaction earlier_{};
 };
 
 }  // namespace kiln::cpu

@@ -56,7 +56,8 @@ void copy_padded(const Matrix& from, int64_t rows, int64_t columns, const Block&
       std::memcpy(line, from.data + row * from.row_stride, count * sizeof(float));
     } else {
       for (int64_t at = 0; at < count; ++at)
-        std::memcpy(line + at, from.data + row * from.row_stride + at * from.column_stride, sizeof(float));
+        std::memcpy(line + at, from.data + row * from.row_stride + at * from.column_stride,
+                    sizeof(float));
     }
     std::fill(line + count, line + to.columns, 0.0F);
   }
@@ -72,7 +73,8 @@ void multiply_square(const Matrix& left, const Matrix& right, int64_t depth, con
     visit.template operator()<0>(sums.data);
     if (is_wide) visit.template operator()<1>(sums.data + kSide);
     if (is_tall) visit.template operator()<2>(sums.data + kSide * sums.row_stride);
-    if (is_tall && is_wide) visit.template operator()<3>(sums.data + kSide * sums.row_stride + kSide);
+    if (is_tall && is_wide)
+      visit.template operator()<3>(sums.data + kSide * sums.row_stride + kSide);
   };
   for_sums([&]<int kTile>(const float* at) {
     if (accumulates) {
@@ -85,7 +87,8 @@ void multiply_square(const Matrix& left, const Matrix& right, int64_t depth, con
   for (int64_t step = 0; step < depth; step += kSide) {
     Matrix lines{right.data + step * right.row_stride, right.row_stride, 1};
     if (step + kSide > depth) {
-      copy_padded(lines, depth - step, is_wide ? kSquare : kSide, {last.data(), kSquare, kSide, kSquare});
+      copy_padded(lines, depth - step, is_wide ? kSquare : kSide,
+                  {last.data(), kSquare, kSide, kSquare});
       lines = {last.data(), kSquare, 1};
     }
     load_tile<4>(left.data + step, left.row_stride);
@@ -136,10 +139,12 @@ void multiply_in_tiles(const Strips& left, const Panels& right, int64_t depth, c
   for (int64_t first = 0; first < depth; first += kCopiedDepth) {
     for (int64_t row = 0; row < out.rows; row += kSquare) {
       multiply_rows<kWord>(
-          {left.data + row * left.row_stride + first * left.depth_stride, left.row_stride, left.depth_stride},
+          {left.data + row * left.row_stride + first * left.depth_stride, left.row_stride,
+           left.depth_stride},
           {right.data + first * right.depth_stride, right.depth_stride, right.panel_stride},
           std::min(kCopiedDepth, depth - first),
-          {out.data + row * out.row_stride, out.row_stride, std::min(kSquare, out.rows - row), out.columns},
+          {out.data + row * out.row_stride, out.row_stride, std::min(kSquare, out.rows - row),
+           out.columns},
           accumulates || first > 0);
     }
   }

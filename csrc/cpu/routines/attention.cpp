@@ -63,7 +63,9 @@ class Attention {
   void forward() const {
     const int64_t blocks = divide_up(length_, kForwardRows);
     const int64_t wanted = in_parallel_ ? divide_up(4 * thread_count(), batches_ * heads_) : 1;
-    const int64_t rows = divide_up(blocks, std::min(wanted, divide_up(blocks, 4))) * kForwardRows;
+    // Each task packs the keys, so it takes four blocks unless that leaves threads idle.
+    const int64_t most = std::max(divide_up(blocks, 4), divide_up(wanted, 2));
+    const int64_t rows = divide_up(blocks, std::min(wanted, most)) * kForwardRows;
     const int64_t parts = divide_up(length_, rows);
     for_tasks(batches_ * heads_ * parts, in_parallel_, [&](int64_t task) {
       // Later queries see more keys, so they go first.
@@ -147,6 +149,7 @@ class Attention {
     const Matrix keys = views_[Key].matrix(batch, head / group_);
     const Matrix values = views_[Value].matrix(batch, head / group_);
     const int64_t seen = keys_seen(task);
+    Census::note_size(rows.count * seen * 2 * width_);
     const ScratchArrays<5> scratch({width_ * round_up(seen, loops_.panel), seen * padded_width_,
                                     std::min(rows.count, kForwardRows) * line_,
                                     kForwardRows * padded_width_, line_});

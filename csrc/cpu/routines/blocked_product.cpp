@@ -22,6 +22,7 @@ constexpr int64_t kMaxSlabSteps = 16;
 constexpr int64_t kTiledRows = 96;
 // With more tasks than this, what the last one leaves idle is not worth sharing.
 constexpr int64_t kMaxSharedTasks = 32;
+constexpr int64_t kTriedTurns = 4;
 // What packing an element costs, in multiplications.
 constexpr int64_t kRightCost = 24;
 constexpr int64_t kLeftCost = 8;
@@ -49,10 +50,11 @@ Split balanced(Split fewest, const Factors::Sizes& sizes, int64_t threads) {
   int64_t least = std::numeric_limits<int64_t>::max();
   const int64_t most_columns = std::min(fewest.columns.count + threads - 1, fewest.columns.units());
   for (; threads > 1 && split.columns.count <= most_columns; ++split.columns.count) {
-    const int64_t wanted =
-        std::max(fewest.rows.count, divide_up(threads, batches * split.columns.count));
-    for (const int64_t count : {wanted, wanted + 1}) {
-      split.rows.count = std::min(count, split.rows.units());
+    // The most parts of rows that take each of the first few numbers of turns.
+    const int64_t across = batches * split.columns.count;
+    const int64_t least_turns = divide_up(across * fewest.rows.count, threads);
+    for (int64_t turns = least_turns; turns < least_turns + kTriedTurns; ++turns) {
+      split.rows.count = std::min(turns * threads / across, split.rows.units());
       const int64_t height = split.rows.longest();
       const int64_t width = split.columns.longest();
       const int64_t row_cost =
@@ -84,7 +86,9 @@ class BlockedProduct {
     // A left factor that needs no packing is cheap to read again, so narrow blocks of the right one
     // can have all of its depth. Otherwise they are wide, and go a slab of depth at a time.
     // A kept factor shares the cache with its next block, which is fetched meanwhile.
-    const int64_t budget = right_budget() * (sizes_.packs_left ? 3 : 2) / (kept ? 4 : 2);
+    // With few rows, the wait for the first is what counts.
+    const int64_t shares = kept ? (sizes_.rows <= sizes_.group_rows ? 4 : 2) : 1;
+    const int64_t budget = right_budget() * (sizes_.packs_left ? 3 : 2) / 2 / shares;
     const bool tries_one_slab = (!sizes_.packs_left || sizes_.columns <= loops_.panel) &&
                                 steps_ <= kMaxSlabSteps && sizes_.depth * loops_.panel <= budget;
     const int64_t panels = std::clamp<int64_t>(
@@ -150,8 +154,11 @@ class BlockedProduct {
     const Range rows = rows_of(task);
     const Range columns = split_.columns[task % split_.columns.count];
     const int64_t width = round_up(columns.count, loops_.panel);
+    Census::note_size(rows.count * columns.count * sizes_.depth);
     const int64_t step_floats = sizes_.depth_step * width;
-    const int64_t group_rows = std::min(loops_.uses_tiles(sizes_.word) ? kTiledRows : sizes_.group_rows, round_up(rows.count, kStripRows));
+    const int64_t group_rows =
+        std::min(loops_.uses_tiles(sizes_.word) ? kTiledRows : sizes_.group_rows,
+                 round_up(rows.count, kStripRows));
     const ScratchArrays<4> scratch(
         {kept_ ? 0 : slab_steps_ * step_floats,
          2 * packed_left_floats(group_rows, sizes_.depth_step),
@@ -221,8 +228,8 @@ bool needs_packing(const Matrix& left) {
   return left.row_stride == 1 && left.column_stride > kPackedStripWidth;
 }
 
-Strips pack_left(const VectorLoops& loops, Word word, const Matrix& left, int64_t rows, int64_t depth,
-                 float* memory) {
+Strips pack_left(const VectorLoops& loops, Word word, const Matrix& left, int64_t rows,
+                 int64_t depth, float* memory) {
   if (!loops.uses_tiles(word)) return loops.pack_strips(left, rows, depth, memory);
   const Block dense{memory, skewed_row_floats(depth), rows, depth};
   loops.copy(left, dense);

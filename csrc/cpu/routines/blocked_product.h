@@ -97,11 +97,12 @@ bool needs_packing(const Matrix& left);
 Strips left_block(const VectorLoops& loops, Word word, const Matrix& left, Range rows, Range depth,
                   float* memory);
 // Of a matrix whose columns are dense.
-Strips pack_left(const VectorLoops& loops, Word word, const Matrix& left, int64_t rows, int64_t depth,
-                 float* memory);
+Strips pack_left(const VectorLoops& loops, Word word, const Matrix& left, int64_t rows,
+                 int64_t depth, float* memory);
 // The floats that that may take.
 inline int64_t packed_left_floats(int64_t rows, int64_t depth) {
-  return std::max(divide_up(rows, kStripRows) * packed_strip_floats(depth), rows * skewed_row_floats(depth));
+  return std::max(divide_up(rows, kStripRows) * packed_strip_floats(depth),
+                  rows * skewed_row_floats(depth));
 }
 
 class KeptPanels;

@@ -106,8 +106,9 @@ class FilterGradient final : public Factors {
   }
 
   Strips left(int64_t group, Range rows, Range depth, float* memory) const override {
-    return left_block(loops_, sizes.word, transposed(starting_at(grad_.matrix(), 0, group * sizes.rows)), rows,
-                      depth, memory);
+    return left_block(loops_, sizes.word,
+                      transposed(starting_at(grad_.matrix(), 0, group * sizes.rows)), rows, depth,
+                      memory);
   }
 
   Panels right(int64_t group, Range depth, Range columns, float* memory) const override {

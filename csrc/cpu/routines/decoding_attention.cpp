@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kMaxQueries = 4;
 // The keys are cut into runs by their number alone, so the sums do not depend on the threads.
-constexpr int64_t kRunKeys = 128;
+constexpr int64_t kRunKeys = 64;
 constexpr int64_t kMaxKeyRuns = 64;
 
 class Decoding {
@@ -33,8 +33,9 @@ class Decoding {
 
   void run() const {
     const int64_t heads = arrays_[Query].sizes[0] * key_heads_;
+    // The weights have pushed the keys out of the caches, so they take several times as long.
     const bool in_parallel =
-        call_.is_worth_threads(heads * std::max(rows_, kReadCost) * keys_ * 2 * width_);
+        call_.is_worth_threads(heads * std::max(rows_, 4 * kReadCost) * keys_ * 2 * width_);
     const c10::DataPtr memory =
         MemoryPool::instance().allocate(heads * runs_ * rows_ * line_ * int64_t{sizeof(float)});
     auto* const parts = static_cast<float*>(memory.get());
@@ -90,11 +91,17 @@ class Decoding {
   // Leaves a line for each row: its weighted values, its largest score, and the sum of its weights.
   void sum_run(int64_t head, int64_t first_key, float* part) const {
     const int64_t count = std::min(run_, keys_ - first_key);
+    Census::note_size(rows_ * count * 2 * width_);
     const ScratchArrays<4> scratch({rows_ * line_, rows_ * run_, run_, 2 * rows_});
     const auto [queries, score_memory, bias, summaries] = scratch.arrays();
     for (int64_t row = 0; row < rows_; ++row) {
       loops_.encode_along(row_of(Query, head, row), width_, Word::Float,
                           {queries + row * line_, 0, 1, width_});
+    }
+    const TypedMatrix values = cached(Value, head, first_key);
+    for (int64_t key = 0; key < std::min(count, kRunKeys); ++key) {
+      for (int64_t at = 0; at < width_ * bytes_of(values.element); at += sizeof(Scratch::CacheLine))
+        __builtin_prefetch(starting_at(values, key, 0).data + at, 0, 2);
     }
     const Block scores{score_memory, run_, rows_, count};
     loops_.dots({queries, line_, 1}, cached(Key, head, first_key), width_, scores);
@@ -109,8 +116,8 @@ class Decoding {
       summaries[2 * row] = largest;
       summaries[2 * row + 1] = loops_.exponentiate(weights, count, shift_for(largest), nullptr);
     }
-    loops_.weigh_rows(matrix_of(scores), cached(Value, head, first_key), count,
-                      {part, line_, rows_, width_}, /*accumulates=*/false);
+    loops_.weigh_rows(matrix_of(scores), values, count, {part, line_, rows_, width_},
+                      /*accumulates=*/false);
     for (int64_t row = 0; row < rows_; ++row)
       std::copy_n(summaries + 2 * row, 2, part + row * line_ + width_);
   }

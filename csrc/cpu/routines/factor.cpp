@@ -92,8 +92,8 @@ Strips Factor::strips(int64_t batch, Word word, Range lines, Range depth, float*
     loops.encode_along(from, steps.count, word, block);
     return strips_of(matrix_of(block));
   }
-  const Block turned{memory + packed_left_floats(lines.count, depth.count),
-                     lines.count, depth.count, lines.count};
+  const Block turned{memory + packed_left_floats(lines.count, depth.count), lines.count,
+                     depth.count, lines.count};
   loops.encode_across(transposed(from), steps.count, word, turned);
   return pack_left(loops, word, transposed(matrix_of(turned)), lines.count, depth.count, memory);
 }

@@ -12,6 +12,8 @@ namespace {
 constexpr int64_t kStreamingStep = 16;
 constexpr int64_t kMaxDottedColumns = 512;
 constexpr int64_t kMaxStreamedColumns = 1536;
+// Memory seldom serves two cores equally fast.
+constexpr int64_t kDottedTasksOfThread = 4;
 // Scaled weights go through the first-level cache, this many columns at a time.
 constexpr int64_t kScaledColumns = 4;
 constexpr int64_t kScaledSteps = 2048;
@@ -104,10 +106,11 @@ bool ThinProduct::run() const {
   const bool in_parallel =
       call_.is_worth_threads(sizes_.batches * sizes_.columns * sizes_.depth * kReadCost);
   const int64_t parts = in_parallel ? divide_up(thread_count(), sizes_.batches) : 1;
+  const int64_t fewest = in_parallel && method_ == Method::Dots ? kDottedTasksOfThread * parts : 1;
   const int64_t max_columns = method_ == Method::Dots ? kMaxDottedColumns : kMaxStreamedColumns;
   Parts columns{sizes_.columns, right_.has_nibbles() ? nibble_block_columns() : kMaxLanes, 1};
-  columns.count =
-      std::min(round_up(divide_up(sizes_.columns, max_columns), parts), columns.units());
+  columns.count = std::min(
+      round_up(std::max(divide_up(sizes_.columns, max_columns), fewest), parts), columns.units());
   const int64_t width = round_up(columns.longest(), kMaxLanes);
   const int64_t run = std::min(longest_run(), sizes_.depth);
   const int64_t floats = sizes_.rows * width;
@@ -117,6 +120,7 @@ bool ThinProduct::run() const {
   for_tasks(sizes_.batches * columns.count, in_parallel, [&](int64_t task) {
     const int64_t batch = task / columns.count;
     const Range own = columns[task % columns.count];
+    Census::note_size(sizes_.rows * own.count * sizes_.depth);
     const ScratchArrays<4> scratch(
         {floats, floats, sizes_.rows * round_up(run, kMaxLanes), kScaledColumns * kScaledSteps});
     const auto [totals, more, widened, spare] = scratch.arrays();

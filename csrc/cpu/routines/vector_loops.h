@@ -177,7 +177,8 @@ struct VectorLoops {
   // Null without the CPU's extensions for them.
   Multiply multiply_bfloat16_pairs;
   Multiply multiply_int8_quads;
-  // Those two are AMX's. They take plain rows and no packed strips, and are fastest on 32 at a time.
+  // Those two are AMX's. They take plain rows and no packed strips, and are fastest on 32 at a
+  // time.
   bool has_tiles;
 
   bool uses_tiles(Word word) const {

@@ -131,7 +131,7 @@ template <Element kElement>
 
 // Calls `body.operator()<element>()`.
 [[gnu::always_inline]] static inline void with_element(Element element, const auto& body) {
-  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) __attribute__((always_inline)) {
     ((element == Element{kIndex} ? body.template operator()<Element{kIndex}>() : void()), ...);
   }(std::make_integer_sequence<int, static_cast<int>(Element::RoundedFloat) + 1>());
 }

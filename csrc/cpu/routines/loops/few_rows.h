@@ -92,6 +92,11 @@ template <Element kElement, int kColumns>
 static void dots(const Matrix& left, const TypedMatrix& right, int64_t depth, const Block& out) {
   // Columns that are summed together lie apart: memory serves several streams faster than one.
   const int64_t gap = out.columns / kDotColumns;
+  const int64_t gap_bytes = gap * right.row_stride * bytes_of(right.element);
+  for (int64_t at = 0; at < lesser(kBytesAhead, gap_bytes); at += kLineBytes) {
+    for (int64_t column = 0; column < kDotColumns; ++column)
+      __builtin_prefetch(right.data + column * gap_bytes + at);
+  }
   with_element(right.element, [&]<Element kElement>() {
     dot_columns<kElement, kDotColumns>(left, right, depth, out, 0, gap);
     dot_columns<kElement, 1>(left, right, depth, out, gap * kDotColumns, out.columns % kDotColumns);

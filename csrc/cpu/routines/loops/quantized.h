@@ -1,39 +1,49 @@
 // Weights of eight and four bits that have a scale for each group of depth.
 #pragma once
 
+#include "cpu/routines/loops/encoding.h"
 #include "cpu/routines/loops/few_rows.h"
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): see table.h
 namespace kiln::cpu {
 
 // For scales, which are few.
-[[gnu::always_inline]] static inline Vec read_real(const TypedMatrix& from, int64_t row,
-                                                   int64_t column, int64_t count) {
-  const int64_t at = row * from.row_stride + column * from.column_stride;
-  if (from.element == Element::Float) return read<Element::Float>(from.data + 4 * at, count);
-  return from.element == Element::Half ? read<Element::Half>(from.data + 2 * at, count)
-                                       : read<Element::BFloat16>(from.data + 2 * at, count);
+[[gnu::always_inline]] static inline Vec read_row(const TypedMatrix& from, int64_t row,
+                                                  int64_t column, int64_t count) {
+  Vec value{};
+  with_element(from.element, [&]<Element kElement>() __attribute__((always_inline)) {
+    value = read_columns<kElement>(from.data + row * from.row_stride * bytes_of(kElement),
+                                   from.column_stride, column, count);
+  });
+  return value;
 }
 
-static void scale_bytes(const ScaledBytes& from, int64_t first, const Block& to) {
+static void scale_bytes(const ScaledBytes& from, int64_t first, const Block& block) {
   const auto [values, scales, zeros, length] = from;
-  const int64_t first_group = first / length;
+  const Block to = block;
   const int64_t end = first + to.columns;
+  const int64_t first_group = first / length;
+  const int64_t end_group = (end + length - 1) / length;
   for (int64_t row = 0; row < to.rows; ++row) {
     const std::byte* line = values.data + row * values.row_stride;
-    float* out = to.data + row * to.row_stride;
-    for (int64_t at = first, group = first_group; at < end; ++group) {
-      const float scale = read_real(scales, row, group, 1)[0];
-      const float zero =
-          static_cast<int8_t>(zeros.data[row * zeros.row_stride + group * zeros.column_stride]);
-      const int64_t stop = lesser(end, (group + 1) * length);
-      for (; at < stop; at += kLanes) {
-        const int64_t count = lesser(kLanes, stop - at);
-        __builtin_prefetch(line + to.rows * values.row_stride + at, 0, 2);
-        store_first(out + at - first, (read<Element::Int8>(line + at, count) - zero) * scale,
-                    count * 4);
+    float* out = to.data + row * to.row_stride - first;
+    int64_t at = first;
+    for (int64_t group = first_group; group < end_group; group += kLanes) {
+      const int64_t count = lesser(kLanes, end_group - group);
+      const Vec scale = read_row(scales, row, group, count);
+      const Vec zero = read_row(zeros, row, group, count);
+      for (int64_t lane = 0; lane < count; ++lane) {
+        const int64_t stop = lesser(end, (group + lane + 1) * length);
+        const auto scaled = [&](Vec weights) { return (weights - zero[lane]) * scale[lane]; };
+#pragma GCC unroll 1
+        for (; at + kLanes <= stop; at += kLanes) {
+          __builtin_prefetch(line + to.rows * values.row_stride + at);
+          store(out + at, scaled(read<Element::Int8>(line + at)));
+        }
+        if (at < stop)
+          store(out + at, scaled(read<Element::Int8>(line + at, stop - at)), stop - at);
+        at = stop;
       }
-      at = stop;
     }
   }
 }
@@ -47,8 +57,8 @@ template <int32_t... kLane>
 [[gnu::always_inline]] static inline Scaling scaling_of(
     const ScaledNibbles& from, int64_t group, int64_t column,
     std::integer_sequence<int32_t, kLane...> /*all*/) {
-  const Vec low = read_real(from.scales, group, 2 * column, kLanes);
-  const Vec high = read_real(from.scales, group, 2 * column + kLanes, kLanes);
+  const Vec low = read_row(from.scales, group, 2 * column, kLanes);
+  const Vec high = read_row(from.scales, group, 2 * column + kLanes, kLanes);
   return {__builtin_shufflevector(low, high, (2 * kLane)...),
           __builtin_shufflevector(low, high, (2 * kLane + 1)...)};
 }
@@ -109,12 +119,20 @@ template <int kRows>
     return column + vector % 2 * half + vector / 2 * kLanes;
   };
   const std::byte* line = right.values + column;
-  for (int64_t group = 0, first = 0; first < depth; ++group, first += right.group) {
-    const std::byte* next_scales =
-        right.scales.data + (group * right.scales.row_stride / 2 + right.columns) * scale_bytes;
+  const int64_t groups = depth / right.group;
+  // Each group's scales lie apart. Past this block's last come the next block's.
+  const auto fetch_scales = [&] [[gnu::always_inline]] (int64_t group) {
+    const int64_t next = right.scales.row_stride / 2;
+    const int64_t first = group < groups ? group * next : (group - groups) * next + right.columns;
     for (int64_t at = 0; at < right.columns * scale_bytes; at += kLineBytes)
-      __builtin_prefetch(next_scales + at);
+      __builtin_prefetch(right.scales.data + first * scale_bytes + at);
+  };
+  const int64_t groups_ahead = lesser(groups, 4);
+  for (int64_t group = 0; group < groups_ahead; ++group) fetch_scales(group);
+  for (int64_t at = 0; at < 2 * kBytesAhead; at += kLineBytes) __builtin_prefetch(line + at);
 
+  for (int64_t group = 0, first = 0; first < depth; ++group, first += right.group) {
+    fetch_scales(group + groups_ahead);
     Vec sums[2][4] = {};
 #pragma GCC unroll 1
     for (int64_t step = first; step < first + right.group; step += 2) {

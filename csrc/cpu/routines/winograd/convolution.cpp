@@ -54,6 +54,11 @@ class TiledConvolution {
     const Kept kept(call_, 1, Kept::Form::WinogradTaps, {is_flipped(call_.routine.window) ? 1 : 0},
                     filters.count * filters.floats, [&](float* to) { spread_all(filters, to); });
 
+    if (in_parallel && tiles.count * filters.count < 2 * thread_count()) {
+      run_by_points(kept, [&](float* to) { spread_all(filters, to); }, spare_floats);
+      return epilogue_.passed_checks();
+    }
+
     const bool shares_tiles = tiling_.count() < blocks_.size;
     const Side& shared = shares_tiles ? tiles : filters;
     const Side& own = shares_tiles ? filters : tiles;
@@ -81,8 +86,11 @@ class TiledConvolution {
         float* const theirs = spread + other * shared.floats;
         const Range group = groups_[shares_tiles ? other : part];
         const Range block = blocks_[shares_tiles ? part : other];
-        multiply(group_.at(shares_tiles ? theirs : mine), block_.at(shares_tiles ? mine : theirs),
-                 {sums, width_, group.count, block.count});
+        for (int64_t point = 0; point < kPoints; ++point) {
+          multiply(point, group_.at(shares_tiles ? theirs : mine),
+                   block_.at(shares_tiles ? mine : theirs),
+                   {sums, width_, group.count, block.count});
+        }
         tiling_.for_stretches(
             group, [&](const Stretch& stretch) { finish(stretch, block, sums_.at(sums), spare); });
       }
@@ -124,18 +132,57 @@ class TiledConvolution {
     }
   }
 
-  void multiply(const Points& tiles, const Points& filters, Block sums) const {
+  // `sums` is the first point's.
+  void multiply(int64_t point, const Points& tiles, const Points& filters, Block sums) const {
+    Census::note_size(sums.rows * sums.columns * channels_);
     const int64_t step = even_depth_step(channels_);
     const Neighbours next_point{.next_right = filters.point_stride,
                                 .strips = divide_up(sums.rows, kStripRows)};
-    for (int64_t point = 0; point < kPoints; ++point, sums.data += sums_.point_stride) {
-      for (int64_t first = 0; first < channels_; first += step) {
-        loops_.multiply(
-            strips_of({tiles[point] + first, tiles.row_stride, 1}),
-            {filters[point] + first * loops_.panel, loops_.panel, channels_ * loops_.panel},
-            std::min(step, channels_ - first), sums, /*accumulates=*/first > 0, next_point);
-      }
+    sums.data += point * sums_.point_stride;
+    for (int64_t first = 0; first < channels_; first += step) {
+      loops_.multiply(
+          strips_of({tiles[point] + first, tiles.row_stride, 1}),
+          {filters[point] + first * loops_.panel, loops_.panel, channels_ * loops_.panel},
+          std::min(step, channels_ - first), sums, /*accumulates=*/first > 0, next_point);
     }
+  }
+
+  // For a small image on many threads: each stage is shared out by itself, with the same sums.
+  void run_by_points(const Kept& kept, c10::function_ref<void(float*)> spread_filters,
+                     int64_t spare_floats) {
+    const int64_t pairs = groups_.count * blocks_.count;
+    const int64_t tile_floats = groups_.count * group_.floats();
+    const int64_t sum_floats = pairs * sums_.floats();
+    const c10::DataPtr memory = MemoryPool::instance().allocate(
+        (tile_floats + sum_floats + (kept ? 0 : blocks_.count * block_.floats())) *
+        int64_t{sizeof(float)});
+    auto* const tiles = static_cast<float*>(memory.get());
+    float* const sums = tiles + tile_floats;
+    float* const filters = kept ? kept.data() : sums + sum_floats;
+    if (!kept) spread_filters(filters);
+    const Parts runs = Parts::up_to(channels_, kMaxLanes, 2 * kMaxLanes);
+    for_tasks(groups_.count * runs.count, true, [&](int64_t task) {
+      const ScratchArrays<1> scratch({spare_floats});
+      const int64_t group = task / runs.count;
+      const Range run = runs[task % runs.count];
+      pixels_.spread(loops_, tiling_, groups_[group], run,
+                     group_.at(tiles + group * group_.floats() + run.first), scratch.arrays()[0]);
+    });
+    for_tasks(pairs * kPoints, true, [&](int64_t task) {
+      const int64_t pair = task / kPoints;
+      const int64_t group = pair % groups_.count;
+      const int64_t block = pair / groups_.count;
+      multiply(task % kPoints, group_.at(tiles + group * group_.floats()),
+               block_.at(filters + block * block_.floats()),
+               {sums + pair * sums_.floats(), width_, groups_[group].count, blocks_[block].count});
+    });
+    for_tasks(pairs, true, [&](int64_t pair) {
+      const ScratchArrays<1> scratch({spare_floats});
+      tiling_.for_stretches(groups_[pair % groups_.count], [&](const Stretch& stretch) {
+        finish(stretch, blocks_[pair / groups_.count], sums_.at(sums + pair * sums_.floats()),
+               scratch.arrays()[0]);
+      });
+    });
   }
 
   void finish(const Stretch& stretch, Range columns, const Points& sums, float* spare) {
