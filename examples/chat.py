@@ -36,7 +36,10 @@ def load(bits: int) -> PreTrainedModel:
         # Four bits cost the head much accuracy. The embedding shares its weight.
         quantize_(model, int8, filter_fn=lambda _, name: name == "lm_head")
         model.model.embed_tokens.weight = model.lm_head.weight
-    return torch_kiln.replay_generation(model.to(torch_kiln.device()))
+    model.to(torch_kiln.device())
+    # Gives back the memory of the weights as they were loaded.
+    torch.accelerator.empty_cache()
+    return torch_kiln.replay_generation(model)
 
 
 class Chat:

@@ -187,6 +187,13 @@ def test_training_packs_next_to_nothing(device, batches_per_step, most):
     assert count("PackedWeight") <= most
 
 
+def test_a_decoders_weights_are_not_packed_for_its_prompts(device):
+    layer = linear(device)
+    for rows in (20, 1) * ENOUGH_CALLS:
+        layer(torch.ones(rows, 96, device=device)).cpu()
+    assert count("PackedWeight") == 0
+
+
 def test_the_copies_are_bounded_shown_and_freed(device):
     layers, x = [linear(device) for _ in range(6)], integers(20, 96).to(device)
 

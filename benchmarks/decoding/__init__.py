@@ -45,7 +45,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add(
         "--activations",
         choices=("float32", "bfloat16"),
-        default="float32",
+        default="bfloat16",
         help="of the quantized models (default: %(default)s)",
     )
     add("--rounds", type=positive, default=5, help="turns for each runner (default: %(default)s)")

@@ -117,6 +117,7 @@ def set_up(bits: int, dtype: torch.dtype, tokens: list[int]) -> int:
     empty_bytes = _resident_bytes()
 
     model = load(bits, dtype, kiln_device())
+    torch.accelerator.empty_cache()
     torch_kiln.replay_generation(model)
     global _generator
     _generator = Generator(bits, dtype, torch.tensor(tokens), model, empty_bytes)

@@ -50,6 +50,9 @@ class Buffer final : public c10::intrusive_ptr_target {
   // For graph/packed.h, whose lock guards the second.
   std::atomic<bool> may_be_packed{false};
   uint8_t wasted_packings = 0;
+  // A product has read it where it lies, for a few rows. That is most of a decoder's time, so a
+  // packed copy would double its memory for the sake of its prompts alone.
+  std::atomic<bool> is_streamed{false};
 
   // Grows with each buffer that is made.
   uint64_t serial() const { return serial_; }

@@ -6,6 +6,7 @@
 #include "cpu/routines/factor.h"
 #include "cpu/routines/kept.h"
 #include "cpu/routines/thin_product.h"
+#include "graph/buffer.h"
 
 namespace kiln::cpu {
 namespace {
@@ -63,19 +64,28 @@ class Matrices final : public Factors {
     sizes.is_transposed = !sizes.is_transposed;
   }
 
+  size_t right_array() const { return sizes.is_transposed ? 0 : 1; }
+
   bool run_thin(ThinProduct::Method method) const {
+    if (Buffer* source = call_.sources[right_array()])
+      source->is_streamed.store(true, std::memory_order_relaxed);
     return ThinProduct(call_, sizes, left_, right_, method).run();
+  }
+
+  // Weights are stored narrow to save memory, so no copy is kept of bytes, or that is wider.
+  bool is_worth_keeping() const {
+    const Buffer* source = call_.sources[right_array()];
+    const int64_t bytes = bytes_of(right_.element());
+    return source != nullptr && !source->is_streamed && bytes > 1 &&
+           bytes * steps_in(sizes.word) >= 4;
   }
 
   bool run_in_blocks() {
     sizes.word = call_.word();
     sizes.depth = divide_up(sizes.depth, steps_in(sizes.word));
     sizes.depth_step = even_depth_step(sizes.depth);
-    // Weights are stored narrow to save memory, so no copy of them is kept that is wider.
-    const bool may_keep = !right_.has_scales() && bytes_of(right_.element()) > 1 &&
-                          bytes_of(right_.element()) * steps_in(sizes.word) >= 4;
     const KeptPanels kept =
-        may_keep ? KeptPanels(call_, sizes.is_transposed ? 0 : 1, *this) : KeptPanels();
+        is_worth_keeping() ? KeptPanels(call_, right_array(), *this) : KeptPanels();
     // A sum's bits are the same either way round.
     if (!kept && !right_.has_scales() && !right_.has_dense_lines() &&
         sizes.rows <= kMaxTransposedRows && sizes.rows < sizes.columns)
