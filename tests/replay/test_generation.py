@@ -355,6 +355,46 @@ def test_an_interrupted_call_leaves_the_users_cache_whole(llama):
     assert_same(cache_after(llama.replayed), cache_after(llama.eager), **NEAR)
 
 
+def test_an_interrupt_while_the_cache_is_taken_over_leaves_it_whole(llama, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    inputs, cache = prompts(3), hf.DynamicCache()
+    monkeypatch.setattr("torch_kiln._generation.decoder.Repeated", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        llama.replayed.generate(**on("kiln", inputs), cache=cache, max_new_tokens=4)
+    expected = llama.eager.generate(**inputs, **DETAILS, max_new_tokens=1).cache
+    assert_same(tensors_of(cache), tensors_of(expected), **NEAR)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_processor_may_read_and_steer_the_users_cache(name):
+    def generate(model):
+        cache, lengths = hf.DynamicCache(config=model.config), []
+
+        def steer(_, scores):
+            lengths.append(cache.get_seq_length())
+            cache.layers[0].keys.mul_(0.9)
+            cache.layers[1].values = cache.layers[1].values.flip(2)
+            return scores
+
+        options = DETAILS | {"max_new_tokens": 8, "cache": cache, "logits_processor": [steer]}
+        output = model.generate(**on(model.device, inputs), **options)
+        assert lengths == list(range(3, 11))
+        return output
+
+    twins, inputs = Twins(MODELS[name]()), prompts(3)
+    expected = generate(twins.eager)
+    assert replays_of(lambda: assert_same_output(generate(twins.replayed), expected))[-1]
+
+
+def test_a_processor_must_not_resize_the_users_cache(llama):
+    cache = hf.DynamicCache()
+    options = {"cache": cache, "logits_processor": [lambda _, scores: cache.crop(-1) or scores]}
+    with pytest.raises(RuntimeError, match="has resized the cache"):
+        llama.replayed.generate(**on("kiln", prompts(3)), **options, max_new_tokens=4)
+
+
 def test_later_calls_leave_earlier_results_alone(llama):
     expected, actual = llama.check(prompts(3))
     llama.check(prompts(3))

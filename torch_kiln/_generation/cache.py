@@ -57,25 +57,46 @@ class _FixedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
 
 def fixed_cache(source: Any, filled: int, capacity: int, position: Tensor) -> Cache:
-    """Takes the tensors out of `source`, which is a growing cache or a full one of this kind."""
+    """A copy of `source`, which is a growing cache or a full one of this kind."""
     layers: list[Any] = []
     for layer in source.layers:
         keys, values = (placed(each, 2, filled, capacity) for each in (layer.keys, layer.values))
         layers.append(_FixedLayer(keys, values, position))
-    for layer in source.layers:
-        layer.keys = layer.values = None
     return Cache(layers=layers)
 
 
-def restore(growing: Any, fixed: Any, filled: int) -> None:
-    """Leaves `growing` as it would be had it taken each position itself."""
-    for layer, source in zip(growing.layers, fixed.layers, strict=True):
-        first = 0
-        if layer.is_sliding:
-            first = max(0, filled - layer.sliding_window + 1)
-            layer.cumulative_length = filled
-        layer.keys = source.keys[:, :, first:filled].clone()
-        layer.values = source.values[:, :, first:filled].clone()
+class Mirror:
+    """Keeps a growing cache as it would be had it taken each position itself."""
+
+    def __init__(self, growing: Any) -> None:
+        self._layers = growing.layers
+        self._shown: list[tuple[Tensor, Tensor]] = []
+
+    def show(self, fixed: Any, filled: int, as_copy: bool = False) -> None:
+        shown = []
+        for layer, source in zip(self._layers, fixed.layers, strict=True):
+            first = max(0, filled - layer.sliding_window + 1) if layer.is_sliding else 0
+            keys, values = source.keys[:, :, first:filled], source.values[:, :, first:filled]
+            shown.append((keys.clone(), values.clone()) if as_copy else (keys, values))
+        # Last, so that an interrupt is unlikely to leave layers of different lengths.
+        for layer, (keys, values) in zip(self._layers, shown, strict=True):
+            layer.keys, layer.values = keys, values
+            if layer.is_sliding:
+                layer.cumulative_length = filled
+        self._shown = shown
+
+    def take_changes(self) -> None:
+        """Writes tensors that the user has put in the place of the views through those."""
+        for layer, views in zip(self._layers, self._shown, strict=True):
+            for view, found in zip(views, (layer.keys, layer.values), strict=True):
+                if found is view:
+                    continue
+                if getattr(found, "shape", None) != view.shape:
+                    raise RuntimeError(
+                        "kiln: a logits processor or a stopping criterion has resized the cache,"
+                        " which a model cannot follow after replay_generation()"
+                    )
+                view.copy_(found.clone())
 
 
 def padded_cache(source: Any, length: int) -> DynamicCache:

@@ -50,6 +50,10 @@ def _own_cache(cache: Any) -> Any:
     return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
 
 
+def is_the_users(cache: Any) -> bool:
+    return hasattr(cache, "_is_user_defined")
+
+
 def _name_of(model: Any, name: str) -> str:
     return f"decoder_{name}" if model.config.is_encoder_decoder else name
 
@@ -120,8 +124,10 @@ class Decoder:
         tokens, self._logits = ends
         self._model, self._learner, self._may_change = model, learner, may_change
         self._given_tokens, self._tokens = tokens, tokens.to(device)
-        self._growing = _own_cache(inputs["cache"])
-        self._filled = int(self._growing.get_seq_length())
+        growing = _own_cache(inputs["cache"])
+        self._mirror = caches.Mirror(growing)
+        self._is_watched = may_change and is_the_users(inputs["cache"])
+        self._filled = int(growing.get_seq_length())
         self._start = self._filled
         self._end = self._filled + steps
         self._mask_name = _name_of(model, "attention_mask")
@@ -141,13 +147,15 @@ class Decoder:
         if isinstance(inputs["cache"], EncoderDecoderCache):
             own |= _with_rounded_encoding(model, own)
             self._cross = own.pop("cross")
-        self._make_room(self._growing)
+        self._make_room(growing)
 
     def _make_room(self, source: Any) -> None:
         filled, inputs = self._filled, self._inputs
         capacity = rounded_length(min(self._end, filled + _FORESIGHT), _LEAST_CAPACITY)
         self._fixed = cache = caches.fixed_cache(source, filled, capacity, self._counts[0])
         self._capacity = capacity
+        # This frees the tensors that it had.
+        self._mirror.show(cache, filled)
         inputs["cache"] = cache if self._cross is None else EncoderDecoderCache(cache, self._cross)
         # Causality hides the positions that are yet to come.
         if (mask := inputs.get(self._mask_name)) is not None:
@@ -164,13 +172,19 @@ class Decoder:
             self._step.check_again()
         self._step()
         self._filled += 1
+        if self._is_watched:
+            self._mirror.show(self._fixed, self._filled)
+
+    def follow_the_user(self) -> None:
+        if self._is_watched:
+            self._mirror.take_changes()
 
     @property
     def is_untried(self) -> bool:
         return self._filled == self._start
 
     def give_cache_back(self) -> None:
-        caches.restore(self._growing, self._fixed, self._filled)
+        self._mirror.show(self._fixed, self._filled, as_copy=True)
 
 
 class PlainDecoder:
@@ -202,6 +216,9 @@ class PlainDecoder:
         outputs = self._model(**given, return_dict=True)
         self._advance(outputs)
         self._logits.copy_(outputs.logits[:, -1])
+
+    def follow_the_user(self) -> None:
+        """It reads the user's cache itself."""
 
     def give_cache_back(self) -> None:
         """It never took it."""

@@ -13,7 +13,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEnc
 from torch_kiln._explain import calls
 from torch_kiln._extension import core
 from torch_kiln._generation import rules
-from torch_kiln._generation.decoder import Decoder, PlainDecoder, can_take_over
+from torch_kiln._generation.decoder import Decoder, PlainDecoder, can_take_over, is_the_users
 from torch_kiln._generation.obstacles import is_of_transformers
 from torch_kiln._generation.prompts import Prompts
 from torch_kiln._generation.stopping import Endings
@@ -128,7 +128,7 @@ def decode(
     search = _Search(recordings.choice, prompt, logits_processor, endings, config)
     # The user's code between two tokens may change the model.
     may_change = not all(map(is_of_transformers, (*logits_processor, *stopping_criteria)))
-    is_cache_seen = config.return_dict_in_generate or hasattr(inputs["cache"], "_is_user_defined")
+    is_cache_seen = config.return_dict_in_generate or is_the_users(inputs["cache"])
 
     outputs = recordings.prompts.read(model, prompt, config, inputs)
     logits = outputs["logits"][:, -1].float().clone(memory_format=torch.contiguous_format)
@@ -147,6 +147,8 @@ def decode(
             tokens = search.add_token(logits)
             if streamer is not None:
                 streamer.put(torch.tensor(tokens, device="cpu"))
+            if may_change:
+                decoder.follow_the_user()
             if endings.is_over:
                 break
             try:

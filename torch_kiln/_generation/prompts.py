@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from torch_kiln._extension import core
+from torch_kiln._generation.decoder import is_the_users
 from torch_kiln._replay.learner import Learner
 
 # A recording costs as much as it saves in twenty calls, so a shape has to prove common first.
@@ -44,7 +45,7 @@ class Prompts:
         cache = inputs["cache"]
         is_simple = (
             type(cache) is DynamicCache
-            and not hasattr(cache, "_is_user_defined")
+            and not is_the_users(cache)
             and prompt.device == model.device
             and inputs.get("inputs_embeds") is None
             and config.prefill_chunk_size is None
