@@ -480,6 +480,31 @@ def test_a_forward_hook_runs_for_each_token(new_llama):
     assert len(calls) == 6
 
 
+@pytest.mark.parametrize("route", ["logits_processor", "prefix_allowed_tokens_fn"])
+def test_a_hook_that_is_added_between_tokens_runs_for_the_rest(llama, route):
+    calls, handles = [], []
+
+    def add_hook(ids, result):
+        if ids.shape[-1] == 5:
+            handles.append(llama.replayed.lm_head.register_forward_hook(lambda *_: calls.append(1)))
+        return result
+
+    routes = {
+        "logits_processor": [add_hook],
+        "prefix_allowed_tokens_fn": lambda _, ids: add_hook(ids, list(range(VOCABULARY))),
+    }
+    inputs, options = prompts(3), DETAILS | {"max_new_tokens": 10}
+    try:
+        with pytest.warns(torch_kiln.ReplayWarning, match="lm_head has a forward hook"):
+            actual = llama.replayed.generate(
+                **on("kiln", inputs), **options, **{route: routes[route]}
+            )
+    finally:
+        handles.pop().remove()
+    assert len(calls) == 7
+    assert_same_output(actual, llama.eager.generate(**inputs, **options))
+
+
 def test_a_wrapped_forward_runs_for_each_token(new_llama):
     head, calls = new_llama.replayed.lm_head, []
     head.forward = lambda x: calls.append(1) or torch.nn.Linear.forward(head, x)

@@ -1,5 +1,6 @@
 """Runs the model on one token after another, once the prompt is in its cache."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -143,6 +144,7 @@ class Decoder:
             self._counts.append(own[name])
         if (types := own.get("token_type_ids")) is not None:
             own["token_type_ids"] = types[:, -1:].clone(memory_format=torch.contiguous_format)
+        self._replays = True
         self._cross = None
         if isinstance(inputs["cache"], EncoderDecoderCache):
             own |= _with_rounded_encoding(model, own)
@@ -162,6 +164,7 @@ class Decoder:
             inputs[self._mask_name] = placed(mask, 1, filled, capacity, fill=1)
         arguments = self._model, self._tokens, self._logits, inputs, self._counts
         self._step = Repeated(self._learner, _step, *arguments)
+        self._step_as_written = functools.partial(_step, *arguments)
 
     def step(self) -> None:
         if self._filled == self._capacity:
@@ -170,10 +173,13 @@ class Decoder:
             self._tokens.copy_(self._given_tokens)
         if self._may_change:
             self._step.check_again()
-        self._step()
+        (self._step if self._replays else self._step_as_written)()
         self._filled += 1
         if self._is_watched:
             self._mirror.show(self._fixed, self._filled)
+
+    def stop_replaying(self) -> None:
+        self._replays = False
 
     def follow_the_user(self) -> None:
         if self._is_watched:
@@ -216,6 +222,9 @@ class PlainDecoder:
         outputs = self._model(**given, return_dict=True)
         self._advance(outputs)
         self._logits.copy_(outputs.logits[:, -1])
+
+    def stop_replaying(self) -> None:
+        """It never began."""
 
     def follow_the_user(self) -> None:
         """It reads the user's cache itself."""

@@ -14,7 +14,7 @@ from torch_kiln._explain import calls
 from torch_kiln._extension import core
 from torch_kiln._generation import rules
 from torch_kiln._generation.decoder import Decoder, PlainDecoder, can_take_over, is_the_users
-from torch_kiln._generation.obstacles import is_of_transformers
+from torch_kiln._generation.obstacles import of_hooks, runs_users_code
 from torch_kiln._generation.prompts import Prompts
 from torch_kiln._generation.stopping import Endings
 from torch_kiln._regions import step
@@ -127,7 +127,7 @@ def decode(
     endings = Endings(stopping_criteria, *prompt.shape)
     search = _Search(recordings.choice, prompt, logits_processor, endings, config)
     # The user's code between two tokens may change the model.
-    may_change = not all(map(is_of_transformers, (*logits_processor, *stopping_criteria)))
+    may_change = runs_users_code([*logits_processor, *stopping_criteria])
     is_cache_seen = config.return_dict_in_generate or is_the_users(inputs["cache"])
 
     outputs = recordings.prompts.read(model, prompt, config, inputs)
@@ -151,6 +151,9 @@ def decode(
                 decoder.follow_the_user()
             if endings.is_over:
                 break
+            if may_change and (cause := of_hooks(model)):
+                recordings.report(cause)
+                decoder.stop_replaying()
             try:
                 decoder.step()
             except Exception as error:

@@ -1,11 +1,18 @@
 """What keeps a call of `generate()` in transformers' own loop. Each function gives a cause."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
-from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
+from transformers import (
+    DynamicCache,
+    EncoderDecoderCache,
+    GenerationMixin,
+    LogitsProcessorList,
+    PrefixConstrainedLogitsProcessor,
+    StoppingCriteriaList,
+)
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.utils.generic import ModelOutput
 
@@ -23,8 +30,15 @@ _HARMLESS_METHODS: dict[str, Callable[[Any, int], bool]] = {
 }
 
 
-def is_of_transformers(value: object) -> bool:
+def _is_of_transformers(value: object) -> bool:
     return str(getattr(value, "__module__", "")).startswith("transformers.")
+
+
+def runs_users_code(part: object) -> bool:
+    """Of a logits processor, a stopping criterion, or a list of them."""
+    if type(part) in (list, LogitsProcessorList, StoppingCriteriaList):
+        return any(map(runs_users_code, cast("list[object]", part)))
+    return not _is_of_transformers(part) or isinstance(part, PrefixConstrainedLogitsProcessor)
 
 
 def of_call(
@@ -50,7 +64,7 @@ def of_call(
         return "it has synced_gpus=True"
     if input_ids.dim() != 2:
         return "its tokens have more than two dimensions"
-    return _of_model(model, config.max_length) or _of_inputs(inputs) or _of_hooks(model)
+    return _of_model(model, config.max_length) or _of_inputs(inputs) or of_hooks(model)
 
 
 def _of_model(model: Any, max_length: int) -> str | None:
@@ -97,7 +111,7 @@ def _of_cache(cache: Any) -> str | None:
     return None
 
 
-def _of_hooks(model: nn.Module) -> str | None:
+def of_hooks(model: nn.Module) -> str | None:
     """A replay would not call hooks and wrappers, and nobody has promised that they are pure."""
     if modules._global_forward_hooks or modules._global_forward_pre_hooks:
         return "all modules have a forward hook"
@@ -110,7 +124,7 @@ def _of_hooks(model: nn.Module) -> str | None:
                 seen.add(id(child))
                 found.append(child)
         hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if hooks and not all(map(is_of_transformers, hooks)):
+        if hooks and not all(map(_is_of_transformers, hooks)):
             return f"{_name_in(model, module)} has a forward hook"
         if "forward" in vars(module) or module._compiled_call_impl is not None:
             return f"the forward() of {_name_in(model, module)} was replaced or compiled"
