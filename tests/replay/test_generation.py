@@ -649,3 +649,10 @@ def test_a_write_outside_a_cache_is_refused(sizes, position, message):
 
     with pytest.raises((IndexError, RuntimeError), match=message):
         write()
+
+
+def test_a_forced_token_outside_the_vocabulary_raises(llama):
+    ids = torch.ones(1, 3, dtype=torch.long)
+    for model in (llama.eager, llama.replayed):
+        with pytest.raises(IndexError, match="out of bounds"):
+            model.generate(ids.to(model.device), max_new_tokens=3, forced_eos_token_id=10**6)

@@ -61,14 +61,15 @@ class _Start:
     def between(self, rule: Callable[..., Tensor], ids: Any, first: int, end: int) -> Rule:
         """A rule about some tokens, for some lengths."""
         width, device = self.scores.shape[1], self.scores.device
+        named = torch.as_tensor(ids).flatten().tolist()
         is_named = torch.zeros(width, dtype=torch.bool)
-        is_named[
-            [each for each in torch.as_tensor(ids).flatten().tolist() if 0 <= each < width]
-        ] = 1
+        # transformers ignores a banned token that has no score, and indexes by a forced one.
+        is_named[[each for each in named if rule is _force or 0 <= each < width]] = 1
         return rule, is_named.to(device), torch.tensor([first, end], device=device)
 
     def at(self, rule: Callable[..., Tensor], ids: Any, length: int) -> Rule:
-        return self.between(rule, ids, length, length + 1)
+        # A length that has passed is never met, whatever its tokens.
+        return self.between(rule, ids if length >= self.prompt.shape[1] else [], length, length + 1)
 
     def seen(self) -> Tensor:
         rows, width = self.scores.shape
