@@ -355,6 +355,46 @@ def test_an_interrupted_call_leaves_the_users_cache_whole(llama):
     assert_same(cache_after(llama.replayed), cache_after(llama.eager), **NEAR)
 
 
+def test_an_interrupt_while_the_cache_is_taken_over_leaves_it_whole(llama, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    inputs, cache = prompts(3), hf.DynamicCache()
+    monkeypatch.setattr("torch_kiln._generation.decoder.Repeated", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        llama.replayed.generate(**on("kiln", inputs), cache=cache, max_new_tokens=4)
+    expected = llama.eager.generate(**inputs, **DETAILS, max_new_tokens=1).cache
+    assert_same(tensors_of(cache), tensors_of(expected), **NEAR)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_processor_may_read_and_steer_the_users_cache(name):
+    def generate(model):
+        cache, lengths = hf.DynamicCache(config=model.config), []
+
+        def steer(_, scores):
+            lengths.append(cache.get_seq_length())
+            cache.layers[0].keys.mul_(0.9)
+            cache.layers[1].values = cache.layers[1].values.flip(2)
+            return scores
+
+        options = DETAILS | {"max_new_tokens": 8, "cache": cache, "logits_processor": [steer]}
+        output = model.generate(**on(model.device, inputs), **options)
+        assert lengths == list(range(3, 11))
+        return output
+
+    twins, inputs = Twins(MODELS[name]()), prompts(3)
+    expected = generate(twins.eager)
+    assert replays_of(lambda: assert_same_output(generate(twins.replayed), expected))[-1]
+
+
+def test_a_processor_must_not_resize_the_users_cache(llama):
+    cache = hf.DynamicCache()
+    options = {"cache": cache, "logits_processor": [lambda _, scores: cache.crop(-1) or scores]}
+    with pytest.raises(RuntimeError, match="has resized the cache"):
+        llama.replayed.generate(**on("kiln", prompts(3)), **options, max_new_tokens=4)
+
+
 def test_later_calls_leave_earlier_results_alone(llama):
     expected, actual = llama.check(prompts(3))
     llama.check(prompts(3))
@@ -438,6 +478,31 @@ def test_a_forward_hook_runs_for_each_token(new_llama):
     with pytest.warns(torch_kiln.ReplayWarning, match="lm_head has a forward hook"):
         new_llama.check(prompts(3), tokens=6)
     assert len(calls) == 6
+
+
+@pytest.mark.parametrize("route", ["logits_processor", "prefix_allowed_tokens_fn"])
+def test_a_hook_that_is_added_between_tokens_runs_for_the_rest(llama, route):
+    calls, handles = [], []
+
+    def add_hook(ids, result):
+        if ids.shape[-1] == 5:
+            handles.append(llama.replayed.lm_head.register_forward_hook(lambda *_: calls.append(1)))
+        return result
+
+    routes = {
+        "logits_processor": [add_hook],
+        "prefix_allowed_tokens_fn": lambda _, ids: add_hook(ids, list(range(VOCABULARY))),
+    }
+    inputs, options = prompts(3), DETAILS | {"max_new_tokens": 10}
+    try:
+        with pytest.warns(torch_kiln.ReplayWarning, match="lm_head has a forward hook"):
+            actual = llama.replayed.generate(
+                **on("kiln", inputs), **options, **{route: routes[route]}
+            )
+    finally:
+        handles.pop().remove()
+    assert len(calls) == 7
+    assert_same_output(actual, llama.eager.generate(**inputs, **options))
 
 
 def test_a_wrapped_forward_runs_for_each_token(new_llama):
@@ -584,3 +649,10 @@ def test_a_write_outside_a_cache_is_refused(sizes, position, message):
 
     with pytest.raises((IndexError, RuntimeError), match=message):
         write()
+
+
+def test_a_forced_token_outside_the_vocabulary_raises(llama):
+    ids = torch.ones(1, 3, dtype=torch.long)
+    for model in (llama.eager, llama.replayed):
+        with pytest.raises(IndexError, match="out of bounds"):
+            model.generate(ids.to(model.device), max_new_tokens=3, forced_eos_token_id=10**6)
