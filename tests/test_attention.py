@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 import torch_kiln
 from tests.support import (
+    assert_identical,
     assert_same,
     check,
     fusion,
@@ -138,3 +139,90 @@ def test_attention_with_dropout_stores_no_scores():
     run = with_gradients(attention({"dropout_p": 0.1, "is_causal": True}))
     results = []
     assert peak_bytes(lambda: results.append(run(*inputs))) < 1024 * 1024
+
+
+# Heads, the keys' heads, queries, keys and width. The keys are cut into runs of 64, which grow
+# longer past 4,096 keys.
+DECODING_SIZES = [
+    (2, 2, 1, 64, 16),
+    (3, 3, 1, 65, 1),
+    (6, 2, 1, 1000, 33),
+    (4, 2, 4, 321, 15),
+    (7, 1, 3, 130, 130),
+    (2, 1, 1, 4096, 8),
+    (4, 2, 2, 4097, 7),
+    (1, 1, 1, 9001, 24),
+]
+
+
+def between(keys, first, end):
+    positions = torch.arange(keys)
+    return (positions >= first) & (positions < end)
+
+
+def ends(keys, *shape):
+    return torch.randint(1, keys + 1, (*shape, 1))
+
+
+DECODING_MASKS = {
+    "none": lambda heads, length, keys: None,
+    "shared tail": lambda heads, length, keys: between(keys, 0, keys // 2)[None],
+    "tail of each row": lambda heads, length, keys: between(keys, 0, ends(keys, 2, heads, length)),
+    "bias of each head": lambda heads, length, keys: 3 * torch.randn(1, heads, 1, keys),
+    "left padding": lambda heads, length, keys: between(keys, ends(keys, 2, 1, 1) - 1, keys),
+    "last key alone": lambda heads, length, keys: between(keys, keys - 1, keys)[None],
+    "empty heads": lambda heads, length, keys: between(
+        keys, 0, torch.arange(heads).view(1, -1, 1, 1) % 2 * keys
+    ),
+    "empty rows": lambda heads, length, keys: torch.arange(2 * length).view(2, 1, -1, 1) % 2 > 0,
+    "all empty": lambda heads, length, keys: torch.full((length, keys), -torch.inf),
+    "strided": lambda heads, length, keys: torch.randn(keys, length).T,
+}
+
+
+@pytest.mark.parametrize("sizes", DECODING_SIZES, ids=str)
+@pytest.mark.parametrize("mask", DECODING_MASKS)
+def test_attention_for_few_queries(sizes, mask):
+    """The gradients start from the logsumexp that the forward pass leaves."""
+    heads, _, length, keys, _ = sizes
+    attend = attention({"attn_mask": DECODING_MASKS[mask](heads, length, keys)})
+    check(with_gradients(attend), *attention_inputs(*sizes), rtol=1e-5, atol=2e-5)
+    assert not unfused()
+
+
+def test_runs_of_keys_whose_scores_are_far_apart():
+    query, key, value = (each.detach().round() for each in attention_inputs(4, 2, 2, 700, 16))
+    bias = 100.0 * torch.tensor([[0, 3, -3, 3, 1, -9, 2], [-9, -8, -7, -6, -5, -4, -3]])
+    check(attention({"attn_mask": bias.repeat_interleave(100, 1)}), query, key, value)
+    assert not unfused()
+
+
+@pytest.mark.parametrize("sizes", [(8, 2, 1, 3000, 64), (2, 1, 3, 9001, 33)], ids=str)
+def test_attention_for_few_queries_has_the_same_bits_on_any_number_of_threads(sizes, device):
+    inputs, usual = on(device, attention_inputs(*sizes)), torch.get_num_threads()
+    run = with_gradients(attention({"attn_mask": between(sizes[3], 70, sizes[3] - 99)[None]}))
+    results = []
+    try:
+        for threads in (1, 2, 7):
+            torch.set_num_threads(threads)
+            results.append(on("cpu", run(*inputs)))
+    finally:
+        torch.set_num_threads(usual)
+    assert_identical(results[1:], results[:-1])
+    assert not unfused()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("is_boolean", [True, False])
+@pytest.mark.parametrize("filled", [50, 64, 65, 203])
+@pytest.mark.parametrize("length", [1, 50])
+def test_the_masked_tail_of_a_static_cache_is_never_read(length, filled, is_boolean, dtype, device):
+    query, key, value = (x.detach().to(dtype) for x in attention_inputs(4, 2, length, 300, 24))
+    mask = torch.ones(length, 300, dtype=torch.bool).tril(filled - length)
+    clean = query.float(), key.float(), value.float()
+    expected = attention({"attn_mask": mask})(*clean).to(dtype)
+    key[:, :, filled:] = value[:, :, filled:] = torch.nan
+    if not is_boolean:
+        mask = torch.where(mask, 0, -torch.inf).to(dtype)
+    assert_same(attention({"attn_mask": mask})(*on(device, (query, key, value))), expected)
+    assert not unfused()

@@ -7,6 +7,8 @@ import torch
 from torch.nn import functional
 
 import torch_kiln
+from tests.fuzz.machine import Bindings, Machine
+from tests.fuzz.programs import run
 from tests.support import assert_identical, assert_same, check, count, fusion, run_python, unfused
 from torch_kiln import metrics
 from torch_kiln._extension import core
@@ -123,27 +125,63 @@ def test_without_fusion_aten_runs_every_node():
 @pytest.mark.parametrize("isa", ISAS[: ISAS.index(core.host_isa()) + 1])
 def test_random_programs_on_each_instruction_set(isa):
     arguments = ("--programs", "400", "--seed", str(ISAS.index(isa)))
-    result = run_python("-m", "tests.fuzz", *arguments, KILN_MAX_ISA=isa)
+    # A cap would take the host's instructions for bfloat16 and int8 away.
+    cap = "" if isa == core.host_isa() else isa
+    result = run_python("-m", "tests.fuzz", *arguments, KILN_MAX_ISA=cap)
     assert result.stdout.startswith("400 programs agree"), result.stderr
-    # Kernels, Winograd's method, the verifier and replays all ran.
+    # Kernels, Winograd's method, packed weights, the verifier and replays all ran.
     assert " 0 " not in result.stdout
+
+
+@pytest.mark.parametrize(
+    "name", ["multiply_narrow", "multiply_cast", "multiply_quantized", "attend_to_cache"]
+)
+def test_the_fuzzers_products_are_kilns_own(name, device):
+    for choices in range(20):
+        refused, _, _ = run([(name, choices)], Machine(device, Bindings((3, 17, 33), choices)))
+        assert (refused, unfused()) == ([], {})
+
+
+def test_the_fuzzer_has_casts_that_products_do_and_casts_that_they_cannot(device):
+    def launches(choices):
+        metrics.clear_all()
+        run([("multiply_cast", choices)], Machine(device, Bindings((3, 17, 33), choices)))
+        return count("KernelLaunch")
+
+    assert {launches(choices) for choices in range(20)} >= {1, 2}
+
+
+def test_the_fuzzer_writes_to_weights_that_are_packed(device):
+    def is_packed_twice(choices):
+        metrics.clear_all()
+        run([("reuse_weight", choices)], Machine(device, Bindings((3, 17, 33), choices)))
+        return count("PackedWeight") > 1 and count("PackedWeightDrop") > 0
+
+    assert any(map(is_packed_twice, range(40)))
+
+
+def run_tests(isa, files, selection):
+    arguments = ("-q", "-p", "no:cacheprovider", "-k", selection)
+    paths = (f"tests/test_{name}.py" for name in files)
+    result = run_python("-m", "pytest", *arguments, *paths, KILN_MAX_ISA=isa)
+    assert result.returncode == 0, result.stdout
+
+
+PRODUCT_FILES = ("narrow", "quantized_products", "packed_weights")
+# These are slow, and reach no loop that the others do not.
+PRODUCT_SELECTION = "not (stale_copy or numpy_may_write or training_packs or as_aten_packs)"
 
 
 @pytest.mark.parametrize("isa", ISAS[: ISAS.index(core.host_isa())])
 def test_this_file_and_the_models_on_each_lesser_instruction_set(isa):
-    selection = (
-        "tests/test_kernels.py",
-        "tests/test_models.py",
-        "tests/test_routines.py",
-        "tests/test_attention.py",
-        "tests/test_winograd.py",
-        "-k",
-        "not instruction_set and not pretrained and not resnet",
-    )
-    result = run_python(
-        "-m", "pytest", "-q", "-p", "no:cacheprovider", *selection, KILN_MAX_ISA=isa
-    )
-    assert result.returncode == 0, result.stdout
+    files = ("kernels", "models", "routines", "attention", "winograd", *PRODUCT_FILES)
+    selection = "not instruction_set and not the_fuzzer and not pretrained and not resnet"
+    run_tests(isa, files, f"{selection} and {PRODUCT_SELECTION}")
+
+
+@pytest.mark.parametrize("isa", ["avx2_vnni", "avx512"][: ISAS.index(core.host_isa())])
+def test_products_on_each_instruction_set_with_other_extensions(isa):
+    run_tests(isa, PRODUCT_FILES, PRODUCT_SELECTION)
 
 
 SCALARS = [0, -1, 255, 256, -129, 2**31, True, 0.1, -0.0, 1e5, 1e-8, 1e39, math.inf, math.nan]

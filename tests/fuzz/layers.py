@@ -7,19 +7,20 @@ instructions, and then bounded.
 import torch
 from torch.nn import functional as F
 
+from tests.fuzz.machine import NARROW, REALS
+
 HUGE_FILLS = (-1e9, torch.finfo(torch.float32).min, -torch.inf)
 
 
-def _size(m, most, least=1):
-    return least + m.choose(*m.sizes) % (most - least + 1)
+def _whole(m, *shape, dtype=torch.float32):
+    """Eager may round a partial sum, so those of 16 bits must stay below 256."""
+    most = 1 if dtype in NARROW else 2
+    return m.numbers(shape, -most, most, dtype)
 
 
-def _whole(m, *shape):
-    return m.numbers(shape, -2, 2)
-
-
-def _images(m, channels, least=1):
-    x = _whole(m, _size(m, 3), channels, _size(m, least + 11, least), _size(m, least + 11, least))
+def _images(m, channels, least=1, dtype=torch.float32):
+    shape = m.size(3), channels, m.size(least + 11, least), m.size(least + 11, least)
+    x = _whole(m, *shape, dtype=dtype)
     return m.choose(
         lambda: x,
         lambda: x,
@@ -31,7 +32,8 @@ def _images(m, channels, least=1):
 def _with_gradients(m, function, *inputs):
     leaves = [x.detach().requires_grad_() for x in inputs]
     result = function(*leaves)
-    return [result.detach(), *torch.autograd.grad(result, leaves, _whole(m, *result.shape))]
+    seed = _whole(m, *result.shape, dtype=result.dtype)
+    return [result.detach(), *torch.autograd.grad(result, leaves, seed)]
 
 
 def _mask(m, weight):
@@ -43,9 +45,9 @@ def _mask(m, weight):
 
 def convolve(m):
     groups, channels, filters = m.choose(
-        (1, _size(m, 20), _size(m, 20)),
-        (1, _size(m, 20), _size(m, 20)),
-        (_size(m, 20, 2), 1, 1),
+        (1, m.size(20), m.size(20)),
+        (1, m.size(20), m.size(20)),
+        (m.size(20, 2), 1, 1),
         (2, 3, 2),
         (2, 32, 33),
     )
@@ -56,8 +58,10 @@ def convolve(m):
         "dilation": m.choose(1, 1, 1, 2),
         "groups": groups,
     }
-    weight = _mask(m, _whole(m, groups * filters, channels, *taps))
-    inputs = _images(m, groups * channels, 7), weight, _whole(m, groups * filters)
+    dtype = m.choose(torch.float32, *REALS)
+    weight = _mask(m, _whole(m, groups * filters, channels, *taps, dtype=dtype))
+    bias = _whole(m, groups * filters, dtype=dtype)
+    inputs = _images(m, groups * channels, 7, dtype), weight, bias
     after = m.choose(torch.relu, torch.neg, lambda y: y)
     for result in _with_gradients(m, lambda *x: after(F.conv2d(*x, **settings)), *inputs):
         m.keep(result)
@@ -66,7 +70,7 @@ def convolve(m):
 def convolve_by_tiles(m):
     """Wide and large enough for Winograd's method."""
     channels, filters, padding = m.choose(32, 32, 48), m.choose(32, 32, 48), m.choose(0, 1, 1)
-    shape = 1, channels, _size(m, 19, 16), _size(m, 19, 16)
+    shape = 1, channels, m.size(19, 16), m.size(19, 16)
     weight = m.numbers((filters, channels, 3, 3), 1, 16)
 
     def function(x, weight):
@@ -105,7 +109,7 @@ def _upsampling(m):
     amount = m.choose(
         {"scale_factor": m.binding.choice(scales)},
         {"scale_factor": (m.binding.choice(scales), m.binding.choice(scales))},
-        {"size": (_size(m, 70), _size(m, 70))},
+        {"size": (m.size(70), m.size(70))},
     )
     mode = m.choose("nearest", "nearest", "nearest-exact", "bilinear")
     return lambda x: F.interpolate(x, mode=mode, **amount), mode != "bilinear"
@@ -117,7 +121,7 @@ def resample(m):
     channels = m.choose(2, 4, 9)
     # Past a height and width of 128 together, ATen's choice of a kernel depends on the layout.
     x = m.choose(
-        lambda: _images(m, channels, 4), lambda: _whole(m, 1, channels, 4, _size(m, 140, 64))
+        lambda: _images(m, channels, 4), lambda: _whole(m, 1, channels, 4, m.size(140, 64))
     )()
     if m.choose(True, False):
         x = x.masked_fill(x < 0, m.choose(0, *HUGE_FILLS)) if is_exact else x
@@ -150,8 +154,8 @@ def _attention_mask(m, batch, queries, keys, has_dropout):
 
 
 def attend(m):
-    batch, key_heads, group = _size(m, 2), m.choose(1, 2), m.choose(1, 1, 2)
-    queries, keys, width = _size(m, 50), _size(m, 70), m.choose(4, 5, 16)
+    batch, key_heads, group = m.size(2), m.choose(1, 2), m.choose(1, 1, 2)
+    queries, keys, width = m.size(50), m.size(70), m.choose(4, 5, 16)
 
     def heads(count, length):
         return m.choose(
@@ -172,10 +176,53 @@ def attend(m):
     m.checked += [result, *(each / (1 if dropout else keys) for each in gradients)]
 
 
+def _cache_mask(m, batch, heads, queries, keys, dtype):
+    """Padding on the left, holes, and a tail that is not yet filled."""
+    shape = m.choose((1, 1, 1), (batch, 1, 1), (1, 1, queries), (batch, heads, queries))
+    positions = m.upload(torch.arange(keys))
+    is_seen = positions < m.indices([*shape, 1], m.below(keys + 1) + 2)
+    if m.choose(True, False):
+        is_seen &= positions >= m.indices([*shape, 1], keys // 2)
+    if m.choose(True, False, False):
+        is_seen &= m.numbers([*shape, keys], 0, 3) > 0
+    return m.choose(
+        lambda: is_seen,
+        lambda: torch.where(is_seen, _whole(m, *shape, keys, dtype=dtype), -torch.inf),
+        lambda: None,
+    )()
+
+
+def attend_to_cache(m):
+    """Up to four queries have a routine of their own, which cuts the keys into runs of 64."""
+    dtype, batch, key_heads, group = m.choose(*REALS), m.size(2), m.choose(1, 2), m.choose(1, 3)
+    queries, keys, width = m.size(m.choose(4, 4, 30)), m.size(310), m.choose(5, 16, 33)
+    keys += m.choose(0, 60, 125)
+
+    def cache():
+        return m.choose(
+            lambda: _whole(m, batch, key_heads, keys + 3, width, dtype=dtype)[:, :, :keys],
+            lambda: _whole(m, batch, keys, key_heads, width, dtype=dtype).transpose(1, 2),
+        )()
+
+    def function(*inputs):
+        return F.scaled_dot_product_attention(*inputs, mask, scale=0.25, enable_gqa=True)
+
+    mask = _cache_mask(m, batch, key_heads * group, queries, keys, dtype)
+    inputs = _whole(m, batch, key_heads * group, queries, width, dtype=dtype), cache(), cache()
+    results = (
+        _with_gradients(m, function, *inputs) if m.choose(True, False) else [function(*inputs)]
+    )
+    # Eager rounds its weights to 16 bits, so there the tolerance becomes twice the epsilon.
+    scale = min(1, 1e-4 / (2 * torch.finfo(dtype).eps))
+    # The gradients of keys and values are sums over the queries that share them.
+    scales = scale, *[scale / (group * queries) ** 0.5 / 2] * 3
+    m.checked += [each.float() * factor for each, factor in zip(results, scales, strict=False)]
+
+
 def recur(m):
     """An LSTM or a GRU, with weights so small that no turn amplifies an error."""
     function, gates, state_count = m.choose((torch.lstm, 4, 2), (torch.gru, 3, 1))
-    length, batch, width, hidden = _size(m, 6), _size(m, 5), _size(m, 18), _size(m, 18)
+    length, batch, width, hidden = m.size(6), m.size(5), m.size(18), m.size(18)
     layers, directions = m.choose(1, 1, 2), m.choose(1, 1, 2)
     has_biases, is_batch_first = m.choose(True, True, False), m.choose(True, False)
     shapes = [
@@ -201,4 +248,4 @@ def recur(m):
     m.checked += [each.flatten() / 4 for each in _with_gradients(m, run, x, *states, *weights)]
 
 
-LAYERS = (convolve, convolve_by_tiles, resample, attend, recur)
+LAYERS = (convolve, convolve_by_tiles, resample, attend, attend_to_cache, recur)

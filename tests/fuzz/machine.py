@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 
 FLOATS = (torch.float32, torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16)
+NARROW = (torch.bfloat16, torch.float16)
+REALS = (torch.float32, *NARROW)
 DTYPES = (
     *FLOATS,
     *FLOATS,
@@ -68,10 +70,13 @@ class Machine:
         data = data / 4 if dtype.is_floating_point else data > 0 if dtype == torch.bool else data
         return self.upload(data.to(dtype))
 
-    def numbers(self, shape, least, most):
-        """Whole numbers in float32."""
+    def size(self, most, least=1):
+        return least + self.choose(*self.sizes) % (most - least + 1)
+
+    def numbers(self, shape, least, most, dtype=torch.float32):
+        """Whole numbers."""
         data = torch.randint(least, most + 1, shape, generator=self.generator, dtype=torch.float32)
-        return self.upload(data)
+        return self.upload(data.to(dtype))
 
     def any(self):
         if not self.exact:
