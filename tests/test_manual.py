@@ -11,7 +11,14 @@ RUN_HERE = [
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in ("getting-started", "compiling", "replay", "serving", "slow-steps", "frameworks")
+        for name in (
+            "getting-started",
+            "compiling",
+            "replay",
+            "serving",
+            "slow-steps",
+            "frameworks",
+        )
     ),
 ]
 RUN_ELSEWHERE = [

@@ -256,10 +256,12 @@ def test_threads_serve_one_function_at_once(name, device):
     model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16)).requires_grad_(False)
     moved = copy.deepcopy(model).to(device)
     function = WRAPPERS[name](lambda x, scale: (moved(x) * scale).softmax(-1).sort().values)
+    # A draw on the CPU while another thread records would look like the function's own.
+    inputs = [[torch.randn(rows, 16) for _ in range(80)] for rows in (3, 4)]
 
     def serve(number):
         for turn in range(80):
-            x, scale = torch.randn(3 + number % 2, 16), number + turn / 80
+            x, scale = inputs[number % 2][turn], number + turn / 80
             assert_same(function(x.to(device), scale), (model(x) * scale).softmax(-1).sort().values)
 
     at_once(serve)
