@@ -36,6 +36,47 @@ Scratch::Memory untouched_memory(int64_t bytes) {
   return std::make_unique_for_overwrite<Lines>(divide_up(bytes, sizeof(Scratch::CacheLine)));
 }
 
+class TaskRuns {
+ public:
+  // NOLINTNEXTLINE(*-member-init): most cursors are not used
+  TaskRuns(int64_t count, int64_t threads)
+      : count_(count),
+        runs_(std::min({count, threads, kMaxRuns})),
+        step_(divide_up(count, threads * kMaxTurnsOfThread)) {
+    for (int64_t run = 0; run < runs_; ++run) cursors_[run].next = start_of(run);
+  }
+
+  void work(int64_t thread, c10::function_ref<void(int64_t)> body) {
+    // With no more tasks than threads there is nothing to take, and a small product finds its
+    // weights in the same cache on every run.
+    if (count_ == runs_) {
+      if (thread < count_) body(thread);
+      return;
+    }
+    for (int64_t turn = 0; turn < runs_; ++turn) {
+      const int64_t run = (thread + turn) % runs_;
+      const int64_t stop = start_of(run + 1);
+      const std::atomic_ref next(cursors_[run].next);
+      while (next.load(std::memory_order_relaxed) < stop) {
+        const int64_t first = next.fetch_add(step_, std::memory_order_relaxed);
+        for (int64_t task = first; task < std::min(first + step_, stop); ++task) body(task);
+      }
+    }
+  }
+
+ private:
+  struct alignas(64) Cursor {
+    int64_t next;
+  };
+
+  int64_t start_of(int64_t run) const { return count_ * run / runs_; }
+
+  int64_t count_;
+  int64_t runs_;
+  int64_t step_;
+  std::array<Cursor, kMaxRuns> cursors_;
+};
+
 void run_for_census(Census& census, int64_t count, bool in_parallel,
                     c10::function_ref<void(int64_t)> body) {
   census.loops.emplace_back();
@@ -96,37 +137,14 @@ void for_tasks(int64_t count, bool in_parallel, c10::function_ref<void(int64_t)>
     return;
   }
   const int64_t threads = in_parallel ? thread_count() : 1;
-  const int64_t runs = std::min({count, threads, kMaxRuns});
   if (threads == 1 || count == 0 || (count == 1 && !when_idle)) {
     for (int64_t task = 0; task < count; ++task) body(task);
     return;
   }
-  const int64_t step = divide_up(count, threads * kMaxTurnsOfThread);
-  const auto start_of = [&](int64_t run) { return count * run / runs; };
-  // With no more tasks than threads there is nothing to take, and a small product finds its weights
-  // in the same cache on every run.
-  const bool takes_others = count > runs;
-  struct alignas(64) Cursor {
-    int64_t next;
-  };
-  std::array<Cursor, kMaxRuns> cursors;  // NOLINT(*-member-init): most are not used
-  for (int64_t run = 0; run < runs; ++run) cursors[run].next = start_of(run);
-
+  TaskRuns runs(count, threads);
   for_ranges(when_idle ? threads : std::min(count, threads), true,
              [&](int64_t thread, int64_t end) {
-               for (; thread < end; ++thread) {
-                 if (!takes_others && thread < count) body(thread);
-                 for (int64_t turn = 0; takes_others && turn < runs; ++turn) {
-                   const int64_t run = (thread + turn) % runs;
-                   const int64_t stop = start_of(run + 1);
-                   const std::atomic_ref next(cursors[run].next);
-                   while (next.load(std::memory_order_relaxed) < stop) {
-                     const int64_t first = next.fetch_add(step, std::memory_order_relaxed);
-                     for (int64_t task = first; task < std::min(first + step, stop); ++task)
-                       body(task);
-                   }
-                 }
-               }
+               for (; thread < end; ++thread) runs.work(thread, body);
                if (when_idle) when_idle();
              });
 }

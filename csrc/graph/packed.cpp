@@ -95,6 +95,7 @@ class Store {
   int64_t clock = 0;
 };
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): a later one could be caught in a fork
 Store* const Store::kInstance = new Store;
 
 Copy find_or_make(Buffer& buffer, IntArrayRef layout, int64_t bytes,

@@ -22,19 +22,7 @@ class Recovery {
   // With an `earlier` error, no tensor that existed before the trace is written.
   std::exception_ptr run(std::exception_ptr earlier = nullptr) {
     error_ = std::move(earlier);
-    std::vector<uint8_t> progress(graph_.nodes.size());
-    for (size_t step = 0; step < plan_.steps.size(); ++step) {
-      for (const int32_t node : plan_.steps[step].nodes) {
-        progress[node] |= step < failed_step_ ? kBegun : kUnfinished;
-      }
-    }
-    // ATen needs the casts that these routines would have done as they read.
-    for (const Step& step : std::span(plan_.steps).subspan(failed_step_)) {
-      if (!step.routine) continue;
-      for (const Array& array : step.routine->arrays) {
-        if (array.cast_node >= 0) progress[array.cast_node] = kUnfinished;
-      }
-    }
+    const std::vector<uint8_t> progress = find_progress();
     std::vector<int32_t> last_users(graph_.buffers.size());
     for (int32_t node = 0; std::cmp_less(node, progress.size()); ++node) {
       for (const Operand& operand : graph_.operands_of(graph_.nodes[node])) {
@@ -61,6 +49,23 @@ class Recovery {
  private:
   static constexpr uint8_t kBegun = 1;
   static constexpr uint8_t kUnfinished = 2;
+
+  std::vector<uint8_t> find_progress() const {
+    std::vector<uint8_t> progress(graph_.nodes.size());
+    for (size_t step = 0; step < plan_.steps.size(); ++step) {
+      for (const int32_t node : plan_.steps[step].nodes) {
+        progress[node] |= step < failed_step_ ? kBegun : kUnfinished;
+      }
+    }
+    // ATen needs the casts that these routines would have done as they read.
+    for (const Step& step : std::span(plan_.steps).subspan(failed_step_)) {
+      if (!step.routine) continue;
+      for (const Array& array : step.routine->arrays) {
+        if (array.cast_node >= 0) progress[array.cast_node] = kUnfinished;
+      }
+    }
+    return progress;
+  }
 
   void release_if_dropped(int32_t slot) const {
     if (!frame_.slots[slot].is_kept) frame_.slots[slot].release();

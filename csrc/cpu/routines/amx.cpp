@@ -40,6 +40,7 @@ template <Word kWord, int kSums>
 void multiply_tiles() {
   constexpr int kLeft = 4 + kSums / 2;
   constexpr int kRight = 6 + kSums % 2;
+  // NOLINTNEXTLINE(bugprone-branch-clone): it does not read the assembly
   if constexpr (kWord == Word::BFloat16Pair) {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
   } else {

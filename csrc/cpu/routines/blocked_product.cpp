@@ -85,9 +85,10 @@ class BlockedProduct {
 
     // A left factor that needs no packing is cheap to read again, so narrow blocks of the right one
     // can have all of its depth. Otherwise they are wide, and go a slab of depth at a time.
-    // A kept factor shares the cache with its next block, which is fetched meanwhile.
-    // With few rows, the wait for the first is what counts.
-    const int64_t shares = kept ? (sizes_.rows <= sizes_.group_rows ? 4 : 2) : 1;
+    // A kept factor shares the cache with its next block, which is fetched meanwhile. With few
+    // rows, the wait for the first is what counts.
+    const int64_t kept_shares = sizes_.rows <= sizes_.group_rows ? 4 : 2;
+    const int64_t shares = kept ? kept_shares : 1;
     const int64_t budget = right_budget() * (sizes_.packs_left ? 3 : 2) / 2 / shares;
     const bool tries_one_slab = (!sizes_.packs_left || sizes_.columns <= loops_.panel) &&
                                 steps_ <= kMaxSlabSteps && sizes_.depth * loops_.panel <= budget;
@@ -148,6 +149,18 @@ class BlockedProduct {
     return found;
   }
 
+  Panels right_of(int64_t batch, int64_t step, Range columns, float* memory) const {
+    return kept_ ? kept_.at(batch, depth_of(step).first, columns.first)
+                 : factors_.right(batch, depth_of(step), columns, memory);
+  }
+
+  // In a kept factor: from the slab at this step to the next, or to the first of the next columns.
+  int64_t to_next_block(int64_t step, int64_t width) const {
+    const int64_t step_floats = sizes_.depth_step * loops_.panel;
+    return step + slab_steps_ < steps_ ? slab_steps_ * step_floats
+                                       : width * sizes_.depth - step * step_floats;
+  }
+
   // With one slab, a group of rows is finished at once, and only its sums are held.
   void run_task(int64_t task, std::atomic<int64_t>& rows_taken) {
     const int64_t batch = task / split_.columns.count / split_.rows.count;
@@ -166,14 +179,15 @@ class BlockedProduct {
          epilogue_.spare_floats(group_rows, width, sizes_.is_transposed)});
     const auto [packed_right, packed_left, sums, spare] = scratch.arrays();
 
+    const int64_t fetching_strips = kept_ ? divide_up(rows.count, kStripRows) : 0;
     std::array<Panels, kMaxSlabSteps> panels;
     for (int64_t first = 0; first < steps_; first += slab_steps_) {
       const int64_t end = std::min(first + slab_steps_, steps_);
       for (int64_t step = first; step < end; ++step) {
-        panels[step - first] = kept_ ? kept_.at(batch, depth_of(step).first, columns.first)
-                                     : factors_.right(batch, depth_of(step), columns,
-                                                      packed_right + (step - first) * step_floats);
+        panels[step - first] =
+            right_of(batch, step, columns, packed_right + (step - first) * step_floats);
       }
+      const int64_t next_right = to_next_block(first, width);
       if (first > 0) rows_taken = 0;
       const auto take_group = [&] {
         return rows_taken.fetch_add(group_rows, std::memory_order_relaxed);
@@ -188,13 +202,9 @@ class BlockedProduct {
           Neighbours neighbours = step + 1 == steps_
                                       ? epilogue_.neighbours(corner, sizes_.is_transposed)
                                       : Neighbours{};
-          if (kept_) {
-            neighbours.next_right =
-                end < steps_ ? slab_steps_ * sizes_.depth_step * loops_.panel
-                             : width * sizes_.depth - first * sizes_.depth_step * loops_.panel;
-            neighbours.first_strip = row / kStripRows;
-            neighbours.strips = divide_up(rows.count, kStripRows);
-          }
+          neighbours.next_right = next_right;
+          neighbours.first_strip = row / kStripRows;
+          neighbours.strips = fetching_strips;
           multiply_(factors_.left(batch, group, depth, packed_left), panels[step - first],
                     depth.count, block, /*accumulates=*/step > 0, neighbours);
         }

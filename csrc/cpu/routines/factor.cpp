@@ -24,7 +24,8 @@ Element scaled_element(Word word) {
 int64_t nibble_block_columns() {
   return made_once([] {
     const std::string capability = at::get_cpu_capability();
-    return capability == "AVX512" ? 64 : (capability == "AVX2" ? 32 : 0);
+    if (capability == "AVX512") return 64;
+    return capability == "AVX2" ? 32 : 0;
   });
 }
 

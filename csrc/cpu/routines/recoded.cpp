@@ -19,6 +19,7 @@ struct Axis {
   int64_t stride = 1;
   int64_t word_stride = 1;
   int64_t steps = 1;  // in a word
+  int64_t block = 1;  // the length that one task takes
 };
 
 // Those that the array moves along, innermost first. `paired` is among them in any case.
@@ -33,11 +34,9 @@ c10::SmallVector<size_t, 6> dims_by_stride(const Array& array, std::optional<siz
   return dims;
 }
 
-// Calls visit(columns, rows, offset, word_offset) for blocks of the two innermost axes. The paired
-// axis is one of those.
-template <typename Visit>
-void for_each_block(const Array& array, const Array& words, Word word, size_t dim,
-                    const Visit& visit) {
+// At least two, innermost first, with those joined that are walked as one. The paired one is among
+// the first two.
+c10::SmallVector<Axis, 6> axes_of(const Array& array, const Array& words, Word word, size_t dim) {
   const int64_t steps = steps_in(word);
   c10::SmallVector<Axis, 6> axes;
   for (const size_t at : dims_by_stride(array, steps > 1 ? std::optional(dim) : std::nullopt)) {
@@ -54,28 +53,35 @@ void for_each_block(const Array& array, const Array& words, Word word, size_t di
   for (size_t at = 2; at < axes.size(); ++at) {
     if (axes[at].steps > 1) std::swap(axes[at], axes[1]);
   }
-  const Dims blocks{divide_up(axes[0].size, kRecodedColumns),
-                    divide_up(axes[1].size, kRecodedRows)};
-  int64_t count = blocks[0] * blocks[1];
-  for (size_t at = 2; at < axes.size(); ++at) count *= axes[at].size;
+  axes[0].block = kRecodedColumns;
+  axes[1].block = kRecodedRows;
+  return axes;
+}
+
+// Calls visit(columns, rows, offset, word_offset) for blocks of the two innermost axes.
+template <typename Visit>
+void for_each_block(const Array& array, const Array& words, Word word, size_t dim,
+                    const Visit& visit) {
+  const c10::SmallVector<Axis, 6> axes = axes_of(array, words, word, dim);
+  const auto visit_block = [&](int64_t rest) {
+    c10::SmallVector<Axis, 6> block = axes;
+    int64_t offset = 0;
+    int64_t word_offset = 0;
+    for (Axis& axis : block) {
+      const int64_t turns = divide_up(axis.size, axis.block);
+      const int64_t first = rest % turns * axis.block;
+      rest /= turns;
+      offset += first * axis.stride;
+      word_offset += first / axis.steps * axis.word_stride;
+      axis.size = std::min(axis.block, axis.size - first);
+    }
+    visit(block[0], block[1], offset, word_offset);
+  };
+  int64_t count = 1;
+  for (const Axis& axis : axes) count *= divide_up(axis.size, axis.block);
   for_ranges(count, element_count(array.sizes) >= kRecodedInParallel,
              [&](int64_t task, int64_t end) {
-               for (; task < end; ++task) {
-                 std::array<Axis, 2> block{axes[0], axes[1]};
-                 int64_t offset = 0;
-                 int64_t word_offset = 0;
-                 int64_t rest = task;
-                 for (size_t at = 0; at < axes.size(); ++at) {
-                   const int64_t turns = at < 2 ? blocks[at] : axes[at].size;
-                   const int64_t length = at == 0 ? kRecodedColumns : (at == 1 ? kRecodedRows : 1);
-                   const int64_t first = rest % turns * length;
-                   rest /= turns;
-                   offset += first * axes[at].stride;
-                   word_offset += first / axes[at].steps * axes[at].word_stride;
-                   if (at < 2) block[at].size = std::min(length, axes[at].size - first);
-                 }
-                 visit(block[0], block[1], offset, word_offset);
-               }
+               for (; task < end; ++task) visit_block(task);
              });
 }
 
@@ -107,7 +113,7 @@ void Recoded::lay_out(size_t array, size_t dim) {
       std::ranges::all_of(dims, [&](size_t at) { return at == dim || from.strides[at] % 2 == 0; });
   int64_t stride = 1;
   for (const size_t at : dims) {
-    words.strides[at] = has_words && at != dim ? from.strides[at] / 2 : (has_words ? 1 : stride);
+    words.strides[at] = has_words ? divide_up(from.strides[at], 2) : stride;
     stride *= words.sizes[at];
   }
   conversions_[array] = {dim, !has_words};

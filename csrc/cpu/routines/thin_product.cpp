@@ -101,6 +101,45 @@ void ThinProduct::sum(const Part& part) const {
   }
 }
 
+Matrix ThinProduct::left_floats(int64_t batch, Range depth, float* memory) const {
+  const bool takes_any_layout = method_ == Method::Streams && right_.element() == Element::Float;
+  const std::optional<Matrix> ready = left_.words(batch, Word::Float);
+  if (ready && (takes_any_layout || left_.has_dense_depth()))
+    return starting_at(*ready, 0, depth.first);
+  const Block rows{memory, round_up(depth.count, kMaxLanes), sizes_.rows, depth.count};
+  loops_.encode_along(starting_at(left_.matrix(batch), 0, depth.first), depth.count, Word::Float,
+                      rows);
+  return matrix_of(rows);
+}
+
+void ThinProduct::run_task(int64_t batch, Range columns, Epilogue& epilogue) const {
+  Census::note_size(sizes_.rows * columns.count * sizes_.depth);
+  const int64_t width = round_up(columns.count, kMaxLanes);
+  const int64_t run = std::min(longest_run(), sizes_.depth);
+  const int64_t floats = sizes_.rows * width;
+  const ScratchArrays<4> scratch(
+      {floats, floats, sizes_.rows * round_up(run, kMaxLanes), kScaledColumns * kScaledSteps});
+  const auto [totals, more, widened, spare] = scratch.arrays();
+  const auto add_more = [&](const auto& add) {
+    for (int64_t row = 0; row < floats; row += width)
+      std::transform(totals + row, totals + row + columns.count, more + row, totals + row, add);
+  };
+  const bool is_integer = call_.routine.dtype == DType::Int;
+  if (is_integer) std::fill_n(totals, floats, 0.0F);
+  for (int64_t first = 0; first < sizes_.depth; first += run) {
+    const Range depth{first, std::min(run, sizes_.depth - first)};
+    const Block sums{first > 0 || is_integer ? more : totals, width, sizes_.rows, columns.count};
+    sum({batch, columns.first, depth, left_floats(batch, depth, widened), sums, spare});
+    if (is_integer) {
+      add_more(add_as_int32);
+    } else if (first > 0) {
+      add_more(std::plus<>());
+    }
+  }
+  epilogue.finish({totals, width, sizes_.rows, columns.count},
+                  sizes_.corner(batch, 0, columns.first), sizes_.is_transposed, more);
+}
+
 bool ThinProduct::run() const {
   Epilogue epilogue(call_);
   const bool in_parallel =
@@ -111,47 +150,8 @@ bool ThinProduct::run() const {
   Parts columns{sizes_.columns, right_.has_nibbles() ? nibble_block_columns() : kMaxLanes, 1};
   columns.count = std::min(
       round_up(std::max(divide_up(sizes_.columns, max_columns), fewest), parts), columns.units());
-  const int64_t width = round_up(columns.longest(), kMaxLanes);
-  const int64_t run = std::min(longest_run(), sizes_.depth);
-  const int64_t floats = sizes_.rows * width;
-  const bool is_integer = call_.routine.dtype == DType::Int;
-  const bool needs_dense_left = method_ == Method::Dots || right_.element() != Element::Float;
-
   for_tasks(sizes_.batches * columns.count, in_parallel, [&](int64_t task) {
-    const int64_t batch = task / columns.count;
-    const Range own = columns[task % columns.count];
-    Census::note_size(sizes_.rows * own.count * sizes_.depth);
-    const ScratchArrays<4> scratch(
-        {floats, floats, sizes_.rows * round_up(run, kMaxLanes), kScaledColumns * kScaledSteps});
-    const auto [totals, more, widened, spare] = scratch.arrays();
-    std::optional<Matrix> ready = left_.words(batch, Word::Float);
-    if (needs_dense_left && !left_.has_dense_depth()) ready.reset();
-    if (is_integer) std::fill_n(totals, floats, 0.0F);
-    for (int64_t first = 0; first < sizes_.depth; first += run) {
-      const Range depth{first, std::min(run, sizes_.depth - first)};
-      const Block rows{widened, round_up(run, kMaxLanes), sizes_.rows, depth.count};
-      if (!ready)
-        loops_.encode_along(starting_at(left_.matrix(batch), 0, first), depth.count, Word::Float,
-                            rows);
-      const bool adds = first > 0 || is_integer;
-      sum({batch,
-           own.first,
-           depth,
-           ready ? starting_at(*ready, 0, first) : matrix_of(rows),
-           {adds ? more : totals, width, sizes_.rows, own.count},
-           spare});
-      for (int64_t row = 0; adds && row < floats; row += width) {
-        if (is_integer) {
-          std::transform(totals + row, totals + row + own.count, more + row, totals + row,
-                         add_as_int32);
-        } else {
-          std::transform(totals + row, totals + row + own.count, more + row, totals + row,
-                         std::plus<>());
-        }
-      }
-    }
-    epilogue.finish({totals, width, sizes_.rows, own.count}, sizes_.corner(batch, 0, own.first),
-                    sizes_.is_transposed, more);
+    run_task(task / columns.count, columns[task % columns.count], epilogue);
   });
   return epilogue.passed_checks();
 }

@@ -37,6 +37,8 @@ class ThinProduct {
   };
 
   int64_t longest_run() const;
+  Matrix left_floats(int64_t batch, Range depth, float* memory) const;
+  void run_task(int64_t batch, Range columns, Epilogue& epilogue) const;
   void sum(const Part& part) const;
   void sum_float_streams(const Part& part) const;
   void sum_scaled_bytes(const Part& part) const;

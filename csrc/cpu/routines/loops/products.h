@@ -23,6 +23,20 @@ struct TileStart {
 };
 
 template <typename Products, int kRows, int kVectors>
+[[gnu::always_inline]] static inline void store_tile_sums(const Vec (&sums)[kRows][kVectors],
+                                                          float* first, int64_t out_stride,
+                                                          bool accumulates) {
+#pragma GCC unroll 12
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kVectors; ++vector) {
+      float* to = first + row * out_stride + vector * kLanes;
+      store(to, accumulates ? Products::join(load(to), sums[row][vector]) : sums[row][vector]);
+    }
+  }
+}
+
+template <typename Products, int kRows, int kVectors>
 [[gnu::noinline]] static void multiply_tile(const Strips& left, const Panels& right, int64_t depth,
                                             const Block& out, bool accumulates,
                                             const TileStart& start) {
@@ -70,16 +84,7 @@ template <typename Products, int kRows, int kVectors>
   }
 #pragma GCC unroll 1
   for (; depth > 0; --depth) add_step();
-  float* const first = start.out;
-  const int64_t out_stride = out.row_stride;
-#pragma GCC unroll 12
-  for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-    for (int vector = 0; vector < kVectors; ++vector) {
-      float* to = first + row * out_stride + vector * kLanes;
-      store(to, accumulates ? Products::join(load(to), sums[row][vector]) : sums[row][vector]);
-    }
-  }
+  store_tile_sums<Products>(sums, start.out, out.row_stride, accumulates);
 }
 
 using TileFunction = decltype(&multiply_tile<FloatProducts, 1, 1>);

@@ -107,66 +107,73 @@ static void scale_nibbles(const ScaledNibbles& block, int64_t first, int64_t ski
   }
 }
 
-// Two vectors of each half, from `column` on. A group is summed first and scaled after. With one
-// row, odd steps have sums of their own, or each would wait for the last.
+// Each group's scales lie apart. Past this block's last come the next block's.
+[[gnu::always_inline]] static inline void fetch_scales(const ScaledNibbles& block, int64_t group,
+                                                       int64_t groups) {
+  const int64_t bytes = 2 * bytes_of(block.scales.element);
+  const int64_t next = block.scales.row_stride / 2;
+  const int64_t first = group < groups ? group * next : (group - groups) * next + block.columns;
+  for (int64_t at = 0; at < block.columns * bytes; at += kLineBytes)
+    __builtin_prefetch(block.scales.data + first * bytes + at);
+}
+
+// Two steps of depth. With one row, the second has sums of its own, or each would wait for the
+// last.
+template <int kRows>
+[[gnu::always_inline]] static inline void add_nibbles(Vec (&sums)[2][4], const float* left,
+                                                      int64_t row_stride, const std::byte* line,
+                                                      int64_t half) {
+  __builtin_prefetch(line + 2 * kBytesAhead);
+#pragma GCC unroll 2
+  for (int odd = 0; odd < 2; ++odd, line += half) {
+    const Ints bytes[2]{widen(load_whole<Bytes>(line)), widen(load_whole<Bytes>(line + kLanes))};
+#pragma GCC unroll 4
+    for (int vector = 0; vector < 4; ++vector) {
+      const Vec factor = nibbles_of(bytes[vector / 2] >> (vector % 2 * 4));
+#pragma GCC unroll 2
+      for (int row = 0; row < kRows; ++row)
+        sums[kRows == 1 ? odd : row][vector] += left[row * row_stride + odd] * factor;
+    }
+  }
+}
+
+static inline float total_of(const float* values, int64_t count) {
+  Vec total{};
+  for (int64_t at = 0; at < count; at += kLanes) total += load(values + at);
+  return sum_of(total);
+}
+
+// Two vectors of each half, from `column` on. A group is summed first and scaled after.
 template <int kRows>
 [[gnu::noinline]] static void weigh_nibble_tile(const Matrix left, const ScaledNibbles right,
                                                 int64_t depth, int64_t column, float* out,
                                                 int64_t out_stride) {
   const int64_t half = right.columns / 2;
-  const int64_t scale_bytes = 2 * bytes_of(right.scales.element);
-  const auto column_of = [&](int vector) {
-    return column + vector % 2 * half + vector / 2 * kLanes;
-  };
   const std::byte* line = right.values + column;
   const int64_t groups = depth / right.group;
-  // Each group's scales lie apart. Past this block's last come the next block's.
-  const auto fetch_scales = [&] [[gnu::always_inline]] (int64_t group) {
-    const int64_t next = right.scales.row_stride / 2;
-    const int64_t first = group < groups ? group * next : (group - groups) * next + right.columns;
-    for (int64_t at = 0; at < right.columns * scale_bytes; at += kLineBytes)
-      __builtin_prefetch(right.scales.data + first * scale_bytes + at);
-  };
   const int64_t groups_ahead = lesser(groups, 4);
-  for (int64_t group = 0; group < groups_ahead; ++group) fetch_scales(group);
+  for (int64_t group = 0; group < groups_ahead; ++group) fetch_scales(right, group, groups);
   for (int64_t at = 0; at < 2 * kBytesAhead; at += kLineBytes) __builtin_prefetch(line + at);
 
   for (int64_t group = 0, first = 0; first < depth; ++group, first += right.group) {
-    fetch_scales(group + groups_ahead);
+    fetch_scales(right, group + groups_ahead, groups);
     Vec sums[2][4] = {};
 #pragma GCC unroll 1
-    for (int64_t step = first; step < first + right.group; step += 2) {
-      __builtin_prefetch(line + 2 * kBytesAhead);
-#pragma GCC unroll 2
-      for (int odd = 0; odd < 2; ++odd, line += half) {
-        const Ints bytes[2]{widen(load_whole<Bytes>(line)),
-                            widen(load_whole<Bytes>(line + kLanes))};
-#pragma GCC unroll 4
-        for (int vector = 0; vector < 4; ++vector) {
-          const Vec factor = nibbles_of(bytes[vector / 2] >> (vector % 2 * 4));
-#pragma GCC unroll 2
-          for (int row = 0; row < kRows; ++row)
-            sums[kRows == 1 ? odd : row][vector] +=
-                left.data[row * left.row_stride + step + odd] * factor;
-        }
-      }
-    }
+    for (int64_t step = first; step < first + right.group; step += 2, line += 2 * half)
+      add_nibbles<kRows>(sums, left.data + step, left.row_stride, line, half);
 
     float totals[kRows];
-    for (int row = 0; row < kRows; ++row) {
-      Vec total{};
-      for (int64_t step = first; step < first + right.group; step += kLanes)
-        total += load(left.data + row * left.row_stride + step);
-      totals[row] = sum_of(total);
-    }
+    for (int row = 0; row < kRows; ++row)
+      totals[row] = total_of(left.data + row * left.row_stride + first, right.group);
 #pragma GCC unroll 4
     for (int vector = 0; vector < 4; ++vector) {
-      const auto [scale, zero] = scaling_of(right, group, column_of(vector), AllLanes());
+      const int64_t at = column + vector % 2 * half + vector / 2 * kLanes;
+      const auto [scale, zero] = scaling_of(right, group, at, AllLanes());
+      if constexpr (kRows == 1) sums[0][vector] += sums[1][vector];
 #pragma GCC unroll 2
       for (int row = 0; row < kRows; ++row) {
-        const Vec sum = kRows == 1 ? sums[0][vector] + sums[1][vector] : sums[row][vector];
-        float* to = out + row * out_stride + column_of(vector);
-        store(to, (group == 0 ? Vec{} : load(to)) + sum * scale + totals[row] * zero);
+        float* to = out + row * out_stride + at;
+        store(to, (group == 0 ? Vec{} : load(to)) + sums[row][vector] * scale + totals[row] * zero);
       }
     }
   }

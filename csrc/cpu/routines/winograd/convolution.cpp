@@ -35,66 +35,23 @@ class TiledConvolution {
         width_(round_up(blocks_.longest(), loops_.panel)),
         group_(Points::of(groups_.longest(), channels_ + kSkew)),
         block_(Points::of(width_ / loops_.panel * channels_, loops_.panel)),
-        sums_(Points::of(groups_.longest(), width_)) {}
+        sums_(Points::of(groups_.longest(), width_)),
+        spare_floats_(
+            std::max({pixels_.spare_floats(channels_), plain_.sizes.depth_step * loops_.panel,
+                      6 * groups_.longest() * width_})),
+        in_parallel_(call.is_worth_threads(kPoints * tiling_.count() * channels_ * blocks_.size)) {}
 
   bool run() {
     const Side tiles{groups_.count, group_.floats(), &TiledConvolution::spread_group};
-    const Side filters{blocks_.count, block_.floats(), &TiledConvolution::spread_block};
-    const int64_t spare_floats =
-        std::max({pixels_.spare_floats(channels_), plain_.sizes.depth_step * loops_.panel,
-                  6 * groups_.longest() * width_});
-    const bool in_parallel =
-        call_.is_worth_threads(kPoints * tiling_.count() * channels_ * blocks_.size);
-    const auto spread_all = [&](const Side& side, float* to) {
-      for_tasks(side.count, in_parallel, [&](int64_t part) {
-        const ScratchArrays<1> scratch({spare_floats});
-        (this->*side.spread)(part, to + part * side.floats, scratch.arrays()[0]);
-      });
-    };
+    Side filters{blocks_.count, block_.floats(), &TiledConvolution::spread_block};
     const Kept kept(call_, 1, Kept::Form::WinogradTaps, {is_flipped(call_.routine.window) ? 1 : 0},
                     filters.count * filters.floats, [&](float* to) { spread_all(filters, to); });
-
-    if (in_parallel && tiles.count * filters.count < 2 * thread_count()) {
-      run_by_points(kept, [&](float* to) { spread_all(filters, to); }, spare_floats);
-      return epilogue_.passed_checks();
+    if (kept) filters.ready = kept.data();
+    if (in_parallel_ && tiles.count * filters.count < 2 * thread_count()) {
+      run_by_points(filters);
+    } else {
+      run_by_parts(tiles, filters);
     }
-
-    const bool shares_tiles = tiling_.count() < blocks_.size;
-    const Side& shared = shares_tiles ? tiles : filters;
-    const Side& own = shares_tiles ? filters : tiles;
-    // Where there are too few parts to go round, several tasks transform the same one.
-    const Parts slices{
-        shared.count, 1,
-        in_parallel ? std::min(shared.count, divide_up(2 * thread_count(), own.count)) : 1};
-
-    const bool has_shared = kept && !shares_tiles;
-    const bool has_own = kept && shares_tiles;
-    const c10::DataPtr memory = has_shared
-                                    ? c10::DataPtr()
-                                    : MemoryPool::instance().allocate(shared.count * shared.floats *
-                                                                      int64_t{sizeof(float)});
-    auto* const spread = has_shared ? kept.data() : static_cast<float*>(memory.get());
-    if (!has_shared) spread_all(shared, spread);
-    for_tasks(own.count * slices.count, in_parallel, [&](int64_t task) {
-      const int64_t part = task / slices.count;
-      const Range others = slices[task % slices.count];
-      const ScratchArrays<3> scratch({has_own ? 0 : own.floats, sums_.floats(), spare_floats});
-      const auto [room, sums, spare] = scratch.arrays();
-      float* const mine = has_own ? kept.data() + part * own.floats : room;
-      if (!has_own) (this->*own.spread)(part, mine, spare);
-      for (int64_t other = others.first; other < others.first + others.count; ++other) {
-        float* const theirs = spread + other * shared.floats;
-        const Range group = groups_[shares_tiles ? other : part];
-        const Range block = blocks_[shares_tiles ? part : other];
-        for (int64_t point = 0; point < kPoints; ++point) {
-          multiply(point, group_.at(shares_tiles ? theirs : mine),
-                   block_.at(shares_tiles ? mine : theirs),
-                   {sums, width_, group.count, block.count});
-        }
-        tiling_.for_stretches(
-            group, [&](const Stretch& stretch) { finish(stretch, block, sums_.at(sums), spare); });
-      }
-    });
     return epilogue_.passed_checks();
   }
 
@@ -103,7 +60,62 @@ class TiledConvolution {
     int64_t count;
     int64_t floats;
     void (TiledConvolution::*spread)(int64_t part, float* to, float* spare) const;
+    float* ready = nullptr;  // all its parts, if they have been transformed
   };
+
+  void spread_all(const Side& side, float* to) const {
+    for_tasks(side.count, in_parallel_, [&](int64_t part) {
+      const ScratchArrays<1> scratch({spare_floats_});
+      (this->*side.spread)(part, to + part * side.floats, scratch.arrays()[0]);
+    });
+  }
+
+  // Returns the memory that this takes.
+  c10::DataPtr make_ready(Side& side) const {
+    if (side.ready != nullptr) return {};
+    c10::DataPtr memory =
+        MemoryPool::instance().allocate(side.count * side.floats * int64_t{sizeof(float)});
+    side.ready = static_cast<float*>(memory.get());
+    spread_all(side, side.ready);
+    return memory;
+  }
+
+  void run_by_parts(const Side& tiles, const Side& filters) {
+    const bool shares_tiles = tiling_.count() < blocks_.size;
+    Side shared = shares_tiles ? tiles : filters;
+    const Side& own = shares_tiles ? filters : tiles;
+    // Where there are too few parts to go round, several tasks transform the same one.
+    const Parts slices{
+        shared.count, 1,
+        in_parallel_ ? std::min(shared.count, divide_up(2 * thread_count(), own.count)) : 1};
+
+    const c10::DataPtr memory = make_ready(shared);
+    for_tasks(own.count * slices.count, in_parallel_, [&](int64_t task) {
+      const int64_t part = task / slices.count;
+      const Range others = slices[task % slices.count];
+      const ScratchArrays<3> scratch({own.floats, sums_.floats(), spare_floats_});
+      const auto [room, sums, spare] = scratch.arrays();
+      float* const mine = own.ready != nullptr ? own.ready + part * own.floats : room;
+      if (own.ready == nullptr) (this->*own.spread)(part, mine, spare);
+      for (int64_t other = others.first; other < others.first + others.count; ++other) {
+        float* const theirs = shared.ready + other * shared.floats;
+        if (shares_tiles) {
+          convolve_pair(groups_[other], blocks_[part], theirs, mine, sums, spare);
+        } else {
+          convolve_pair(groups_[part], blocks_[other], mine, theirs, sums, spare);
+        }
+      }
+    });
+  }
+
+  void convolve_pair(Range group, Range block, float* tiles, float* filters, float* sums,
+                     float* spare) {
+    for (int64_t point = 0; point < kPoints; ++point)
+      multiply(point, group_.at(tiles), block_.at(filters),
+               {sums, width_, group.count, block.count});
+    tiling_.for_stretches(
+        group, [&](const Stretch& stretch) { finish(stretch, block, sums_.at(sums), spare); });
+  }
 
   Range depth_of(int64_t first) const {
     return {first, std::min(plain_.sizes.depth_step, plain_.sizes.depth - first)};
@@ -148,21 +160,17 @@ class TiledConvolution {
   }
 
   // For a small image on many threads: each stage is shared out by itself, with the same sums.
-  void run_by_points(const Kept& kept, c10::function_ref<void(float*)> spread_filters,
-                     int64_t spare_floats) {
+  void run_by_points(Side filters) {
     const int64_t pairs = groups_.count * blocks_.count;
     const int64_t tile_floats = groups_.count * group_.floats();
-    const int64_t sum_floats = pairs * sums_.floats();
     const c10::DataPtr memory = MemoryPool::instance().allocate(
-        (tile_floats + sum_floats + (kept ? 0 : blocks_.count * block_.floats())) *
-        int64_t{sizeof(float)});
+        (tile_floats + pairs * sums_.floats()) * int64_t{sizeof(float)});
     auto* const tiles = static_cast<float*>(memory.get());
     float* const sums = tiles + tile_floats;
-    float* const filters = kept ? kept.data() : sums + sum_floats;
-    if (!kept) spread_filters(filters);
+    const c10::DataPtr filter_memory = make_ready(filters);
     const Parts runs = Parts::up_to(channels_, kMaxLanes, 2 * kMaxLanes);
     for_tasks(groups_.count * runs.count, true, [&](int64_t task) {
-      const ScratchArrays<1> scratch({spare_floats});
+      const ScratchArrays<1> scratch({spare_floats_});
       const int64_t group = task / runs.count;
       const Range run = runs[task % runs.count];
       pixels_.spread(loops_, tiling_, groups_[group], run,
@@ -173,11 +181,11 @@ class TiledConvolution {
       const int64_t group = pair % groups_.count;
       const int64_t block = pair / groups_.count;
       multiply(task % kPoints, group_.at(tiles + group * group_.floats()),
-               block_.at(filters + block * block_.floats()),
+               block_.at(filters.ready + block * block_.floats()),
                {sums + pair * sums_.floats(), width_, groups_[group].count, blocks_[block].count});
     });
     for_tasks(pairs, true, [&](int64_t pair) {
-      const ScratchArrays<1> scratch({spare_floats});
+      const ScratchArrays<1> scratch({spare_floats_});
       tiling_.for_stretches(groups_[pair % groups_.count], [&](const Stretch& stretch) {
         finish(stretch, blocks_[pair / groups_.count], sums_.at(sums + pair * sums_.floats()),
                scratch.arrays()[0]);
@@ -251,6 +259,8 @@ class TiledConvolution {
   Points group_;
   Points block_;
   Points sums_;
+  int64_t spare_floats_;
+  bool in_parallel_;
 };
 
 }  // namespace
