@@ -93,6 +93,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         max_new_tokens=SAMPLE_TOKENS,
         do_sample=True,
         temperature=0.8,
+        no_repeat_ngram_size=3,  # so small a model can get stuck on blank lines
         pad_token_id=tokenizer.eos_token_id,
     )
     print(f"\n{tokenizer.decode(sample[0].tolist(), skip_special_tokens=True)}")

@@ -52,7 +52,7 @@ ALIASES: dict[str, dict[str, object]] = {
     },
     "torch_xla.debug": {},
     "torch_xla.debug.metrics": {
-        **{name: getattr(metrics, name) for name in metrics.__all__},
+        **{name: getattr(metrics, name) for name in metrics.__all__ if "packed" not in name},
         "clear_counters": metrics.clear_all,
         "clear_metrics": metrics.clear_all,
     },
