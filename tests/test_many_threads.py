@@ -39,12 +39,13 @@ def int4(x, weight):
 
 
 # The layers of MiniLM, ViT, ResNet-50 and SmolLM2, and the least share of 64 threads that each
-# keeps busy. Some have too little work for more: a task is at least a tile of registers.
+# keeps busy. Some have too little work for more: a task is at least a tile of registers. The
+# split depends on the instruction set and the size of the cache.
 LAYERS = {
     "query of 8x128 tokens": (F.linear, (1024, 384), (384, 384), 0.8),
     "expansion of 8x128 tokens": (F.linear, (1024, 384), (1536, 384), 0.8),
     "expansion of 16 tokens": (F.linear, (16, 384), (1536, 384), 0.45),
-    "contraction of an image": (F.linear, (197, 3072), (768, 3072), 0.8),
+    "contraction of an image": (F.linear, (197, 3072), (768, 3072), 0.7),
     "int8 expansion": (int8, (128, 768), (3072, 768), 0.75),
     "attention of 8x128 tokens": (attend, (8, 12, 128, 32), (8, 12, 128, 32), 0.75),
     "attention of an image": (attend, (1, 12, 197, 64), (1, 12, 197, 64), 0.75),

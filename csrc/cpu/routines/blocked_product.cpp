@@ -48,7 +48,10 @@ Split balanced(Split fewest, const Factors::Sizes& sizes, int64_t threads) {
   Split best = fewest;
   Split split = fewest;
   int64_t least = std::numeric_limits<int64_t>::max();
-  const int64_t most_columns = std::min(fewest.columns.count + threads - 1, fewest.columns.units());
+  // Parts of whole panels come out equal only at some counts, which lie further apart with more
+  // threads.
+  const int64_t most_columns =
+      std::min(fewest.columns.count + 2 * threads - 3, fewest.columns.units());
   for (; threads > 1 && split.columns.count <= most_columns; ++split.columns.count) {
     // The most parts of rows that take each of the first few numbers of turns.
     const int64_t across = batches * split.columns.count;
