@@ -11,6 +11,7 @@
 #include "graph/operator.h"
 #include "record/transfer.h"
 #include "runtime/native.h"
+#include "support/prefetch.h"
 
 namespace kiln {
 
@@ -114,8 +115,7 @@ void Replay::execute(Script::Segment& segment, std::span<const c10::IValue> valu
     claims.push_back({places_[segment.variables[slot]].buffer.get(),
                       buffers[slot].awaits_run() ? Use::ReadWrite : Use::Read});
     // After a large model's last run, none of its hundreds of buffers is in the cache.
-    const auto* buffer = reinterpret_cast<const char*>(claims.back().buffer);
-    for (size_t at = 0; at < sizeof(Buffer); at += 64) __builtin_prefetch(buffer + at);
+    prefetch(claims.back().buffer, sizeof(Buffer));
   }
   std::vector<Slot> slots(buffers.size());
   Context& context = Context::instance();

@@ -14,6 +14,7 @@
 #include <bit>
 
 #include "record/tensor.h"
+#include "support/prefetch.h"
 
 namespace kiln {
 namespace {
@@ -214,8 +215,7 @@ bool Facts::check(std::span<PyObject* const> roots, Found& found) const {
     // A model's weights push its objects out of the caches, and most are where they were.
     if (const size_t ahead = found.objects_.size() + kFactsAhead; ahead < facts_.size()) {
       for (const auto* seen : facts_[ahead].last_seen) {
-        for (size_t at = 0; seen != nullptr && at < kSeenBytes; at += kSeenBytes / 3)
-          __builtin_prefetch(static_cast<const char*>(seen) + at);
+        if (seen != nullptr) prefetch(seen, kSeenBytes);
       }
     }
     PyObject* parent = fact.parent >= 0 ? found[fact.parent] : roots[fact.position];

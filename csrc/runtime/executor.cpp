@@ -13,6 +13,7 @@
 #include "runtime/undo_log.h"
 #include "support/made_once.h"
 #include "support/metrics.h"
+#include "support/prefetch.h"
 
 namespace kiln {
 namespace {
@@ -82,13 +83,7 @@ class Executor {
     if (status.failed_step >= 0) recover(frame_, status.failed_step, nullptr);
   }
 
-  [[gnu::always_inline]] static void prefetch(const void* first, size_t bytes) {
-    for (size_t at = 0; at < bytes; at += 64)
-      __builtin_prefetch(static_cast<const char*>(first) + at);
-  }
-
   // Weights push the plan out of the caches between runs. Each stage reads what the last fetched.
-  // Unless it is inlined, GCC takes it to do nothing.
   [[gnu::always_inline]] void prefetch_after(int32_t index) const {
     const auto steps = std::span(job_.plan.steps).subspan(index);
     if (steps.size() > 3) prefetch(&steps[3], sizeof(Step));

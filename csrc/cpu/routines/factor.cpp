@@ -14,11 +14,6 @@ constexpr int64_t kPieceSteps = 256;
 constexpr int64_t kNibbleSteps = 64;
 constexpr int64_t kMaxNibbleColumns = 64;
 
-// What weights count as once they are scaled.
-Element scaled_element(Word word) {
-  return word == Word::BFloat16Pair ? Element::RoundedFloat : Element::Float;
-}
-
 }  // namespace
 
 int64_t nibble_block_columns() {
@@ -33,9 +28,7 @@ Factor::Factor(const RoutineCall& call, Routine::Kind kind, size_t array, const 
     : call_(&call),
       kind_(kind),
       matrix_(matrix),
-      batch_stride_(has_scales() || call.routine.arrays[array].sizes[0] == 1
-                        ? 0
-                        : call.routine.arrays[array].strides[0]),
+      batch_stride_(call.routine.arrays[array].strides[0]),
       depth_(call.routine.arrays[0].sizes[2]) {}
 
 Factor Factor::left_of(const RoutineCall& call) {
@@ -117,7 +110,7 @@ void Factor::fill_by_lines(int64_t batch, Word word, int64_t line, Range steps,
       } else {
         const Block real{scaled.data(), kPieceSteps, lines, count};
         loops.scale_bytes(bytes_from(line + column), steps.first + step, real);
-        loops.encode_along(typed(matrix_of(real), scaled_element(word)), count, word, words);
+        loops.encode_along(typed(matrix_of(real), Element::RoundedFloat), count, word, words);
       }
       loops.copy(transposed(matrix_of(words)),
                  {panel.data + step / steps_in(word) * panel.row_stride + column, panel.row_stride,
@@ -143,7 +136,7 @@ void Factor::fill_from_nibbles(Word word, int64_t line, Range steps, const Block
       }
       const Block real{scaled.data(), kMaxNibbleColumns, count, lines};
       loops.scale_nibbles(block, steps.first + step, skipped, real);
-      loops.encode_across(typed(matrix_of(real), scaled_element(word)), count, word, words);
+      loops.encode_across(typed(matrix_of(real), Element::RoundedFloat), count, word, words);
     }
     column += lines;
   }
