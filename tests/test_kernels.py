@@ -239,3 +239,12 @@ def test_batch_norms_gradient_in_a_layout_that_eager_mistakes(device):
 @pytest.mark.parametrize("sizes", [(65, 200), (3, 130, 70), (1000, 65)], ids=str)
 def test_a_transposing_kernel_covers_every_square(sizes):
     check(lambda x: (x.mT.contiguous(), x.new_zeros(x.mT.shape).add_(x.mT)), torch.randn(sizes))
+
+
+@pytest.mark.parametrize("sizes", [(7, 5, 3), (3, 2, 301, 5), (2001, 33, 9)], ids=str)
+def test_threads_share_a_pointwise_kernels_outer_loops_at_any_row(sizes):
+    inputs = torch.randn(sizes), torch.randn(*sizes[:-1], 1), torch.randn(sizes[-2:])
+    threads = torch.get_num_threads()
+    torch.set_num_threads(7)
+    check(lambda x, scale, shift: x * scale + shift, *inputs, rtol=0, atol=0)
+    torch.set_num_threads(threads)

@@ -37,8 +37,7 @@ LoopOrder order_loops(const Group& group, LoopKind kind) {
   }
   pad_front(reduced, 2);
   if (kind == LoopKind::Pointwise) {
-    pad_front(loops, 2);
-    loops.insert(loops.end() - 1, kAbsent);
+    pad_front(loops, 3);
   } else if (kind == LoopKind::Columns) {
     loops.insert(loops.end() - 1, reduced.begin(), reduced.end());
   } else {

@@ -19,7 +19,7 @@ constexpr int64_t kCostlyInstr = 20;
 // A column reduction's accumulators stay in the first-level cache.
 constexpr int64_t kMaxColumnTile = 512;
 constexpr int64_t kCacheLine = 64;
-// A transposed access uses one element of a cache line on each turn of the outer loop. This many
+// A transposed access uses one element of a cache line on each turn of the middle loop. This many
 // lines stay in the cache until their other elements are used.
 constexpr int64_t kTransposedTile = 64;
 // A total is split by its size alone, so the sum does not depend on the number of threads.
@@ -91,10 +91,10 @@ class CpuKernel::Launch {
 
   bool is_transposing() const {
     if (kernel_.kind_ != LoopKind::Pointwise || whole_.inner <= kTransposedTile) return false;
-    const int64_t* outer = geometry_.strides.data() + outer_dim_ * addresses_.size();
-    const int64_t* inner = outer + 2 * addresses_.size();
+    const int64_t* middle = geometry_.strides.data() + (outer_dim_ + 1) * addresses_.size();
+    const int64_t* inner = middle + addresses_.size();
     for (size_t access = 0; access < addresses_.size(); ++access) {
-      if (addresses_[access] != 0 && outer[access] > 0 && outer[access] < kCacheLine &&
+      if (addresses_[access] != 0 && middle[access] > 0 && middle[access] < kCacheLine &&
           inner[access] >= kCacheLine)
         return true;
     }
@@ -110,17 +110,17 @@ class CpuKernel::Launch {
 
   void run_squares() {
     const int64_t across = divide_up(whole_.inner, kTransposedTile);
-    const int64_t down = divide_up(whole_.outer, kTransposedTile);
-    const int64_t batches = elements_ / whole_.outer / whole_.inner;
+    const int64_t down = divide_up(whole_.middle, kTransposedTile);
+    const int64_t batches = elements_ / whole_.middle / whole_.inner;
     for_ranges(batches * down * across, is_worth_threads(), [&](int64_t task, int64_t end) {
       for (; task < end; ++task) {
         const int64_t row = task / across % down * kTransposedTile;
         const int64_t column = task % across * kTransposedTile;
         Addresses addresses = start();
-        advance_through(addresses, outer_dim_, task / across / down);
-        advance(addresses, outer_dim_, row);
+        advance_through(addresses, outer_dim_ + 1, task / across / down);
+        advance(addresses, outer_dim_ + 1, row);
         advance(addresses, outer_dim_ + 2, column);
-        call({.outer = std::min(kTransposedTile, whole_.outer - row),
+        call({.middle = std::min(kTransposedTile, whole_.middle - row),
               .inner = std::min(kTransposedTile, whole_.inner - column)},
              addresses);
       }
@@ -131,10 +131,22 @@ class CpuKernel::Launch {
     return elements_ * (kernel_.work_ + kAccessCost * std::ssize(addresses_)) >= kParallelWork;
   }
 
+  // Fits `tile` to as many rows from `row` on as one call can run, up to `most`, and counts them.
+  int64_t take_rows(Tile& tile, int64_t row, int64_t most) const {
+    if (kernel_.kind_ == LoopKind::Columns) return 1;
+    const int64_t per_turn = kernel_.kind_ == LoopKind::Pointwise ? whole_.middle : 1;
+    if (row % per_turn != 0 || most < per_turn) {
+      tile.outer = 1;
+      tile.middle = std::min(most, per_turn - row % per_turn);
+      return tile.middle;
+    }
+    tile.outer = std::min(most / per_turn, whole_.outer - row / per_turn % whole_.outer);
+    return tile.outer * per_turn;
+  }
+
   // A row is one turn of all the loops, outside the inner one, that are not reduced.
   void run_tiles() {
-    const bool outer_is_reduced = kernel_.kind_ == LoopKind::Columns;
-    const size_t row_dims = outer_is_reduced ? outer_dim_ : outer_dim_ + 1;
+    const size_t row_dims = outer_dim_ + free_loops(kernel_.kind_);
     const int64_t rows = element_count(IntArrayRef(geometry_.sizes).slice(0, row_dims));
     const int64_t threads = is_worth_threads() ? thread_count() : 1;
     const int64_t width = tile_width(rows, threads);
@@ -145,15 +157,12 @@ class CpuKernel::Launch {
         const int64_t column = task % tiles * width;
         Tile tile = whole_;
         tile.inner = std::min(width, whole_.inner - column);
-        int64_t row = task / tiles;
-        if (!outer_is_reduced) {
-          tile.outer = tiles > 1 ? 1 : std::min(end - task, whole_.outer - row % whole_.outer);
-        }
+        const int64_t row = task / tiles;
+        task += take_rows(tile, row, tiles > 1 ? 1 : end - task);
         Addresses addresses = start();
         advance(addresses, outer_dim_ + 2, column);
         advance_through(addresses, row_dims, row);
         call(tile, addresses);
-        task += outer_is_reduced ? 1 : tile.outer;
       }
     });
   }

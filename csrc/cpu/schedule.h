@@ -16,6 +16,12 @@ inline constexpr Variation kAlongReduced = 2;
 inline constexpr Variation kAlongInner = 4;
 inline constexpr Variation kEverywhere = kPerRow | kAlongReduced | kAlongInner;
 
+// How many of the outer and the middle loop, from the outside, are not reduced.
+inline int free_loops(LoopKind kind) {
+  if (kind == LoopKind::Pointwise) return 2;
+  return kind == LoopKind::Columns ? 0 : 1;
+}
+
 using InstrIds = std::vector<int>;
 
 // One sweep over the reduced loops.

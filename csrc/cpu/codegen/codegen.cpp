@@ -36,6 +36,8 @@ class KernelEmitter {
     compute(all, kUniform);
     if (spec_.kind == LoopKind::Columns) {
       emit_columns();
+    } else if (spec_.kind == LoopKind::Pointwise) {
+      loop(Outer, [&] { loop(Middle, [&] { emit_row(); }); });
     } else {
       loop(Outer, [&] { emit_row(); });
     }
@@ -93,13 +95,13 @@ class KernelEmitter {
 
   void loop(Loop level, llvm::function_ref<void()> body) {
     const Scope outside = scope_;
+    const bool is_reduced = level >= free_loops(spec_.kind);
     builder_.loop(extents_[level], [&](Value* turn) {
-      const bool is_reduced = level == Middle || spec_.kind == LoopKind::Columns;
       for (size_t access = 0; access < scope_.starts.size(); ++access) {
         if (is_reduced && !spec_.accesses[access].spans_reduced) continue;
         scope_.starts[access] = builder_.offset(scope_.starts[access], turn, stride(level, access));
       }
-      if (level == Middle && spec_.kind != LoopKind::Columns) scope_.middle_turn = turn;
+      if (is_reduced && spec_.kind != LoopKind::Columns) scope_.middle_turn = turn;
       body();
     });
     scope_ = outside;
