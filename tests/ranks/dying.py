@@ -21,3 +21,6 @@ with pytest.raises(RuntimeError, match=r"Connection|peer|closed"):
     dist.all_reduce(x * 2, async_op=True).get_future().wait()
 assert (x + 1).tolist() == [3] * 4
 print("raised twice, and the device works")
+# Gloo's thread drops the last tensor, and PyTorch aborts if Python is shutting down by then. This
+# waits for that thread.
+dist.destroy_process_group()
