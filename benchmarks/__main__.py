@@ -27,6 +27,7 @@ from benchmarks.runners import REFERENCE, RUNNERS, Runner
 from benchmarks.targets import format_targets
 from benchmarks.worker import census_of
 from benchmarks.workloads import (
+    BREADTH,
     DEFAULT_WORKLOADS,
     ENGINE_RUNNERS,
     JAX_RUNNERS,
@@ -60,6 +61,7 @@ PARTS = {
     ),
     "reads": (READING_PROGRAMS, ("kiln",)),
     "headline": (MODELS, (*PEERS, *KILN_RUNNERS)),
+    "breadth": ((*BREADTH,), ("inductor", "kiln")),
     "engines": ((*PRETRAINED_FLOAT32, *PRETRAINED_INT8), (*ENGINE_RUNNERS, *KILN_RUNNERS)),
     "precision": ((*NARROWED,), ("eager-fused", *KILN_RUNNERS)),
 }

@@ -10,7 +10,7 @@ from tqdm import trange
 from benchmarks.agreement import check_agreement, check_cosines
 from benchmarks.limits import sample_limits
 from benchmarks.runners import REFERENCE, RUNNERS, Overheads
-from benchmarks.worker import Turn, fresh_worker, wait_until_idle
+from benchmarks.worker import Turn, fresh_worker, tensor_peaks_of, wait_until_idle
 from benchmarks.workloads import COLD_STEPS, LEARNING_STEPS, WORKLOADS
 
 
@@ -23,6 +23,8 @@ class Samples:
     # Each step's time per call, by round.
     steady_seconds: list[list[float]] = field(default_factory=list)
     peak_bytes: int = 0
+    # Of one step's tensors, for a workload that compares them.
+    tensor_bytes: int = 0
     # Of all rounds together.
     overheads: Overheads | None = None
     # The machine's FMA peak and read bandwidth, by round.
@@ -93,4 +95,6 @@ def measure(
                 samples[runner].peak_bytes = turn.peak_bytes
                 if turn.overheads is not None:
                     samples[runner].overheads = turn.overheads.since(at_start[runner])
+    if workload.compares_costs and "kiln" in runners:
+        samples[REFERENCE].tensor_bytes, samples["kiln"].tensor_bytes = tensor_peaks_of(name)
     return samples

@@ -173,7 +173,7 @@ def summarize(workload: str, samples: dict[str, Samples], census: Census | None)
 
 
 def compare(rows: Sequence[Row], comparison: Comparison) -> dict[str, Outcome]:
-    """For each workload that the runner and all its peers ran."""
+    """For each workload that the runner and all its able peers ran."""
     samples = {(row.workload, row.runner): row.samples for row in rows}
 
     def over_fastest(row: Row) -> Outcome:
@@ -188,7 +188,10 @@ def compare(rows: Sequence[Row], comparison: Comparison) -> dict[str, Outcome]:
         row.workload: over_fastest(row)
         for row in rows
         if row.runner == comparison.runner
-        and all((row.workload, peer) in samples for peer in comparison.peers)
+        and all(
+            (row.workload, peer) in samples or peer in WORKLOADS[row.workload].unable_peers
+            for peer in comparison.peers
+        )
     }
 
 

@@ -7,6 +7,7 @@ from statistics import fmean
 from benchmarks.report import NOT_REPLAYED, Comparison, Row, compare, format_table, mean_speedup
 from benchmarks.runners import REFERENCE, RUNNERS
 from benchmarks.workloads import (
+    BREADTH,
     DEFAULT_WORKLOADS,
     NARROWED,
     PRETRAINED_FLOAT32,
@@ -35,6 +36,8 @@ WHOLE_STEPS = tuple(
     for name in DEFAULT_WORKLOADS
     if WORKLOADS[name].reads_inside_timer and name not in READING_PROGRAMS
 )
+OVER_PYTORCH = Comparison("kiln", (REFERENCE, "inductor"))
+COLD_START_ALLOWANCE = 0.3
 TARGETS = (
     Target(OVER_JAX, SMALL_STEPS, least=0.9, least_mean=1.2),
     Target(OVER_INDUCTOR, ("mlp", "rnn"), least=1.5),
@@ -44,6 +47,7 @@ TARGETS = (
     Target(OVER_ENGINES, (*PRETRAINED_FLOAT32,), least=0.95, least_mean=1.15),
     Target(OVER_ONNX_RUNTIME, (*PRETRAINED_INT8,), least=1.0),
     Target(PLAIN_DEVICE, (*NARROWED,), least=1.4),
+    Target(OVER_PYTORCH, (*BREADTH,), least=1.0, least_mean=1.5),
 )
 
 
@@ -102,8 +106,28 @@ def format_cosines(rows: Sequence[Row]) -> list[str]:
     return [format_table(cells, headers, names=2)] if cells else []
 
 
+def format_costs(rows: Sequence[Row]) -> list[str]:
+    """Kiln's tensors may take no more memory than eager's, and its start little more time."""
+    eager = {row.workload: row for row in rows if row.runner == REFERENCE}
+
+    def costs(own: Row, peer: Row) -> list[str]:
+        delay = own.cold_seconds - peer.cold_seconds
+        return [
+            own.workload,
+            f"{own.samples.tensor_bytes / peer.samples.tensor_bytes:.2f}x",
+            verdict(peer.samples.tensor_bytes, own.samples.tensor_bytes),
+            f"{delay:+.2f} s",
+            verdict(COLD_START_ALLOWANCE, delay),
+        ]
+
+    measured = [row for row in rows if row.runner == "kiln" and row.samples.tensor_bytes]
+    cells = [costs(row, eager[row.workload]) for row in measured]
+    headers = ("over eager", "tensors' peak", "at most 1.00x", "cold start")
+    return [format_table(cells, (*headers, f"at most +{COLD_START_ALLOWANCE} s"))] if cells else []
+
+
 def format_targets(rows: Sequence[Row]) -> list[str]:
     cells = [line for target in TARGETS for line in format_target(target, rows)]
     headers = ("target", "workload", "speed-up", "at least", "verdict")
     speeds = [format_table(cells, headers, names=2)] if cells else []
-    return [*speeds, *format_cosines(rows)]
+    return [*speeds, *format_costs(rows), *format_cosines(rows)]

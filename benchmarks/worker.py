@@ -17,6 +17,7 @@ import torch
 import transformers
 
 from benchmarks.census import Census, take_census
+from benchmarks.peaks import peaks, warm_steps
 from benchmarks.runners import REFERENCE, RUNNERS, Overheads
 from benchmarks.steps import Step
 from benchmarks.workloads import COLD_STEPS, WORKLOADS
@@ -57,6 +58,12 @@ def fresh_worker(
 def census_of(workload: str) -> Census:
     with _process(workload, REFERENCE, {}) as process:
         return process.submit(_take_census).result()
+
+
+def tensor_peaks_of(workload: str) -> tuple[int, int]:
+    """Eager's and Kiln's."""
+    with new_process() as process:
+        return process.submit(_measure_peaks, workload).result()
 
 
 def new_process() -> ProcessPoolExecutor:
@@ -115,6 +122,11 @@ def _set_up(workload: str, runner: str, folders: dict[str, Path]) -> None:
 def _take_census() -> Census:
     _step()  # The first step also makes the optimizer's state, or reads a prompt.
     return take_census(_step)
+
+
+def _measure_peaks(workload: str) -> tuple[int, int]:
+    silence_libraries()
+    return peaks(*warm_steps(WORKLOADS[workload].make_step))
 
 
 def _take_turn(workload: str, runner: str, steps: int) -> Turn:

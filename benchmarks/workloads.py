@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from benchmarks import networks, precision, pretrained, reads, steps
+from benchmarks.breadth import graphs, images, physics, sequences
 from benchmarks.runners import REFERENCE, RUNNERS, Runner
 from benchmarks.steps import Step
 
@@ -57,6 +58,10 @@ class Workload:
     # Its result is tokens' states, whose mean is a text's embedding. `tolerance` is then how far
     # under 1 an embedding's cosine to eager's may lie.
     compares_embeddings: bool = False
+    # Its tensors' memory and its cold start are judged against eager's.
+    compares_costs: bool = False
+    # They cannot run it, and a comparison with several peers does without them.
+    unable_peers: tuple[str, ...] = ()
 
 
 def tiny_calls(
@@ -177,6 +182,22 @@ def narrowed(name: str, how: str, change: Callable[[Runner], Runner]) -> Workloa
         ),
         # The limit is that of float32.
         has_census=False,
+    )
+
+
+def broad(
+    description: str, make_step: Callable[[Runner], Step], tolerance: float = 1e-3
+) -> Workload:
+    return Workload(
+        description,
+        make_step,
+        steps_per_round=3,
+        tolerance=tolerance,
+        runners=(REFERENCE, "inductor", "kiln"),
+        has_census=False,
+        reports_overheads=True,
+        warm_steps=PACKING_STEPS,
+        compares_costs=True,
     )
 
 
@@ -332,4 +353,56 @@ NARROWED = {
     )
     for name in ("bert", "resnet50", *names, "gpt2", "resnet18")
 }
-WORKLOADS |= PRETRAINED_FLOAT32 | PRETRAINED_INT8 | NARROWED
+BREADTH = {
+    "gcn": broad("GCN training: 2 layers of width 64, 10,000 nodes, 100,000 edges", graphs.gcn),
+    "gat": broad("the same of a GAT with 4 heads", graphs.gat),
+    "gat-batches": broad(
+        "that GAT on a graph of a new size, from 1,000 to 2,000 nodes, in every step",
+        partial(graphs.gat, has_mini_batches=True),
+    ),
+    "unet": broad("training diffusers' UNet: 32 and 64 channels, batch 4 at 32x32", images.unet),
+    "vae": broad("inference of diffusers' VAE: batch 2 at 64x64", images.vae, tolerance=1e-4),
+    "translator": broad(
+        "training with instance norm, a transposed convolution and bilinear upsampling:"
+        " batch 4 at 128x128",
+        images.translator,
+    ),
+    "lstm": broad(
+        "training a bidirectional LSTM: 2 layers of width 128, 64 turns, batch 32",
+        partial(sequences.recurrence, torch.nn.LSTM, True),
+    ),
+    "gru": broad(
+        "the same of a GRU in one direction", partial(sequences.recurrence, torch.nn.GRU, False)
+    ),
+    "lstm-packed": broad(
+        "one layer of that LSTM on packed sequences of new lengths", sequences.packed_lstm
+    ),
+    "mamba": broad("training one layer of Mamba: width 128, batch 8x32", sequences.mamba),
+    "experts": broad(
+        "training Qwen3's mixture: 2 layers of width 256, 4 of 16 experts, batch 4x128",
+        sequences.experts,
+    ),
+    "regnet": broad("training 4 blocks of RegNetY: groups of 8, batch 8 at 128x128", images.regnet),
+    "mobilenet": broad("training 7 blocks of MobileNetV2: batch 8 at 128x128", images.mobilenet),
+    "wav2vec2": broad("training a narrow wav2vec2: 4 seconds of sound", sequences.wav2vec2),
+    "pinn-float64": replace(
+        broad(
+            "training a physics-informed 1-128-128-128-1 network: batch 2,048", physics.pinn, 1e-9
+        ),
+        runners=(REFERENCE, "kiln"),
+        # AOTAutograd cannot differentiate twice.
+        unable_peers=("inductor",),
+    ),
+    "bodies": broad(f"gravity between {physics.BODIES} bodies, in float64", physics.bodies, 1e-12),
+    "radiation": broad(
+        "light through 4,096 columns of 64 levels in 8 bands, by a cumulative sum in float64",
+        physics.radiation,
+        tolerance=1e-12,
+    ),
+    "periodic": broad(
+        f"Gray-Scott reaction and diffusion by rolls: 512x512, {steps.SWEEPS_PER_STEP} sweeps",
+        physics.reaction_diffusion,
+        tolerance=1e-5,
+    ),
+}
+WORKLOADS |= PRETRAINED_FLOAT32 | PRETRAINED_INT8 | NARROWED | BREADTH
