@@ -7,11 +7,12 @@ from pathlib import Path
 
 # The folders that each may include from, besides itself and support.
 BELOW = {
-    "python": {"embedding", "device", "capture", "record", "runtime", "cpu", "compiler", "graph"},
+    "python": {"embedding", "device", "capture", "record", "operators", "runtime", "cpu", "compiler", "graph"},
     "embedding": {"cpu"},
-    "device": {"capture", "record", "runtime", "compiler", "graph"},
-    "capture": {"record", "runtime", "compiler", "graph"},
-    "record": {"runtime", "compiler", "graph"},
+    "device": {"capture", "record", "operators", "runtime", "compiler", "graph"},
+    "capture": {"record", "operators", "runtime", "compiler", "graph"},
+    "record": {"operators", "runtime", "compiler", "graph"},
+    "operators": {"runtime", "compiler", "graph"},
     "runtime": {"cpu", "compiler", "graph"},
     "cpu": {"compiler", "graph"},
     "compiler": {"graph"},

@@ -1,8 +1,6 @@
 #include "compiler/casts.h"
 
 #include <algorithm>
-#include <array>
-#include <string_view>
 #include <utility>
 
 #include "graph/operator.h"
@@ -10,27 +8,10 @@
 namespace kiln {
 namespace {
 
-struct FactorPositions {
-  std::string_view name;
-  // Among the node's operands.
-  uint32_t first;
-  uint32_t last;
-};
-
-constexpr auto kFactorPositions = std::to_array<FactorPositions>({
-    {"mm", 0, 1},
-    {"bmm", 0, 1},
-    {"addmm", 1, 2},
-    {"baddbmm", 1, 2},
-    {"convolution", 1, 1},
-    {"convolution_backward", 2, 2},
-});
-
-bool is_factor_of(const Node& node, uint32_t position) {
-  if (!node.op->is_heavy) return false;
-  const auto* found =
-      std::ranges::find(kFactorPositions, node.op->short_name, &FactorPositions::name);
-  return found != kFactorPositions.end() && position >= found->first && position <= found->last;
+bool is_factor_of(const Graph& graph, const Node& node, uint32_t position) {
+  return std::ranges::any_of(node.op->factors, [&](int arg) {
+    return arg >= 0 && graph.args_of(node)[arg].index == node.first_operand + position;
+  });
 }
 
 // A cast that narrows is better fused after what computes its source, unless that is a weight.
@@ -76,8 +57,9 @@ std::vector<int32_t> find_casts(const Graph& graph, Measures& measures,
       const auto writes_source = [&](const Operand& any) {
         return any.writes() && any.buffer == source;
       };
-      if (!is_factor_of(node, position) || !operand.is_whole || operand.dtype != of_cast[0].dtype ||
-          last_writers[source] > cast || std::ranges::any_of(operands, writes_source))
+      if (!is_factor_of(graph, node, position) || !operand.is_whole ||
+          operand.dtype != of_cast[0].dtype || last_writers[source] > cast ||
+          std::ranges::any_of(operands, writes_source))
         cast = -1;
     }
     if (is_plain_cast(graph, measures, node)) {

@@ -7,24 +7,11 @@
 #include <string_view>
 #include <utility>
 
-#include "compiler/lowering/lowering.h"
 #include "compiler/measures.h"
 #include "graph/operator.h"
 
 namespace kiln {
 namespace {
-
-struct Convolution {
-  std::string_view name;
-  // The positions of the filter among the node's operands, and of its gradient among the results.
-  uint32_t filter;
-  int filter_gradient;
-};
-
-constexpr auto kConvolutions = std::to_array<Convolution>({
-    {"convolution", 1, -1},
-    {"convolution_backward", 2, 1},
-});
 
 // ATen runs these, in the layout that it is given. It has a kernel for each layout, and the two
 // may take other pixels unless the resampling is of this kind.
@@ -78,27 +65,20 @@ bool follows_layout(const Graph& graph, Measures& measures, const Node& node) {
           resamples_alike(graph, measures, node, *follower));
 }
 
-const Convolution* find_convolution(const Node& node) {
-  const auto* found = std::ranges::find(kConvolutions, node.op->short_name, &Convolution::name);
-  return found == kConvolutions.end() ? nullptr : found;
-}
-
 // Its lowering does, and so must ATen, which may yet run the node. ATen's attention does not.
 bool takes_any_layout(const Graph& graph, Measures& measures, const Node& node) {
-  const Lowering* lowering = node.op->lowering;
-  if (lowering == nullptr) return follows_layout(graph, measures, node);
-  return !lowering->is_heavy || find_convolution(node) != nullptr;
+  if (node.op->lowering == nullptr) return follows_layout(graph, measures, node);
+  return node.op->role != Role::Product;
 }
 
 // Calls visit(operand) for each that may hold a batch of images.
 template <typename Visit>
 void for_each_image(const Graph& graph, const Node& node, const Visit& visit) {
-  const Convolution* convolution = find_convolution(node);
   for (uint32_t index = node.first_operand; index < node.end_operand; ++index) {
+    // A filter's gradient is the second result.
     const bool is_filter =
-        convolution != nullptr &&
-        (index == node.first_operand + convolution->filter ||
-         std::cmp_equal(int64_t{index} - node.first_result, convolution->filter_gradient));
+        node.op->role == Role::Convolution &&
+        (index == graph.args_of(node)[node.op->factors[0]].index || index == node.first_result + 1);
     const Operand& operand = graph.operands[index];
     if (!is_filter && operand.defined() && operand.rank == 4) visit(operand);
   }
@@ -145,7 +125,7 @@ std::vector<bool> choose_channels_last(const Graph& graph, Measures& measures,
   std::vector<bool> chosen(graph.buffers.size());
   std::vector<int32_t> pending;  // nodes whose images are to be chosen
   for (int32_t node = 0; std::cmp_less(node, graph.nodes.size()); ++node) {
-    if (live[node] && find_convolution(graph.nodes[node]) != nullptr) pending.push_back(node);
+    if (live[node] && graph.nodes[node].op->role == Role::Convolution) pending.push_back(node);
   }
   if (pending.empty()) return chosen;
 

@@ -177,8 +177,8 @@ void register_attention(torch::Library& aten) {
       "Tensor? attn_mask, float? scale, Tensor seed) -> (Tensor, Tensor)",
       torch::dispatch(c10::DispatchKey::CPU, TORCH_FN(plain_forward)));
   own->def(
-      "_dropout_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor "
-      "output, Tensor logsumexp, float dropout_p, bool is_causal, Tensor? attn_mask, float? scale, "
+      "_dropout_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor "
+      "out, Tensor logsumexp, float dropout_p, bool is_causal, Tensor? attn_mask, float? scale, "
       "Tensor seed) -> (Tensor, Tensor, Tensor)",
       torch::dispatch(c10::DispatchKey::CPU, TORCH_FN(plain_backward)));
 

@@ -48,9 +48,9 @@ void refuse_quantized(const c10::OperatorHandle& handle, torch::jit::Stack* /*st
 // that is how factories, `_foreach_*` and the gradients of views come to fuse.
 bool is_recorded(const c10::OperatorHandle& handle) {
   if (handle.hasKernelForDispatchKey(DispatchKey::PrivateUse1)) return false;
-  const Effects effects = find_effects(without_namespace(c10::toString(handle.operator_name())));
-  return effects.has(Effects::RecordWhole) ||
-         (handle.hasKernelForDispatchKey(DispatchKey::CPU) && !effects.has(Effects::Decompose));
+  const int effects = find_entry(handle.schema()).effects;
+  return (effects & RecordWhole) != 0 ||
+         (handle.hasKernelForDispatchKey(DispatchKey::CPU) && (effects & Decompose) == 0);
 }
 
 void record_each(torch::Library& library, std::span<const c10::OperatorHandle> operators) {

@@ -30,7 +30,7 @@ at::Tensor plain_grouped_int8_mm(const at::Tensor& input, const at::Tensor& weig
 void register_quantized_products() {
   static auto* const own =
       new torch::Library(torch::Library::FRAGMENT, "_kiln", std::nullopt, __FILE__, __LINE__);
-  own->def("_grouped_int8_mm(Tensor input, Tensor weights, Tensor scales, Tensor zeros) -> Tensor",
+  own->def("_grouped_int8_mm(Tensor self, Tensor mat2, Tensor scales, Tensor zeros) -> Tensor",
            torch::dispatch(c10::DispatchKey::CPU, TORCH_FN(plain_grouped_int8_mm)));
 }
 

@@ -1,7 +1,12 @@
 // What the compiler and the executor know about one PyTorch operator.
 #pragma once
 
+#include <array>
+#include <concepts>
+#include <cstdint>
+#include <initializer_list>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace c10 {
@@ -13,6 +18,31 @@ namespace kiln {
 class Counter;
 struct Lowering;
 
+// An argument, by its name in the operator's schema.
+class ArgName {
+ public:
+  constexpr ArgName() = default;
+  constexpr ArgName(const char* name) : name_(name) {}
+  // For a table whose rows serve schemas with different names.
+  static constexpr ArgName at(std::integral auto position) {
+    ArgName arg;
+    arg.position_ = static_cast<int>(position);
+    return arg;
+  }
+
+  bool operator==(const ArgName&) const = default;
+
+ private:
+  friend struct Operator;
+
+  std::string_view name_;
+  int position_ = -1;
+};
+using ArgNames = std::initializer_list<ArgName>;
+
+// A long trace may be cut before a product or a convolution. Attention counts as a product.
+enum class Role : uint8_t { Plain, Product, Convolution };
+
 // Made when the device is registered and never freed, so its address identifies it.
 struct Operator {
   std::string name;        // such as "aten::add.Tensor"
@@ -23,8 +53,14 @@ struct Operator {
   const c10::OperatorHandle* out_variant = nullptr;
   const Lowering* lowering = nullptr;
   Counter* unfused_count = nullptr;
-  bool is_heavy = false;  // as its lowering says
-  bool allocates = true;  // ATen's kernel may ask for memory
+  Role role = Role::Plain;
+  std::array<int, 2> factors{-1, -1};  // the positions of those that its entry names
+  bool allocates = true;               // ATen's kernel may ask for memory
+
+  bool is_heavy() const { return role != Role::Plain; }
+  int find(ArgName arg) const;  // -1 if it has none
+  bool has(ArgName arg) const { return find(arg) >= 0; }
+  int position(ArgName arg) const;  // of one that it must have
 };
 
 }  // namespace kiln

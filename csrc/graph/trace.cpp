@@ -39,7 +39,7 @@ void Trace::begin_node(Node node, SourceLine line) {
     lines.resize(graph.nodes.size());
     lines.push_back(line);
   }
-  if (node.can_fail || node.op->is_heavy) last_risky = static_cast<int32_t>(graph.nodes.size());
+  if (node.can_fail || node.op->is_heavy()) last_risky = static_cast<int32_t>(graph.nodes.size());
   node.first_arg = graph.args.size();
   node.arg_count = 0;
   node.first_operand = node.first_result = node.end_operand = graph.operands.size();

@@ -6,11 +6,11 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "capture/captured_call.h"
-#include "compiler/lowering/lowering.h"
 #include "cpu/census.h"
 #include "cpu/isa.h"
 #include "device/device.h"
 #include "graph/packed.h"
+#include "operators/entry.h"
 #include "python/capture.h"
 #include "python/embedding.h"
 #include "python/replay.h"
@@ -189,8 +189,9 @@ void bind_test_support(py::module_& module) {
   });
   module.def("lowered_operators", [] {
     std::set<std::string_view> names;
-    for (const Lowering& lowering : all_lowerings())
-      names.insert(lowering.name.substr(0, lowering.name.find('.')));
+    for (const Entry& entry : all_entries()) {
+      if (entry.lower != nullptr) names.insert(entry.name.substr(0, entry.name.find('.')));
+    }
     return names;
   });
 }

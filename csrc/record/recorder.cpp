@@ -25,7 +25,7 @@ namespace {
 void check_devices(const Signature& signature, Args args) {
   for (size_t arg = 0; arg < args.size(); ++arg) {
     const Parameter& parameter = signature.parameters[arg];
-    const bool may_be_indices = signature.effects.has(Effects::Indexes) && args[arg].isList();
+    const bool may_be_indices = signature.has(Indexes) && args[arg].isList();
     for_each_tensor(args[arg], [&](const at::Tensor& tensor) {
       const bool may_be_number =
           args[arg].isTensor() && tensor.dim() == 0 && parameter.use == Use::Read;
@@ -48,9 +48,9 @@ bool prepare_indices(std::span<c10::IValue> args) {
 }
 
 bool keeps_zero(const Signature& signature, Args args) {
-  return signature.effects.has(Effects::KeepsZero) &&
-         std::ranges::any_of(
-             args, [](const c10::IValue& arg) { return arg.toTensor()._is_zerotensor(); });
+  return signature.has(KeepsZero) && std::ranges::any_of(args, [](const c10::IValue& arg) {
+           return arg.toTensor()._is_zerotensor();
+         });
 }
 
 class NodeRecorder {
@@ -60,7 +60,7 @@ class NodeRecorder {
 
   // False if the operator has to run at once.
   bool infer() {
-    if (signature_.effects.has(Effects::Indexes) && !prepare_indices(args_) &&
+    if (signature_.has(Indexes) && !prepare_indices(args_) &&
         signature_.parameters[0].use == Use::Read) {
       return false;
     }
@@ -68,7 +68,7 @@ class NodeRecorder {
       if (value.isDevice()) value = Context::instance().target().native_device();
     }
     if (signature_.rule != nullptr) {
-      ShapeCall call{args(), inference_, signature_.op.lowering,
+      ShapeCall call{args(), inference_, signature_.op,
                      signature_.returned_args.empty() ? -1 : signature_.returned_args.front()};
       if (signature_.rule(call)) return find_promotion();
     }
@@ -84,14 +84,14 @@ class NodeRecorder {
     const Node node{.op = &signature_.op,
                     .promoted = inference_.promoted,
                     .integers_become = integers_become_,
-                    .can_fail = inference_.can_fail || signature_.effects.has(Effects::CanFail),
+                    .can_fail = inference_.can_fail || signature_.has(CanFail),
                     .is_order_dependent = is_order_dependent()};
     take_values();
 
     Context& context = Context::instance();
     const Context::Lock lock = context.lock();
     context.cut_if_too_large(
-        lock, /*is_boundary=*/signature_.op.lowering == nullptr || signature_.op.is_heavy);
+        lock, /*is_boundary=*/signature_.op.lowering == nullptr || signature_.op.is_heavy());
     c10::SmallVector<Claim, 6> claims;
     for (const UsedView& used : views_) claims.push_back({used.view.buffer, used.use});
     context.claim(lock, claims);
@@ -155,7 +155,7 @@ class NodeRecorder {
   // Resolves the default dtype now, where the call depends on it. False if only running it can
   // tell.
   bool find_promotion() {
-    if (!signature_.effects.has(Effects::Promotes) || inference_.results.empty()) return true;
+    if (!signature_.has(Promotes) || inference_.results.empty()) return true;
     const std::optional<DType> found = number_beside_integers();
     if (!found) return true;
     const DType number = *found;
@@ -250,7 +250,7 @@ class NodeRecorder {
       if (used.use == Use::Read) return false;
       const Buffer& buffer = *used.view.buffer;
       // A hidden write updates running statistics.
-      const bool is_statistic = signature_.effects.hidden_writes[0] >= 0;
+      const bool is_statistic = signature_.has_hidden_writes();
       if (is_statistic && buffer.is_state && buffer.state() == Buffer::State::Empty &&
           trace.find(buffer) != nullptr)
         return true;
@@ -335,7 +335,7 @@ void record(const Signature& signature, torch::jit::Stack& stack) {
   // A thread that uses the device runs its own backward passes: they then join its trace and its
   // thread pool.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-  if (signature.effects.has(Effects::RunsAtOnce)) {
+  if (signature.has(RunsAtOnce)) {
     run_at_once(signature, stack);
     return;
   }

@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "compiler/lowering/lowering.h"
+#include "operators/pointwise.h"
 #include "support/metrics.h"
 
 namespace kiln {
@@ -33,37 +33,42 @@ Signature::Signature(const c10::OperatorHandle& handle) : handle(handle) {
   op.short_name = name.substr(name.find("::") + 2);
   op.unfused_count = &counter("unfused::" + op.short_name);
   cause = {Cause::Kind::Operator, name, &counter(name)};
+  for (const c10::Argument& argument : handle.schema().arguments())
+    op.arg_names.push_back(argument.name());
   consult_tables();
   read_schema();
+}
+
+void Signature::digest(const Entry& entry) {
+  const auto position = [&](ArgName arg) { return arg == ArgName() ? -1 : op.position(arg); };
+  effects = entry.effects;
+  rule = entry.rule;
+  lowering_ = {entry.lower, entry.pointwise, position(entry.baked.arg), entry.baked.cases};
+  if (entry.lower != nullptr) op.lowering = &lowering_;
+  op.role = entry.role;
+  std::ranges::transform(entry.factors, op.factors.begin(), position);
+  std::ranges::transform(entry.hidden_writes.args, hidden_writes_.begin(), position);
+  written_if_ = position(entry.hidden_writes.condition);
 }
 
 void Signature::consult_tables() {
   const c10::FunctionSchema& schema = handle.schema();
   if (!op.name.starts_with("aten::") && !op.name.starts_with("_kiln::")) {
     // Deferring a user's own operator would show it stale globals and reorder its side effects.
-    effects.flags = Effects::RunsAtOnce;
+    effects = RunsAtOnce;
     return;
   }
-  const std::string_view name =
-      std::string_view(op.name).substr(schema.name().size() - op.short_name.size());
-  effects = find_effects(name);
-  op.lowering =
-      find_lowering(op.short_name, schema.overload_name(),
-                    std::ranges::count(schema.arguments(), false, &c10::Argument::is_out));
-  op.is_heavy = op.lowering != nullptr && op.lowering->is_heavy;
+  digest(find_entry(schema));
   // The fused optimizers.
   op.allocates = !op.short_name.starts_with("_fused_") || !schema.returns().empty();
-  rule = find_shape_rule(name, op.lowering);
   if (rule == nullptr && op.lowering == nullptr && !handle.hasTag(at::Tag::pointwise)) {
-    effects.flags |= Effects::CanFail;
+    effects |= CanFail;
   }
-  if (handle.hasTag(at::Tag::pointwise) ||
-      (op.lowering != nullptr && op.lowering->pointwise != nullptr))
-    effects.flags |= Effects::Promotes;
+  if (handle.hasTag(at::Tag::pointwise)) effects |= Promotes;
   const bool depends_on_data =
       handle.hasTag(at::Tag::dynamic_output_shape) || handle.hasTag(at::Tag::data_dependent_output);
-  if (depends_on_data && !effects.has(Effects::Indexes)) effects.flags |= Effects::RunsAtOnce;
-  if (effects.has(Effects::PrefersOut)) {
+  if (depends_on_data && !has(Indexes)) effects |= RunsAtOnce;
+  if (has(PrefersOut)) {
     out_variant_ = c10::Dispatcher::singleton().findSchemaOrThrow(schema.name().c_str(), "out");
     op.out_variant = &*out_variant_;
   }
@@ -82,10 +87,9 @@ void Signature::read_schema() {
       parameter.use = argument.is_out() ? Use::Write : Use::ReadWrite;
     }
     if (kind == c10::TypeKind::ClassType || kind == c10::TypeKind::StorageType) {
-      effects.flags |= Effects::RunsAtOnce;
+      effects |= RunsAtOnce;
     }
     parameters.push_back(parameter);
-    op.arg_names.push_back(argument.name());
   }
   const Pointwise* pointwise = op.lowering == nullptr ? nullptr : op.lowering->pointwise;
   if (pointwise != nullptr && pointwise->signature.front() == 'w') parameters[0].use = Use::Write;
@@ -100,15 +104,15 @@ void Signature::read_schema() {
                                                     : static_cast<int>(same - arguments.begin()));
     const bool is_view = alias != nullptr && same == arguments.end();
     if (is_view || result.type()->kind() != c10::TypeKind::TensorType) {
-      effects.flags |= Effects::RunsAtOnce;
+      effects |= RunsAtOnce;
     }
   }
 }
 
 Use Signature::use_of(Args args, size_t arg) const {
-  const bool is_hidden = std::cmp_equal(effects.hidden_writes[0], arg) ||
-                         std::cmp_equal(effects.hidden_writes[1], arg);
-  if (is_hidden && (effects.written_if < 0 || args[effects.written_if].toBool())) {
+  const bool is_hidden =
+      std::cmp_equal(hidden_writes_[0], arg) || std::cmp_equal(hidden_writes_[1], arg);
+  if (is_hidden && (written_if_ < 0 || args[written_if_].toBool())) {
     return Use::ReadWrite;
   }
   return parameters[arg].use;

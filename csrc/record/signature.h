@@ -1,4 +1,4 @@
-// An operator's schema and its entries in Kiln's tables, digested once for the recorder.
+// An operator's schema and its entry in Kiln's tables, digested once for the recorder.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -6,9 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "graph/operator.h"
-#include "record/effects.h"
-#include "record/shapes/shapes.h"
+#include "operators/entry.h"
+#include "record/tensor.h"
 #include "runtime/cause.h"
 
 namespace kiln {
@@ -33,21 +32,27 @@ class Signature {
 
   c10::OperatorHandle handle;
   Operator op;
-  Effects effects;
-  ShapeRule rule = nullptr;
+  int effects = 0;
+  bool (*rule)(ShapeCall&) = nullptr;
   std::vector<Parameter> parameters;
   // For each return, the argument that it is, or -1 for a new tensor.
   std::vector<int> returned_args;
   Cause cause;  // of the cut, when it runs at once
 
+  bool has(Effect effect) const { return (effects & effect) != 0; }
+  bool has_hidden_writes() const { return hidden_writes_[0] >= 0; }
   // How this call uses an argument, hidden writes included.
   Use use_of(Args args, size_t arg) const;
 
  private:
   void read_schema();
   void consult_tables();
+  void digest(const Entry& entry);
 
   std::optional<c10::OperatorHandle> out_variant_;
+  Lowering lowering_;
+  std::array<int, 2> hidden_writes_{-1, -1};
+  int written_if_ = -1;
 };
 
 // Calls visit(tensor) for each defined tensor in an argument.

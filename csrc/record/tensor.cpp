@@ -24,20 +24,6 @@ Buffer* empty_buffer() {
 
 }  // namespace
 
-Shape Shape::of(const at::Tensor& tensor) {
-  if (!tensor.defined()) return {};
-  return {Dims(tensor.sizes()), Dims(tensor.strides()), tensor.scalar_type(), tensor.is_conj(),
-          tensor.is_neg()};
-}
-
-Shape Shape::dense_like(const at::Tensor& tensor) {
-  Shape shape{Dims(tensor.sizes()), Dims(tensor.strides()), tensor.scalar_type()};
-  if (!tensor.is_non_overlapping_and_dense()) {
-    shape.strides = Dims(at::infer_dense_strides(tensor.sizes(), tensor.strides()));
-  }
-  return shape;
-}
-
 c10::DataPtr allocate_buffer(size_t bytes) {
   Buffer* buffer = c10::make_intrusive<Buffer>(static_cast<int64_t>(bytes)).release();
   return {buffer->address(), buffer, release_buffer, kiln_device()};

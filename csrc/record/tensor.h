@@ -4,6 +4,7 @@
 #include <ATen/core/TensorBody.h>
 
 #include "graph/trace.h"
+#include "operators/shape.h"
 
 namespace kiln {
 
@@ -16,22 +17,6 @@ inline bool is_placeholder(const at::Tensor& tensor) {
   return tensor.has_storage() &&
          tensor.storage().unsafeGetStorageImpl()->throw_on_immutable_data_ptr();
 }
-
-// A tensor's metadata. The default stands for an undefined tensor.
-struct Shape {
-  Dims sizes;
-  Dims strides;
-  DType dtype = DType::Undefined;
-  bool is_conj = false;
-  bool is_neg = false;
-
-  static Shape of(const at::Tensor& tensor);
-  // What empty_like() gives.
-  static Shape dense_like(const at::Tensor& tensor);
-  // Borrows from the shape, and has no buffer.
-  TensorView view() const { return {nullptr, dtype, sizes, strides, 0, is_conj, is_neg}; }
-  bool operator==(const Shape&) const = default;
-};
 
 // A new buffer, which has no memory yet.
 c10::DataPtr allocate_buffer(size_t bytes);

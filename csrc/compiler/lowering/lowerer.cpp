@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "compiler/lowering/lowering.h"
-#include "graph/operator.h"
 #include "graph/trace.h"
 
 namespace kiln {
@@ -61,12 +60,12 @@ Lowerer::Lowerer(const LoweringContext& context, int32_t node, std::vector<Group
       args_(trace_.graph.args_of(node_)),
       pieces_(pieces) {}
 
-const c10::IValue& Lowerer::value(int arg) const {
-  return trace_.bindings.values[args_[arg].index];
+const c10::IValue& Lowerer::value(ArgName arg) const {
+  return trace_.bindings.values[find(arg).index];
 }
 
-bool Lowerer::is_none(int arg) const {
-  return args_[arg].kind == ArgKind::Value && value(arg).isNone();
+bool Lowerer::is_none(ArgName arg) const {
+  return find(arg).kind == ArgKind::Value && value(arg).isNone();
 }
 
 View Lowerer::view_of(uint32_t operand_index) const {
@@ -80,38 +79,37 @@ View Lowerer::view_of(uint32_t operand_index) const {
                          : measures_.strides(operand)};
 }
 
-View Lowerer::tensor(int arg) const {
-  return args_[arg].kind == ArgKind::Tensor ? view_of(args_[arg].index) : View{};
+View Lowerer::tensor(ArgName arg) const {
+  return find(arg).kind == ArgKind::Tensor ? view_of(find(arg).index) : View{};
 }
 
-std::vector<View> Lowerer::tensors(int arg) const {
+std::vector<View> Lowerer::tensors(ArgName arg) const {
   std::vector<View> views;
-  views.reserve(args_[arg].count);
-  for (uint32_t at = 0; at < args_[arg].count; ++at)
-    views.push_back(view_of(args_[arg].index + at));
+  views.reserve(find(arg).count);
+  for (uint32_t at = 0; at < find(arg).count; ++at) views.push_back(view_of(find(arg).index + at));
   return views;
 }
 
-Quantity Lowerer::quantity(int arg) const { return measures_.element(args_[arg], 0); }
+Quantity Lowerer::quantity(ArgName arg) const { return measures_.element(find(arg), 0); }
 
-Dims Lowerer::integers(int arg) const {
+Dims Lowerer::integers(ArgName arg) const {
   Dims numbers(length(arg));
   for (size_t at = 0; at < numbers.size(); ++at)
-    numbers[at] = measures_.element(args_[arg], at).fixed();
+    numbers[at] = measures_.element(find(arg), at).fixed();
   return numbers;
 }
 
-size_t Lowerer::length(int arg) const { return measures_.length(args_[arg]); }
+size_t Lowerer::length(ArgName arg) const { return measures_.length(find(arg)); }
 
-bool Lowerer::flag(int arg) const { return value(arg).toBool(); }
+bool Lowerer::flag(ArgName arg) const { return value(arg).toBool(); }
 
-std::string_view Lowerer::text(int arg) const { return value(arg).toStringView(); }
+std::string_view Lowerer::text(ArgName arg) const { return value(arg).toStringView(); }
 
 double Lowerer::baked() const {
   const Lowering& lowering = *node_.op->lowering;
   const bool is_scalar =
       lowering.baked_arg >= 0 && args_[lowering.baked_arg].kind == ArgKind::Value;
-  const int chosen = is_scalar ? lowering.baked_case(value(lowering.baked_arg)) : -1;
+  const int chosen = is_scalar ? lowering.baked_case(value(ArgName::at(lowering.baked_arg))) : -1;
   return chosen < 0 ? std::numeric_limits<double>::quiet_NaN() : lowering.baked_cases[chosen];
 }
 
@@ -246,10 +244,10 @@ Value Lowerer::param(const ParamDraft& param, DType dtype) {
       .to(dtype);
 }
 
-Value Lowerer::operand(int arg, DType dtype) {
+Value Lowerer::operand(ArgName arg, DType dtype) {
   if (is_none(arg)) return {};
-  if (args_[arg].kind == ArgKind::Tensor) return load(tensor(arg), dtype);
-  return param({.value = static_cast<int32_t>(args_[arg].index),
+  if (find(arg).kind == ArgKind::Tensor) return load(tensor(arg), dtype);
+  return param({.value = static_cast<int32_t>(find(arg).index),
                 .is_double = c10::isFloatingType(dtype) || dtype == DType::Bool},
                dtype);
 }
@@ -266,7 +264,7 @@ Value Lowerer::reduced_count(DType dtype) {
 
 Value Lowerer::random(DType dtype, int draw) {
   const auto stream = std::ranges::find(args_, ArgKind::RandomStream, &Arg::kind);
-  const Value key = operand(static_cast<int>(stream - args_.begin()), DType::Long);
+  const Value key = operand(ArgName::at(stream - args_.begin()), DType::Long);
   const Value position = index(row_major_strides(piece().sizes));
   return {piece(),
           {.prim = Prim::Random,

@@ -7,6 +7,7 @@
 #include "compiler/lowering/value.h"
 #include "compiler/measures.h"
 #include "compiler/traits.h"
+#include "graph/operator.h"
 
 namespace c10 {
 struct IValue;
@@ -53,21 +54,25 @@ class Lowerer {
 
   const Node& node() const { return node_; }
   const Traits& traits() const { return traits_; }
+  // Whether the shape rule found the call a valid and ordinary one.
+  bool is_vouched() const { return node_.promoted != DType::Undefined; }
   // False once a view did not fit its piece: ATen then runs the node.
   bool succeeded() const { return succeeded_; }
 
-  // Arguments, by their position in the schema. Only what the graph or the plan is keyed on can
+  // Arguments, by their names in the schema. Only what the graph or the plan is keyed on can
   // be read as a C++ value; scalars stay run-time parameters.
-  bool is_none(int arg) const;
-  View tensor(int arg) const;  // empty unless it is a device tensor
-  std::vector<View> tensors(int arg) const;
+  bool has(ArgName arg) const { return node_.op->has(arg); }
+  bool is_none(ArgName arg) const;
+  View tensor(ArgName arg) const;  // empty unless it is a device tensor
+  View factor(size_t index) const { return tensor(ArgName::at(node_.op->factors[index])); }
+  std::vector<View> tensors(ArgName arg) const;
   // An int for number(). Reading it by the next two instead ties the plan to its value.
-  Quantity quantity(int arg) const;
-  int64_t integer(int arg) const { return quantity(arg).fixed(); }
-  Dims integers(int arg) const;
-  size_t length(int arg) const;  // of a list of ints
-  bool flag(int arg) const;
-  std::string_view text(int arg) const;
+  Quantity quantity(ArgName arg) const;
+  int64_t integer(ArgName arg) const { return quantity(arg).fixed(); }
+  Dims integers(ArgName arg) const;
+  size_t length(ArgName arg) const;  // of a list of ints
+  bool flag(ArgName arg) const;
+  std::string_view text(ArgName arg) const;
   // The scalar that selects the algorithm if it is one of the lowering's cases; otherwise NaN.
   double baked() const;
   // A new tensor that the node returns (empty if undefined), or else the argument that it writes.
@@ -94,7 +99,7 @@ class Lowerer {
   Value index(Quantities strides);
   Value index_along(size_t dim);
   // A scalar argument or a device tensor, converted to `dtype`; empty for None.
-  Value operand(int arg, DType dtype);
+  Value operand(ArgName arg, DType dtype);
   Value constant(double number, DType dtype) { return make_constant(piece(), dtype, number); }
   // A number that follows from sizes, and so must not be baked into the kernel.
   Value number(Quantity number, DType dtype);
@@ -112,7 +117,8 @@ class Lowerer {
 
  private:
   Group& piece() { return pieces_.back(); }
-  const c10::IValue& value(int arg) const;
+  const Arg& find(ArgName arg) const { return args_[node_.op->position(arg)]; }
+  const c10::IValue& value(ArgName arg) const;
   View view_of(uint32_t operand) const;
   Value param(const ParamDraft& param, DType dtype);
   Value access(Prim prim, const View& view, Value operand = {});

@@ -5,10 +5,63 @@
 #include <optional>
 #include <utility>
 
-#include "compiler/lowering/lowering.h"
+#include "operators/windows.h"
 
 namespace kiln {
 namespace {
+
+// Eager makes sequences contiguous, unless they count as such already. Only with these strides is
+// it sure not to take them, or the weight, for channels-last images.
+bool are_plain_sequences(const at::Tensor& input, const at::Tensor& weight) {
+  const auto is_row_major = [](const at::Tensor& tensor) {
+    return tensor.strides() == IntArrayRef(row_major_strides(tensor.sizes()));
+  };
+  return is_real(input) && input.dim() == 3 && input.numel() > 0 && weight.dim() == 3 &&
+         weight.numel() > 0 && is_row_major(weight) &&
+         (is_row_major(input) || !input.is_contiguous());
+}
+
+std::optional<Dims> convolved_sizes(const ShapeCall& call) {
+  const at::Tensor& input = call.tensor("input");
+  const at::Tensor& weight = call.tensor("weight");
+  const int64_t groups = call.integer("groups");
+  const bool are_images = is_image_batch(input) && is_image_batch(weight);
+  if (!(are_images || are_plain_sequences(input, weight)) || weight.dtype() != input.dtype() ||
+      call.flag("transposed") || groups < 1 || weight.size(0) % groups != 0 ||
+      weight.size(1) * groups != input.size(1)) {
+    return std::nullopt;
+  }
+  return slide(input, weight.size(0),
+               {Dims(weight.sizes().slice(2)), call.integers("stride"), call.integers("padding"),
+                call.integers("dilation")});
+}
+
+at::MemoryFormat convolved_format(const at::Tensor& input, const at::Tensor& weight) {
+  const at::MemoryFormat format = input.suggest_memory_format();
+  return format == at::MemoryFormat::ChannelsLast ? format : weight.suggest_memory_format();
+}
+
+bool convolution_rule(ShapeCall& call) {
+  const std::optional<Dims> sizes = convolved_sizes(call);
+  const at::Tensor& input = call.tensor("input");
+  return sizes && absent_or_matches(call.tensor("bias"), (*sizes)[1], input) &&
+         call.vouch(input.scalar_type()) &&
+         call.give(*sizes, input.scalar_type(), convolved_format(input, call.tensor("weight")));
+}
+
+bool convolution_backward_rule(ShapeCall& call) {
+  const std::optional<Dims> sizes = convolved_sizes(call);
+  const at::Tensor& input = call.tensor("input");
+  const at::Tensor& weight = call.tensor("weight");
+  if (!sizes || !matches(call.tensor("grad_output"), *sizes, input)) return false;
+  const DType dtype = input.scalar_type();
+  call.vouch(dtype);
+  for (const IntArrayRef grad : {input.sizes(), weight.sizes()}) {
+    call.wants_next("output_mask") ? call.give(grad, dtype, convolved_format(input, weight))
+                                   : call.give_undefined();
+  }
+  return call.wants_next("output_mask") ? call.give(weight.size(0), dtype) : call.give_undefined();
+}
 
 // From [batch, channels, height, width] to the order of a convolution's rows and columns.
 View channels_inside(const View& images) { return images.transposed(1, 2).transposed(2, 3); }
@@ -26,30 +79,28 @@ struct Convolution {
   int64_t groups() const { return filter.sizes[0].fixed(); }
 };
 
-// From `first`: (input, weight, _, stride, padding, dilation, transposed, output_padding, groups)
-std::optional<Convolution> find_convolution(const Lowerer& lowerer, int first, const View& output) {
-  // The shape rule vouches for a call by setting the dtype.
-  if (lowerer.node().promoted == DType::Undefined) return std::nullopt;
-  const View input = as_images(lowerer.tensor(first));
-  const View filter = as_images(lowerer.tensor(first + 1));
-  const int64_t groups = lowerer.integer(first + 8);
+std::optional<Convolution> find_convolution(const Lowerer& lowerer, const View& output) {
+  if (!lowerer.is_vouched()) return std::nullopt;
+  const View input = as_images(lowerer.tensor("input"));
+  const View filter = as_images(lowerer.tensor("weight"));
+  const int64_t groups = lowerer.integer("groups");
   const bool is_depthwise = groups > 1 && groups == input.sizes[1] && groups == filter.sizes[0];
   const Quantity filters = filter.sizes[0] / (is_depthwise ? 1 : groups);
   const bool is_narrow =
       groups > 1 && std::min(filters, filter.sizes[1]) < lowerer.traits().min_group_width;
   if (!suits_routine(input) || (is_narrow && !is_depthwise)) return std::nullopt;
-  const auto pair = [&](int arg, int64_t of_sequence) {
-    const Window::Pair given = pair_argument(lowerer.integers(first + arg));
-    return lowerer.tensor(first).rank() == 3 ? Window::Pair{of_sequence, given[1]} : given;
+  const auto pair = [&](ArgName arg, int64_t of_sequence) {
+    const Window::Pair given = pair_argument(lowerer.integers(arg));
+    return lowerer.tensor("input").rank() == 3 ? Window::Pair{of_sequence, given[1]} : given;
   };
-  const Window::Pair padding = pair(4, 0);
+  const Window::Pair padding = pair("padding", 0);
   return Convolution{input,
                      filter.split(0, filters),
                      {output.sizes[2], output.sizes[3]},
                      {.taps = {filter.sizes[2].fixed(), filter.sizes[3].fixed()},
-                      .stride = pair(3, 1),
+                      .stride = pair("stride", 1),
                       .origin = {-padding[0], -padding[1]},
-                      .dilation = pair(5, 1)},
+                      .dilation = pair("dilation", 1)},
                      is_depthwise};
 }
 
@@ -73,11 +124,10 @@ void store_convolved(Lowerer& lowerer, const Convolution& call, const View& resu
   lowerer.store(ordered, bias ? sum + lowerer.load(bias.split(0, filters).unsqueezed(rows)) : sum);
 }
 
-// (input, weight, bias?, ...)
-bool convolution(Lowerer& lowerer) {
+bool lower_convolution(Lowerer& lowerer) {
   const View result = as_images(lowerer.result());
-  const std::optional<Convolution> call = find_convolution(lowerer, 0, result);
-  if (call) store_convolved(lowerer, *call, result, lowerer.tensor(2));
+  const std::optional<Convolution> call = find_convolution(lowerer, result);
+  if (call) store_convolved(lowerer, *call, result, lowerer.tensor("bias"));
   return call.has_value();
 }
 
@@ -134,10 +184,9 @@ void store_filter_gradient(Lowerer& lowerer, const Convolution& call, const View
   lowerer.store(ordered, lowerer.begin_product(ordered.sizes, std::move(routine)));
 }
 
-// (grad, input, weight, ..., mask) -> (input, weight, bias)
-bool convolution_backward(Lowerer& lowerer) {
-  const View grad = as_images(lowerer.tensor(0));
-  const std::optional<Convolution> call = find_convolution(lowerer, 1, grad);
+bool lower_convolution_backward(Lowerer& lowerer) {
+  const View grad = as_images(lowerer.tensor("grad_output"));
+  const std::optional<Convolution> call = find_convolution(lowerer, grad);
   if (!call) return false;
   const Window& window = call->window;
   const auto has_phases = [&](size_t axis) {
@@ -162,13 +211,24 @@ bool convolution_backward(Lowerer& lowerer) {
   return true;
 }
 
-constexpr auto kConvolutions = std::to_array<Lowering>({
-    {"convolution", convolution},
-    {"convolution_backward", convolution_backward},
+constexpr auto kConvolutions = std::to_array<Entry>({
+    {"convolution",
+     convolution_rule,
+     lower_convolution,
+     RecordWhole,
+     Role::Convolution,
+     {"weight"}},
+    {"convolution_backward",
+     convolution_backward_rule,
+     lower_convolution_backward,
+     RecordWhole,
+     Role::Convolution,
+     {"weight"}},
+    {.name = "_convolution", .effects = RecordWhole},
 });
 
 }  // namespace
 
-std::span<const Lowering> convolution_operators() { return kConvolutions; }
+std::span<const Entry> convolution_operators() { return kConvolutions; }
 
 }  // namespace kiln

@@ -1,21 +1,20 @@
-#include "record/shapes/shapes.h"
-
-#include <algorithm>
+#include "operators/shape_call.h"
 
 #include "compiler/lowering/lowering.h"
 #include "runtime/native.h"
 
 namespace kiln {
 
-const at::Tensor& ShapeCall::tensor(size_t arg) const {
+const at::Tensor& ShapeCall::tensor(ArgName arg) const {
   static const at::Tensor undefined;
-  return args[arg].isTensor() ? args[arg].toTensor() : undefined;
+  const c10::IValue& given = value(arg);
+  return given.isTensor() ? given.toTensor() : undefined;
 }
 
-Dims ShapeCall::integers(size_t arg) const { return dims_argument(args[arg]); }
+Dims ShapeCall::integers(ArgName arg) const { return dims_argument(value(arg)); }
 
-bool ShapeCall::wants_next(size_t mask_arg) const {
-  return args[mask_arg].toListRef()[inference.results.size()].toBool();
+bool ShapeCall::wants_next(ArgName mask) const {
+  return value(mask).toListRef()[inference.results.size()].toBool();
 }
 
 bool ShapeCall::give(IntArrayRef sizes, DType dtype, c10::MemoryFormat format) {
@@ -34,23 +33,27 @@ bool ShapeCall::give_strided(IntArrayRef sizes, IntArrayRef strides, DType dtype
   return true;
 }
 
-ShapeRule find_shape_rule(std::string_view name, const Lowering* lowering) {
-  if (lowering != nullptr && lowering->pointwise != nullptr) return pointwise_rule;
-  if (lowering != nullptr && lowering->reduction != nullptr) return reduction_rule;
-  for (const auto table : {product_rules(), normalization_rules(), indexing_rules(),
-                           convolution_rules(), cell_rules()}) {
-    const auto found = std::ranges::find(table, name, &NamedRule::name);
-    if (found != table.end()) return found->rule;
-  }
-  return nullptr;
-}
-
 bool is_real(const at::Tensor& tensor) {
   return tensor.defined() && tensor.is_floating_point() && is_lowerable(tensor.scalar_type());
 }
 
 bool matches(const at::Tensor& tensor, IntArrayRef sizes, const at::Tensor& like) {
   return tensor.defined() && tensor.sizes() == sizes && tensor.scalar_type() == like.scalar_type();
+}
+
+bool is_index(const at::Tensor& tensor) {
+  return tensor.scalar_type() == DType::Long || tensor.scalar_type() == DType::Int;
+}
+
+bool is_plain_along(const ShapeCall& call, const at::Tensor& tensor) {
+  return tensor.numel() > 0 && is_lowerable(tensor.scalar_type()) &&
+         is_dim_of(call.integer("dim"), tensor);
+}
+
+Dims sizes_with(const at::Tensor& tensor, int64_t dim, int64_t size) {
+  Dims sizes(tensor.sizes());
+  sizes[wrap_dim(dim, sizes.size())] = size;
+  return sizes;
 }
 
 c10::Scalar number_in(const at::Tensor& tensor) {

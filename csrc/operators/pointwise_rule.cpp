@@ -9,8 +9,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "compiler/lowering/lowering.h"
-#include "record/shapes/shapes.h"
+#include "operators/pointwise.h"
 
 namespace kiln {
 namespace {
@@ -119,7 +118,7 @@ Dims result_strides(IntArrayRef sizes, const Tensors& tensors, bool has_number) 
 
 class PointwiseRule {
  public:
-  explicit PointwiseRule(ShapeCall& call) : call_(call), entry_(*call.lowering->pointwise) {}
+  explicit PointwiseRule(ShapeCall& call) : call_(call), entry_(*call.op.lowering->pointwise) {}
 
   bool run() {
     for (size_t arg = 0; arg < entry_.signature.size(); ++arg) {
@@ -129,8 +128,7 @@ class PointwiseRule {
     call_.inference.promoted = common_;
     call_.inference.can_fail = has(Pointwise::Divides) && !c10::isFloatingType(common_);
     const DType dtype = has(Pointwise::ToBool) ? DType::Bool : common_;
-    return call_.written_arg >= 0 ? write_into(call_.tensor(call_.written_arg), dtype)
-                                  : give(dtype);
+    return call_.written_arg >= 0 ? write_into(call_.written(), dtype) : give(dtype);
   }
 
  private:

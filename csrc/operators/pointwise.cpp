@@ -1,11 +1,10 @@
 // The one lowering behind every entry of the pointwise tables.
-#include "compiler/lowering/lowering.h"
-#include "graph/operator.h"
+#include "operators/pointwise.h"
 
 namespace kiln {
 namespace {
 
-Value convert(Lowerer& lowerer, int arg, char letter) {
+Value convert(Lowerer& lowerer, ArgName arg, char letter) {
   const DType common = lowerer.node().promoted;
   const DType math = math_dtype(common);
   switch (letter) {
@@ -32,15 +31,14 @@ Value convert(Lowerer& lowerer, int arg, char letter) {
 
 bool lower_pointwise(Lowerer& lowerer) {
   const Node& node = lowerer.node();
-  // The shape rule sets this for the calls that it vouches for.
-  if (node.promoted == DType::Undefined) return false;
+  if (!lowerer.is_vouched()) return false;
   const Pointwise& entry = *node.op->lowering->pointwise;
   const View result = lowerer.result();
   lowerer.begin(result.sizes);
 
   Inputs inputs{lowerer, {}};
   for (const char letter : entry.signature) {
-    inputs.values.push_back(convert(lowerer, static_cast<int>(inputs.values.size()), letter));
+    inputs.values.push_back(convert(lowerer, ArgName::at(inputs.values.size()), letter));
   }
   const Value value = entry.formula(inputs);
   if (!value) return false;

@@ -2,13 +2,12 @@
 #include <array>
 #include <limits>
 
-#include "compiler/lowering/lowering.h"
+#include "operators/pointwise.h"
 
 namespace kiln {
 namespace {
 
 using enum Pointwise::Trait;
-using In = const Inputs&;
 
 template <Prim kPrim>
 Value one(In x) {
@@ -77,11 +76,13 @@ Value floored_quotient(In x) {
 }
 
 Value rounded_quotient(In x) {
-  if (x.lowerer.text(2) == "floor") return floored_quotient(x);
+  if (x.lowerer.text("rounding_mode") == "floor") return floored_quotient(x);
   if (x[0].is_floating()) return is_narrow(x) ? Value() : unary(Prim::Trunc, x[0] / x[1]);
   x.lowerer.check(differs(x[1], 0));
   return x[0] / x[1];
 }
+
+constexpr std::array kExponents{1.0, 2.0, 3.0, -1.0, -2.0, 0.5, -0.5};
 
 Value power(In x) {
   const double exponent = x.lowerer.baked();
@@ -128,7 +129,8 @@ constexpr auto kArithmetic = std::to_array<Pointwise>({
     {"pow", "xy", OnFloats | OnIntegers | Promotes | NoBoolOperand, power,
      [](const Numbers& exponent) {
        return exponent.first >= 0 || c10::isFloatingType(exponent.common);
-     }},
+     },
+     kExponents},
     {"addcmul", "xxxp", OnNumbers | Promotes, [](In x) { return x[0] + x[3] * x[1] * x[2]; }},
     {"addcdiv", "xxxp", OnFloats, [](In x) { return x[0] + x[3] * x[1] / x[2]; }},
     {"lerp.Tensor", "xxx", OnFloats, lerp},

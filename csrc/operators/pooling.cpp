@@ -2,7 +2,7 @@
 #include <array>
 #include <optional>
 
-#include "compiler/lowering/lowering.h"
+#include "operators/windows.h"
 
 namespace kiln {
 namespace {
@@ -10,14 +10,60 @@ namespace {
 // Below this, a float quotient floors as the exact one does.
 constexpr int64_t kMaxSide = int64_t{1} << 22;
 
-// From `first`: (self, kernel_size, stride, padding)
-std::optional<Window> find_window(const Lowerer& lowerer, int first) {
-  // The shape rule vouches for a call by setting the dtype.
-  if (lowerer.node().promoted == DType::Undefined) return std::nullopt;
-  const View input = lowerer.tensor(first);
-  const Window::Pair taps = pair_argument(lowerer.integers(first + 1));
-  const Dims stride = lowerer.integers(first + 2);
-  const Window::Pair padding = pair_argument(lowerer.integers(first + 3));
+std::optional<Dims> pooled_sizes(const ShapeCall& call) {
+  const bool averages = call.has("divisor_override");
+  const at::Tensor& input = call.tensor("self");
+  Sliding window{call.integers("kernel_size"), call.integers("stride"), call.integers("padding"),
+                 averages ? Dims{1} : call.integers("dilation"), call.flag("ceil_mode")};
+  if (averages && !call.value("divisor_override").isNone() && call.integer("divisor_override") == 0)
+    return std::nullopt;
+  if (window.stride.empty()) window.stride = window.size;
+  if (!is_image_batch(input) || window.size.empty() || window.padding.empty() ||
+      window.padding.front() > window.size.front() / 2 ||
+      window.padding.back() > window.size.back() / 2) {
+    return std::nullopt;
+  }
+  return slide(input, input.size(1), window);
+}
+
+bool max_pool_rule(ShapeCall& call) {
+  const std::optional<Dims> sizes = pooled_sizes(call);
+  const at::Tensor& input = call.tensor("self");
+  return sizes && call.vouch(input.scalar_type()) &&
+         call.give(*sizes, input.scalar_type(), input.suggest_memory_format()) &&
+         call.give(*sizes, DType::Long, input.suggest_memory_format());
+}
+
+bool max_pool_backward_rule(ShapeCall& call) {
+  const std::optional<Dims> sizes = pooled_sizes(call);
+  const at::Tensor& input = call.tensor("self");
+  return sizes && matches(call.tensor("grad_output"), *sizes, input) &&
+         call.tensor("indices").sizes() == IntArrayRef(*sizes) &&
+         call.tensor("indices").scalar_type() == DType::Long && call.vouch(input.scalar_type()) &&
+         call.give(input.sizes(), input.scalar_type(), input.suggest_memory_format());
+}
+
+bool average_pool_rule(ShapeCall& call) {
+  const std::optional<Dims> sizes = pooled_sizes(call);
+  const at::Tensor& input = call.tensor("self");
+  return sizes && call.vouch(input.scalar_type()) &&
+         call.give(*sizes, input.scalar_type(), input.suggest_memory_format());
+}
+
+bool average_pool_backward_rule(ShapeCall& call) {
+  const std::optional<Dims> sizes = pooled_sizes(call);
+  const at::Tensor& input = call.tensor("self");
+  return sizes && matches(call.tensor("grad_output"), *sizes, input) &&
+         call.vouch(input.scalar_type()) &&
+         call.give(input.sizes(), input.scalar_type(), input.suggest_memory_format());
+}
+
+std::optional<Window> find_window(const Lowerer& lowerer) {
+  if (!lowerer.is_vouched()) return std::nullopt;
+  const View input = lowerer.tensor("self");
+  const Window::Pair taps = pair_argument(lowerer.integers("kernel_size"));
+  const Dims stride = lowerer.integers("stride");
+  const Window::Pair padding = pair_argument(lowerer.integers("padding"));
   if (taps[0] * taps[1] > lowerer.traits().max_pooling_taps || input.sizes[2] > kMaxSide ||
       input.sizes[3] > kMaxSide) {
     return std::nullopt;
@@ -27,8 +73,8 @@ std::optional<Window> find_window(const Lowerer& lowerer, int first) {
                 .origin = {-padding[0], -padding[1]}};
 }
 
-bool is_dilated(const Lowerer& lowerer, int arg) {
-  return pair_argument(lowerer.integers(arg)) != Window::Pair{1, 1};
+bool is_dilated(const Lowerer& lowerer) {
+  return pair_argument(lowerer.integers("dilation")) != Window::Pair{1, 1};
 }
 
 View first_pixels(const View& images) { return images.first_along(2).first_along(3); }
@@ -91,11 +137,10 @@ class Pixels {
   Value across_;
 };
 
-// (self, ..., dilation, ceil_mode) -> (output, indices)
-bool max_pool(Lowerer& lowerer) {
-  const std::optional<Window> window = find_window(lowerer, 0);
-  if (!window || is_dilated(lowerer, 4)) return false;
-  const View input = lowerer.tensor(0);
+bool lower_max_pool(Lowerer& lowerer) {
+  const std::optional<Window> window = find_window(lowerer);
+  if (!window || is_dilated(lowerer)) return false;
+  const View input = lowerer.tensor("self");
   lowerer.begin(lowerer.result().sizes);
   const Places rows = taps_along(lowerer, *window, 0, input);
   const Places columns = taps_along(lowerer, *window, 1, input);
@@ -117,17 +162,17 @@ bool max_pool(Lowerer& lowerer) {
   return true;
 }
 
-// (grad, self, ..., dilation, ceil_mode, indices). Each element asks its windows whether it won.
-bool max_pool_backward(Lowerer& lowerer) {
-  const std::optional<Window> window = find_window(lowerer, 1);
-  if (!window || is_dilated(lowerer, 5)) return false;
-  const View grad = lowerer.tensor(0);
+// Each element asks its windows whether it won.
+bool lower_max_pool_backward(Lowerer& lowerer) {
+  const std::optional<Window> window = find_window(lowerer);
+  if (!window || is_dilated(lowerer)) return false;
+  const View grad = lowerer.tensor("grad_output");
   const View result = lowerer.result();
   lowerer.begin(result.sizes);
   const Places rows = windows_along(lowerer, *window, 0, grad);
   const Places columns = windows_along(lowerer, *window, 1, grad);
   const Pixels grads(lowerer, grad);
-  const Pixels winners(lowerer, lowerer.tensor(7));
+  const Pixels winners(lowerer, lowerer.tensor("indices"));
   const Value row_start = lowerer.index_along(2) * lowerer.number(result.sizes[3], DType::Long);
   const Value here = row_start + lowerer.index_along(3);
   Value total = lowerer.constant(0, math_dtype(result.dtype));
@@ -141,15 +186,16 @@ bool max_pool_backward(Lowerer& lowerer) {
   return true;
 }
 
-// What an average divides by. From `first`: (self, ..., ceil_mode, count_include_pad, divisor?)
+// What an average divides by.
 class Divisor {
  public:
-  Divisor(Lowerer& lowerer, const Window& window, int first) : window_(window) {
-    const View input = lowerer.tensor(first);
+  Divisor(Lowerer& lowerer, const Window& window) : window_(window) {
+    const View input = lowerer.tensor("self");
     dtype_ = math_dtype(input.dtype);
-    if (!lowerer.is_none(first + 6)) fixed_ = lowerer.number(lowerer.quantity(first + 6), dtype_);
+    if (!lowerer.is_none("divisor_override"))
+      fixed_ = lowerer.number(lowerer.quantity("divisor_override"), dtype_);
     for (size_t axis = 0; axis < 2 && !fixed_; ++axis) {
-      begins_[axis] = lowerer.flag(first + 5) ? window.origin[axis] : 0;
+      begins_[axis] = lowerer.flag("count_include_pad") ? window.origin[axis] : 0;
       ends_[axis] = lowerer.number(input.sizes[2 + axis] - begins_[axis], DType::Long);
     }
   }
@@ -173,10 +219,10 @@ class Divisor {
   std::array<Value, 2> ends_;
 };
 
-bool average_pool(Lowerer& lowerer) {
-  const std::optional<Window> window = find_window(lowerer, 0);
+bool lower_average_pool(Lowerer& lowerer) {
+  const std::optional<Window> window = find_window(lowerer);
   if (!window) return false;
-  const View input = lowerer.tensor(0);
+  const View input = lowerer.tensor("self");
   lowerer.begin(lowerer.result().sizes);
   const Places rows = taps_along(lowerer, *window, 0, input);
   const Places columns = taps_along(lowerer, *window, 1, input);
@@ -186,22 +232,21 @@ bool average_pool(Lowerer& lowerer) {
     for (const Place& column : columns)
       total = total + select(row.exists & column.exists, pixels.at(row, column), 0);
   }
-  const Divisor divisor(lowerer, *window, 0);
+  const Divisor divisor(lowerer, *window);
   const Value row = lowerer.index_along(2);
   lowerer.store(lowerer.result(), total / divisor.at(row, lowerer.index_along(3)));
   return true;
 }
 
-// (grad, self, ...)
-bool average_pool_backward(Lowerer& lowerer) {
-  const std::optional<Window> window = find_window(lowerer, 1);
+bool lower_average_pool_backward(Lowerer& lowerer) {
+  const std::optional<Window> window = find_window(lowerer);
   if (!window) return false;
-  const View grad = lowerer.tensor(0);
+  const View grad = lowerer.tensor("grad_output");
   lowerer.begin(lowerer.result().sizes);
   const Places rows = windows_along(lowerer, *window, 0, grad);
   const Places columns = windows_along(lowerer, *window, 1, grad);
   const Pixels grads(lowerer, grad);
-  const Divisor divisor(lowerer, *window, 1);
+  const Divisor divisor(lowerer, *window);
   Value total = lowerer.constant(0, math_dtype(grad.dtype));
   for (const Place& row : rows) {
     for (const Place& column : columns) {
@@ -214,15 +259,15 @@ bool average_pool_backward(Lowerer& lowerer) {
   return true;
 }
 
-constexpr auto kPoolings = std::to_array<Lowering>({
-    {"avg_pool2d", average_pool},
-    {"avg_pool2d_backward", average_pool_backward},
-    {"max_pool2d_with_indices", max_pool},
-    {"max_pool2d_with_indices_backward", max_pool_backward},
+constexpr auto kPoolings = std::to_array<Entry>({
+    {"avg_pool2d", average_pool_rule, lower_average_pool},
+    {"avg_pool2d_backward", average_pool_backward_rule, lower_average_pool_backward},
+    {"max_pool2d_with_indices", max_pool_rule, lower_max_pool},
+    {"max_pool2d_with_indices_backward", max_pool_backward_rule, lower_max_pool_backward},
 });
 
 }  // namespace
 
-std::span<const Lowering> pooling_operators() { return kPoolings; }
+std::span<const Entry> pooling_operators() { return kPoolings; }
 
 }  // namespace kiln

@@ -4,14 +4,12 @@
 // is also how a wrong call gets eager's own error.
 #pragma once
 
-#include <span>
-#include <string_view>
+#include <ATen/core/ivalue.h>
 
-#include "record/tensor.h"
+#include "graph/operator.h"
+#include "operators/shape.h"
 
 namespace kiln {
-
-struct Lowering;
 
 using Args = c10::ArrayRef<c10::IValue>;
 using Shapes = c10::SmallVector<Shape, 1>;
@@ -25,16 +23,19 @@ struct Inference {
 struct ShapeCall {
   Args args;
   Inference& inference;
-  const Lowering* lowering;
+  const Operator& op;
   int written_arg;  // the argument that is returned, or -1
 
-  // Undefined for None.
-  const at::Tensor& tensor(size_t arg) const;
-  int64_t integer(size_t arg) const { return args[arg].toInt(); }
-  Dims integers(size_t arg) const;
-  bool flag(size_t arg) const { return args[arg].toBool(); }
+  bool has(ArgName arg) const { return op.has(arg); }
+  const c10::IValue& value(ArgName arg) const { return args[op.position(arg)]; }
+  const at::Tensor& tensor(ArgName arg) const;  // undefined for None
+  const at::Tensor& factor(size_t index) const { return tensor(ArgName::at(op.factors[index])); }
+  const at::Tensor& written() const { return tensor(ArgName::at(written_arg)); }
+  int64_t integer(ArgName arg) const { return value(arg).toInt(); }
+  Dims integers(ArgName arg) const;
+  bool flag(ArgName arg) const { return value(arg).toBool(); }
   // Whether the mask argument asks for the result that is added next.
-  bool wants_next(size_t mask_arg) const;
+  bool wants_next(ArgName mask) const;
 
   // Each adds a result, and returns true.
   bool give(IntArrayRef sizes, DType dtype,
@@ -49,23 +50,6 @@ struct ShapeCall {
   bool give_undefined() { return give_strided({}, {}, DType::Undefined); }
 };
 
-using ShapeRule = bool (*)(ShapeCall&);
-
-struct NamedRule {
-  std::string_view name;  // with its overload, without "aten::"
-  ShapeRule rule;
-};
-
-bool pointwise_rule(ShapeCall& call);
-bool reduction_rule(ShapeCall& call);
-std::span<const NamedRule> product_rules();
-std::span<const NamedRule> normalization_rules();
-std::span<const NamedRule> indexing_rules();
-std::span<const NamedRule> convolution_rules();
-std::span<const NamedRule> cell_rules();
-
-ShapeRule find_shape_rule(std::string_view name, const Lowering* lowering);
-
 // Float, double, half or bfloat16.
 bool is_real(const at::Tensor& tensor);
 // Defined, with these sizes and the dtype of `like`.
@@ -79,6 +63,11 @@ inline bool absent_or_matches(const at::Tensor& tensor, IntArrayRef sizes, const
 inline bool is_dim_of(int64_t dim, const at::Tensor& tensor) {
   return dim >= -tensor.dim() && dim < tensor.dim();
 }
+// Of int64 or int32.
+bool is_index(const at::Tensor& tensor);
+// Has elements, a dtype that every kernel takes, and the call's "dim".
+bool is_plain_along(const ShapeCall& call, const at::Tensor& tensor);
+Dims sizes_with(const at::Tensor& tensor, int64_t dim, int64_t size);
 
 // The value of a 0-d CPU tensor.
 c10::Scalar number_in(const at::Tensor& tensor);

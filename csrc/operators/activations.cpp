@@ -2,13 +2,12 @@
 #include <array>
 #include <numbers>
 
-#include "compiler/lowering/lowering.h"
+#include "operators/pointwise.h"
 
 namespace kiln {
 namespace {
 
 using enum Pointwise::Trait;
-using In = const Inputs&;
 
 constexpr double kRootHalf = std::numbers::sqrt2 / 2;
 constexpr double kRootTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
@@ -17,13 +16,13 @@ constexpr double kGeluCubic = 0.044715;
 Value gelu_tanh(Value x) { return tanh(kRootTwoOverPi * (x + kGeluCubic * (square(x) * x))); }
 
 Value gelu(In x) {
-  const bool approximates = x.lowerer.text(1) == "tanh";
+  const bool approximates = x.lowerer.text("approximate") == "tanh";
   return x[0] * 0.5 * (1 + (approximates ? gelu_tanh(x[0]) : erf(x[0] * kRootHalf)));
 }
 
 Value gelu_backward(In x) {
   const Value input = x[1];
-  if (x.lowerer.text(2) == "tanh") {
+  if (x.lowerer.text("approximate") == "tanh") {
     const Value bend = gelu_tanh(input);
     const Value slope = kRootTwoOverPi * (1 + 3 * kGeluCubic * square(input));
     return x[0] * (0.5 * (1 + bend) + 0.5 * input * (1 - square(bend)) * slope);
@@ -50,7 +49,7 @@ Value elu(In x) {
 // (grad, alpha, scale, input_scale, is_result, self_or_result)
 Value elu_backward(In x) {
   const Value floor = x[1] * x[2];
-  const Value slope = x.lowerer.flag(4) ? x[5] + floor : floor * exp(x[5] * x[3]);
+  const Value slope = x.lowerer.flag("is_result") ? x[5] + floor : floor * exp(x[5] * x[3]);
   return select(x[5] <= 0, x[0] * x[3] * slope, x[0] * x[2]);
 }
 

@@ -3,13 +3,12 @@
 #include <cmath>
 #include <numbers>
 
-#include "compiler/lowering/lowering.h"
+#include "operators/pointwise.h"
 
 namespace kiln {
 namespace {
 
 using enum Pointwise::Trait;
-using In = const Inputs&;
 
 Value zero(In x) { return x.lowerer.constant(0, math_dtype(x.lowerer.node().promoted)); }
 

@@ -1,0 +1,80 @@
+// All that Kiln knows about one operator, beyond its schema.
+#pragma once
+
+#include <array>
+#include <span>
+#include <string_view>
+
+#include "compiler/lowering/lowering.h"
+#include "operators/shape_call.h"
+
+namespace kiln {
+
+enum Effect : uint8_t {
+  // It can fail on its data, so it runs even if nothing uses its results. Operators that Kiln
+  // has neither a shape rule nor a lowering for are taken to.
+  CanFail = 1,
+  // The sizes of its results depend on data, or its caller expects its error at once.
+  RunsAtOnce = 2,
+  // Its list of indices may be on the CPU. A mask among them makes it run at once.
+  Indexes = 4,
+  // Its `out` overload is as fast, and can write into the arena.
+  PrefersOut = 8,
+  // It has a kernel for every device, made of other operators, but is recorded whole.
+  RecordWhole = 16,
+  // It has a CPU kernel, but the one made of other operators fuses.
+  Decompose = 32,
+  // PyTorch leaves zero tensors to its kernel, which returns one if it is given one.
+  KeepsZero = 64,
+  // Like a pointwise operator, it compares integers with a real number in the default dtype.
+  Promotes = 128,
+};
+
+// Arguments that an operator writes without saying so, if the bool argument `condition` is true.
+struct HiddenWrites {
+  std::array<ArgName, 2> args;
+  ArgName condition;
+};
+
+// A scalar argument whose value selects an algorithm if it is one of `cases`.
+struct Baked {
+  ArgName arg;
+  std::span<const double> cases;
+};
+
+struct Entry {
+  std::string_view name;               // with its overload, without "aten::"
+  bool (*rule)(ShapeCall&) = nullptr;  // without one, the operator is probed
+  bool (*lower)(Lowerer&) = nullptr;   // without one, ATen runs it
+  int effects = 0;
+  Role role = Role::Plain;
+  // What a product multiplies, or a convolution's filter. Its routine casts these as it reads them.
+  std::array<ArgName, 2> factors;
+  HiddenWrites hidden_writes;
+  Baked baked;
+  const Pointwise* pointwise = nullptr;
+
+  constexpr Entry baking(Baked scalar) const {
+    Entry entry = *this;
+    entry.baked = scalar;
+    return entry;
+  }
+};
+
+// One table for each file of this folder.
+std::span<const Entry> attention_operators();
+std::span<const Entry> cell_operators();
+std::span<const Entry> convolution_operators();
+std::span<const Entry> indexing_operators();
+std::span<const Entry> loss_operators();
+std::span<const Entry> normalization_operators();
+std::span<const Entry> pooling_operators();
+std::span<const Entry> product_operators();
+std::span<const Entry> reduction_operators();
+std::span<const Entry> unlowered_operators();
+
+std::span<const Entry> all_entries();
+// An operator that is in no table has an empty entry.
+const Entry& find_entry(const c10::FunctionSchema& schema);
+
+}  // namespace kiln

@@ -1,0 +1,183 @@
+// Matrix products.
+#include <ATen/ExpandUtils.h>
+
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "operators/entry.h"
+
+namespace kiln {
+namespace {
+
+// Eager may refuse one that overflows the dtype that it computes in.
+bool is_factor(const c10::IValue& number) {
+  return !number.isComplexDouble() &&
+         (!number.isDouble() || std::abs(number.toDouble()) <= std::numeric_limits<float>::max());
+}
+
+template <int64_t kRank>
+bool product_rule(ShapeCall& call) {
+  const at::Tensor& left = call.factor(0);
+  const at::Tensor& right = call.factor(1);
+  if (!is_real(left) || left.dim() != kRank || right.dim() != kRank) return false;
+  Dims sizes(left.sizes());
+  sizes.back() = right.size(-1);
+  Dims right_sizes = sizes;
+  right_sizes[kRank - 2] = left.size(-1);
+  if (!matches(right, right_sizes, left)) return false;
+  if (call.has("beta")) {
+    const at::Tensor& addend = call.tensor("self");
+    if (addend.dtype() != left.dtype() || !at::is_expandable_to(addend.sizes(), sizes) ||
+        !is_factor(call.value("beta")) || !is_factor(call.value("alpha"))) {
+      return false;
+    }
+  }
+  if (call.written_arg < 0) return call.give(sizes, left.scalar_type());
+  const at::Tensor& out = call.tensor("out");
+  if (out.is_alias_of(left) || out.is_alias_of(right) || out.is_alias_of(call.tensor("self")))
+    return false;
+  return matches(out, sizes, left) && has_distinct_elements(sizes, out.strides()) &&
+         call.give_strided(sizes, out.strides(), left.scalar_type());
+}
+
+View batched(const View& matrix) { return matrix.unsqueezed(matrix.rank() == 2 ? dim_bit(0) : 0); }
+
+Value begin_matrices(Lowerer& lowerer, const View& left, const View& right) {
+  const View result = lowerer.result();
+  return lowerer.begin_product(
+      result.sizes, {.kind = Routine::Kind::Matrices,
+                     .dtype = result.dtype,
+                     .arrays = {lowerer.array(batched(left)), lowerer.array(batched(right))},
+                     .columns = result.sizes.back()});
+}
+
+bool lower_product(Lowerer& lowerer) {
+  const View left = lowerer.factor(0);
+  const View right = lowerer.factor(1);
+  const View result = lowerer.result();
+  if (!suits_routine(left) || !suits_routine(right)) return false;
+  Value value = begin_matrices(lowerer, left, right);
+  if (lowerer.has("beta")) {
+    // A factor of zero ignores what it multiplies, NaN included.
+    const auto scaled = [&](Value term, ArgName factor_arg) {
+      const Value factor = lowerer.operand(factor_arg, DType::Float);
+      return select(equal(factor, 0), 0, term * factor);
+    };
+    const Value addend = scaled(lowerer.operand("self", DType::Float), "beta");
+    value = scaled(value, "alpha") + addend;
+  }
+  lowerer.store(result, value);
+  return true;
+}
+
+bool is_matrix(const at::Tensor& tensor, DType dtype) {
+  return tensor.defined() && tensor.dim() == 2 && tensor.numel() > 0 &&
+         tensor.scalar_type() == dtype;
+}
+
+bool is_narrow_real(const at::Tensor& tensor) {
+  return is_real(tensor) && tensor.scalar_type() != DType::Double;
+}
+
+bool integer_product_rule(ShapeCall& call) {
+  const at::Tensor& left = call.tensor("self");
+  const at::Tensor& right = call.tensor("mat2");
+  return (is_matrix(left, DType::Char) || is_matrix(left, DType::Byte)) &&
+         is_matrix(right, DType::Char) && left.size(1) == right.size(0) && call.vouch(DType::Int) &&
+         call.give({left.size(0), right.size(1)}, DType::Int);
+}
+
+bool lower_integer_product(Lowerer& lowerer) {
+  if (!lowerer.is_vouched()) return false;
+  lowerer.store(lowerer.result(),
+                begin_matrices(lowerer, lowerer.tensor("self"), lowerer.tensor("mat2")));
+  return true;
+}
+
+// The weights are [columns, depth / steps].
+bool give_weighted(ShapeCall& call, DType weights_dtype, int64_t steps) {
+  const at::Tensor& left = call.tensor("self");
+  const at::Tensor& weights = call.tensor("mat2");
+  return is_narrow_real(left) && is_matrix(left, left.scalar_type()) &&
+         is_matrix(weights, weights_dtype) && weights.is_contiguous() &&
+         weights.size(1) * steps == left.size(1) && call.vouch(left.scalar_type()) &&
+         call.give({left.size(0), weights.size(0)}, left.scalar_type());
+}
+
+bool int8_product_rule(ShapeCall& call) {
+  const at::Tensor& left = call.tensor("self");
+  const at::Tensor& weights = call.tensor("mat2");
+  return left.dim() == 2 && weights.dim() == 2 && left.stride(1) == 1 &&
+         matches(call.tensor("scales"), weights.size(0), left) &&
+         call.tensor("scales").is_contiguous() && give_weighted(call, DType::Char, 1);
+}
+
+bool lower_int8_product(Lowerer& lowerer) {
+  if (!lowerer.is_vouched()) return false;
+  const Value sum =
+      begin_matrices(lowerer, lowerer.tensor("self"), lowerer.tensor("mat2").transposed(0, 1));
+  lowerer.store(lowerer.result(), sum * lowerer.load(lowerer.tensor("scales")));
+  return true;
+}
+
+bool store_scaled_product(Lowerer& lowerer, Routine::Kind kind, ArgNames weights) {
+  const View result = lowerer.result();
+  RoutineDraft routine{.kind = kind,
+                       .dtype = result.dtype,
+                       .arrays = {lowerer.array(batched(lowerer.tensor("self")))},
+                       .columns = result.sizes.back()};
+  for (const ArgName arg : weights) routine.arrays.push_back(lowerer.array(lowerer.tensor(arg)));
+  lowerer.store(result, lowerer.begin_product(result.sizes, std::move(routine)));
+  return true;
+}
+
+bool grouped_int8_product_rule(ShapeCall& call) {
+  const at::Tensor& weights = call.tensor("mat2");
+  const at::Tensor& scales = call.tensor("scales");
+  const at::Tensor& zeros = call.tensor("zeros");
+  return weights.dim() == 2 && is_narrow_real(scales) && is_matrix(zeros, DType::Char) &&
+         scales.sizes() == zeros.sizes() && scales.size(0) == weights.size(0) &&
+         weights.size(1) % scales.size(1) == 0 && give_weighted(call, DType::Char, 1);
+}
+
+bool lower_grouped_int8_product(Lowerer& lowerer) {
+  return lowerer.is_vouched() &&
+         store_scaled_product(lowerer, Routine::Kind::ScaledBytes, {"mat2", "scales", "zeros"});
+}
+
+bool int4_product_rule(ShapeCall& call) {
+  const at::Tensor& left = call.tensor("self");
+  const at::Tensor& weights = call.tensor("mat2");
+  const int64_t group = call.integer("qGroupSize");
+  const bool is_group = group == 32 || group == 64 || group == 128 || group == 256;
+  return left.dim() == 2 && weights.dim() == 2 && left.is_contiguous() && is_group &&
+         left.size(1) % group == 0 && weights.size(0) % 16 == 0 &&
+         matches(call.tensor("qScaleAndZeros"), {left.size(1) / group, weights.size(0), 2}, left) &&
+         call.tensor("qScaleAndZeros").is_contiguous() && give_weighted(call, DType::Byte, 2);
+}
+
+bool lower_int4_product(Lowerer& lowerer) {
+  return lowerer.is_vouched() && lowerer.traits().reads_nibbles &&
+         store_scaled_product(lowerer, Routine::Kind::ScaledNibbles, {"mat2", "qScaleAndZeros"});
+}
+
+constexpr auto kProducts = std::to_array<Entry>({
+    {"mm", product_rule<2>, lower_product, PrefersOut, Role::Product, {"self", "mat2"}},
+    {"mm.out", product_rule<2>, lower_product, 0, Role::Product, {"self", "mat2"}},
+    {"bmm", product_rule<3>, lower_product, PrefersOut, Role::Product, {"self", "mat2"}},
+    {"bmm.out", product_rule<3>, lower_product, 0, Role::Product, {"self", "mat2"}},
+    {"addmm", product_rule<2>, lower_product, PrefersOut, Role::Product, {"mat1", "mat2"}},
+    {"addmm.out", product_rule<2>, lower_product, 0, Role::Product, {"mat1", "mat2"}},
+    {"baddbmm", product_rule<3>, lower_product, PrefersOut, Role::Product, {"batch1", "batch2"}},
+    {"_int_mm", integer_product_rule, lower_integer_product, 0, Role::Product},
+    {"_weight_int8pack_mm", int8_product_rule, lower_int8_product, 0, Role::Product},
+    {"_grouped_int8_mm", grouped_int8_product_rule, lower_grouped_int8_product, 0, Role::Product},
+    {"_weight_int4pack_mm_for_cpu", int4_product_rule, lower_int4_product, 0, Role::Product},
+});
+
+}  // namespace
+
+std::span<const Entry> product_operators() { return kProducts; }
+
+}  // namespace kiln

@@ -1,0 +1,67 @@
+// Operators that ATen runs, but whose results or effects Kiln knows.
+#include <array>
+
+#include "operators/entry.h"
+
+namespace kiln {
+namespace {
+
+bool cumsum_rule(ShapeCall& call) {
+  const at::Tensor& input = call.tensor("self");
+  return is_plain_along(call, input) && call.value("dtype").isNone() &&
+         call.give(input.sizes(), is_real(input) ? input.scalar_type() : DType::Long);
+}
+
+bool topk_rule(ShapeCall& call) {
+  const at::Tensor& input = call.tensor("self");
+  const int64_t count = call.integer("k");
+  if (!is_real(input) || !is_plain_along(call, input) || count < 0 ||
+      count > input.size(call.integer("dim"))) {
+    return false;
+  }
+  const Dims sizes = sizes_with(input, call.integer("dim"), count);
+  return call.give(sizes, input.scalar_type()) && call.give(sizes, DType::Long);
+}
+
+bool sort_rule(ShapeCall& call) {
+  const at::Tensor& input = call.tensor("self");
+  return is_plain_along(call, input) && input.is_contiguous() && call.give_like(input) &&
+         call.give(input.sizes(), DType::Long);
+}
+
+bool isin_rule(ShapeCall& call) {
+  return is_index(call.tensor("elements")) && is_index(call.tensor("test_elements")) &&
+         call.give(call.tensor("elements").sizes(), DType::Bool);
+}
+
+constexpr auto kUnlowered = std::to_array<Entry>({
+    {"cumsum", cumsum_rule},
+    {"topk", topk_rule},
+    {"sort.stable", sort_rule},
+    {"isin.Tensor_Tensor", isin_rule},
+
+    {.name = "index.Tensor_out", .effects = Indexes},
+    {.name = "_index_put_impl_", .effects = Indexes},
+
+    {.name = "_jagged_to_padded_dense_forward", .effects = RunsAtOnce},
+    {.name = "_padded_dense_to_jagged_forward", .effects = RunsAtOnce},
+    {.name = "_validate_compressed_sparse_indices", .effects = RunsAtOnce},
+    {.name = "from_file", .effects = RunsAtOnce},
+
+    {.name = "dot", .effects = KeepsZero},
+    {.name = "vdot", .effects = KeepsZero},
+
+    {.name = "bucketize.Scalar", .effects = Promotes},
+    {.name = "searchsorted.Scalar", .effects = Promotes},
+    {.name = "isin.Scalar_Tensor", .effects = Promotes},
+    {.name = "isin.Tensor_Scalar", .effects = Promotes},
+
+    {.name = "mode.values", .effects = RecordWhole},
+    {.name = "_stack", .effects = Decompose},
+});
+
+}  // namespace
+
+std::span<const Entry> unlowered_operators() { return kUnlowered; }
+
+}  // namespace kiln
