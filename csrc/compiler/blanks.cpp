@@ -2,6 +2,8 @@
 
 #include <memory>
 
+#include "compiler/routine.h"
+
 namespace kiln {
 
 void Blanks::add(const Blank& blank) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "compiler/routine.h"
 #include "graph/operator.h"
 
 namespace kiln {

@@ -6,6 +6,8 @@
 #include "compiler/blanks.h"
 #include "compiler/group.h"
 #include "compiler/measures.h"
+#include "compiler/refusal.h"
+#include "compiler/traits.h"
 
 namespace kiln {
 

@@ -8,6 +8,7 @@
 #include "compiler/fusion.h"
 #include "compiler/liveness.h"
 #include "compiler/loop_nest.h"
+#include "compiler/lowering/lowerer.h"
 #include "compiler/lowering/lowering.h"
 #include "compiler/memory.h"
 #include "graph/trace.h"

@@ -1,19 +1,16 @@
 // From a trace to a plan.
 #pragma once
 
-#include <functional>
-#include <memory>
 #include <vector>
 
 #include "compiler/plan.h"
+#include "compiler/traits.h"
 
 namespace kiln {
 
 class Blanks;
 class Measures;
 class Trace;
-
-using KernelSource = std::function<std::shared_ptr<const Kernel>(const KernelSpec&, const Step&)>;
 
 struct PlanOptions {
   Traits traits;

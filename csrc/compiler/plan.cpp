@@ -4,6 +4,8 @@
 #include <sstream>
 #include <tuple>
 
+#include "compiler/routine.h"
+
 namespace kiln {
 
 bool Step::operator==(const Step& other) const {

@@ -1,15 +1,18 @@
 // How to run one graph at one set of sizes: steps in order, and a place for every buffer.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "compiler/refusal.h"
+#include "compiler/address.h"
 #include "compiler/target.h"
 
 namespace kiln {
+
+enum class Refusal : uint8_t;
 
 // Offsets are bindings. A plan that takes two views for the same one records it here.
 struct OffsetGuard {
@@ -42,7 +45,7 @@ struct Step {
   c10::SmallVector<int32_t, 4> nodes;
   std::shared_ptr<const Kernel> kernel;
   std::shared_ptr<const Routine> routine;
-  Refusal refusal = Refusal::None;
+  Refusal refusal{};
   Geometry geometry;
   c10::SmallVector<Address, 6> addresses;
   c10::SmallVector<Param, 3> params;
@@ -55,6 +58,8 @@ struct Step {
   // Routines are compared by value.
   bool operator==(const Step& other) const;
 };
+
+using KernelSource = std::function<std::shared_ptr<const Kernel>(const KernelSpec&, const Step&)>;
 
 enum class Place : uint8_t {
   None,     // never touches memory

@@ -6,8 +6,10 @@
 #include <utility>
 
 #include "compiler/blanks.h"
+#include "compiler/ir.h"
 #include "compiler/measures.h"
 #include "compiler/memory.h"
+#include "compiler/passes.h"
 #include "graph/trace.h"
 
 namespace kiln {

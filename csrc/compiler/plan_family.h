@@ -9,10 +9,13 @@
 #include <optional>
 #include <vector>
 
-#include "compiler/passes.h"
+#include "compiler/plan.h"
 #include "compiler/size_pattern.h"
 
 namespace kiln {
+
+class Trace;
+struct PlanOptions;
 
 // Every call must bring the same graph, `kept` and options. One thread may use it at a time.
 class PlanFamily {

@@ -4,18 +4,10 @@
 #include <array>
 #include <vector>
 
+#include "compiler/address.h"
 #include "graph/graph.h"
 
 namespace kiln {
-
-struct Address {
-  int32_t buffer = -1;  // none for an Index or a Product, and for an absent array
-  int32_t operand = -1;
-  int64_t extra_bytes = 0;
-  bool is_written = false;
-
-  bool operator==(const Address&) const = default;
-};
 
 // A view that a routine uses at any position.
 struct Array {

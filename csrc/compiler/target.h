@@ -3,19 +3,21 @@
 
 #include <c10/core/Allocator.h>
 
+#include <array>
 #include <cstddef>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 
-#include "compiler/ir.h"
-#include "compiler/routine.h"
-#include "compiler/traits.h"
+#include "graph/graph.h"
 
 namespace kiln {
 
 class Buffer;
+struct KernelSpec;
+struct Routine;
+struct Traits;
 
 // The loops of one launch: any number of batch dimensions, then outer, middle and inner.
 struct Geometry {

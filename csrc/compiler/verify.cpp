@@ -6,6 +6,8 @@
 #include <map>
 #include <utility>
 
+#include "compiler/routine.h"
+
 namespace kiln {
 namespace {
 

@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "compiler/traits.h"
 #include "cpu/codegen/codegen.h"
 #include "cpu/launch.h"
 #include "cpu/memory_pool.h"

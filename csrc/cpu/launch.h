@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#include "compiler/ir.h"
 #include "compiler/target.h"
 #include "cpu/kernel_abi.h"
 #include "cpu/machine_code.h"

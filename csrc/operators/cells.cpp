@@ -1,7 +1,7 @@
 // One step of an LSTM or a GRU after its products, and the gradients. device/cells.h defines them.
 #include <array>
 
-#include "operators/entry.h"
+#include "operators/tables.h"
 
 namespace kiln {
 namespace {

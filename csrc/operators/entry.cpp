@@ -26,7 +26,8 @@ std::vector<Entry> collect_entries() {
           {.name = row.name,
            .rule = pointwise_rule,
            .lower = lower_pointwise,
-           .effects = Promotes,
+           .effects =
+               row.signature.front() == 'w' ? UsesDefaultDtype | Overwrites : UsesDefaultDtype,
            .baked = {row.baked_cases.empty() ? ArgName() : ArgName::at(1), row.baked_cases},
            .pointwise = &row});
     }

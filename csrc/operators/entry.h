@@ -5,12 +5,19 @@
 #include <span>
 #include <string_view>
 
-#include "compiler/lowering/lowering.h"
-#include "operators/shape_call.h"
+#include "graph/operator.h"
+
+namespace c10 {
+struct FunctionSchema;
+}
 
 namespace kiln {
 
-enum Effect : uint8_t {
+class Lowerer;
+struct Pointwise;
+struct ShapeCall;
+
+enum Effect : uint16_t {
   // It can fail on its data, so it runs even if nothing uses its results. Operators that Kiln
   // has neither a shape rule nor a lowering for are taken to.
   CanFail = 1,
@@ -27,7 +34,9 @@ enum Effect : uint8_t {
   // PyTorch leaves zero tensors to its kernel, which returns one if it is given one.
   KeepsZero = 64,
   // Like a pointwise operator, it compares integers with a real number in the default dtype.
-  Promotes = 128,
+  UsesDefaultDtype = 128,
+  // It writes its first argument without reading it.
+  Overwrites = 256,
 };
 
 // Arguments that an operator writes without saying so, if the bool argument `condition` is true.
@@ -60,18 +69,6 @@ struct Entry {
     return entry;
   }
 };
-
-// One table for each file of this folder.
-std::span<const Entry> attention_operators();
-std::span<const Entry> cell_operators();
-std::span<const Entry> convolution_operators();
-std::span<const Entry> indexing_operators();
-std::span<const Entry> loss_operators();
-std::span<const Entry> normalization_operators();
-std::span<const Entry> pooling_operators();
-std::span<const Entry> product_operators();
-std::span<const Entry> reduction_operators();
-std::span<const Entry> unlowered_operators();
 
 std::span<const Entry> all_entries();
 // An operator that is in no table has an empty entry.

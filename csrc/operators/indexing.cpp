@@ -6,7 +6,7 @@
 #include <cmath>
 #include <ranges>
 
-#include "operators/entry.h"
+#include "operators/tables.h"
 
 namespace kiln {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 #include <optional>
 
-#include "operators/entry.h"
+#include "operators/tables.h"
 
 namespace kiln {
 namespace {

@@ -1,7 +1,7 @@
 // Pointwise operators, each of which is one row of a table, and its own shape rule.
 #pragma once
 
-#include "operators/entry.h"
+#include "operators/tables.h"
 
 namespace kiln {
 

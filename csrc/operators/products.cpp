@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "operators/entry.h"
+#include "operators/tables.h"
 
 namespace kiln {
 namespace {

@@ -2,7 +2,7 @@
 #include <array>
 #include <cmath>
 
-#include "operators/entry.h"
+#include "operators/tables.h"
 
 namespace kiln {
 namespace {

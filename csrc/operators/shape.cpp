@@ -2,6 +2,8 @@
 
 #include <ATen/ExpandUtils.h>
 
+#include "runtime/native.h"
+
 namespace kiln {
 
 Shape Shape::of(const at::Tensor& tensor) {
@@ -16,6 +18,16 @@ Shape Shape::dense_like(const at::Tensor& tensor) {
     shape.strides = Dims(at::infer_dense_strides(tensor.sizes(), tensor.strides()));
   }
   return shape;
+}
+
+c10::Scalar number_in(const at::Tensor& tensor) {
+  // Python's numbers arrive as these two, on every step.
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+    if (tensor.scalar_type() == DType::Double) return *tensor.const_data_ptr<double>();
+    if (tensor.scalar_type() == DType::Long) return *tensor.const_data_ptr<int64_t>();
+  }
+  const NativeScope scope;
+  return tensor.item();
 }
 
 }  // namespace kiln

@@ -6,6 +6,8 @@
 
 namespace kiln {
 
+using Args = c10::ArrayRef<c10::IValue>;
+
 // A tensor's metadata. The default stands for an undefined tensor.
 struct Shape {
   Dims sizes;
@@ -21,5 +23,8 @@ struct Shape {
   TensorView view() const { return {nullptr, dtype, sizes, strides, 0, is_conj, is_neg}; }
   bool operator==(const Shape&) const = default;
 };
+
+// The value of a 0-d CPU tensor.
+c10::Scalar number_in(const at::Tensor& tensor);
 
 }  // namespace kiln

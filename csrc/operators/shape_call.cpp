@@ -1,7 +1,6 @@
 #include "operators/shape_call.h"
 
 #include "compiler/lowering/lowering.h"
-#include "runtime/native.h"
 
 namespace kiln {
 
@@ -54,16 +53,6 @@ Dims sizes_with(const at::Tensor& tensor, int64_t dim, int64_t size) {
   Dims sizes(tensor.sizes());
   sizes[wrap_dim(dim, sizes.size())] = size;
   return sizes;
-}
-
-c10::Scalar number_in(const at::Tensor& tensor) {
-  // Python's numbers arrive as these two, on every step.
-  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
-    if (tensor.scalar_type() == DType::Double) return *tensor.const_data_ptr<double>();
-    if (tensor.scalar_type() == DType::Long) return *tensor.const_data_ptr<int64_t>();
-  }
-  const NativeScope scope;
-  return tensor.item();
 }
 
 }  // namespace kiln

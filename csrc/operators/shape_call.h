@@ -11,7 +11,6 @@
 
 namespace kiln {
 
-using Args = c10::ArrayRef<c10::IValue>;
 using Shapes = c10::SmallVector<Shape, 1>;
 
 struct Inference {
@@ -68,8 +67,5 @@ bool is_index(const at::Tensor& tensor);
 // Has elements, a dtype that every kernel takes, and the call's "dim".
 bool is_plain_along(const ShapeCall& call, const at::Tensor& tensor);
 Dims sizes_with(const at::Tensor& tensor, int64_t dim, int64_t size);
-
-// The value of a 0-d CPU tensor.
-c10::Scalar number_in(const at::Tensor& tensor);
 
 }  // namespace kiln

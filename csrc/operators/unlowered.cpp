@@ -1,7 +1,7 @@
 // Operators that ATen runs, but whose results or effects Kiln knows.
 #include <array>
 
-#include "operators/entry.h"
+#include "operators/tables.h"
 
 namespace kiln {
 namespace {
@@ -51,10 +51,10 @@ constexpr auto kUnlowered = std::to_array<Entry>({
     {.name = "dot", .effects = KeepsZero},
     {.name = "vdot", .effects = KeepsZero},
 
-    {.name = "bucketize.Scalar", .effects = Promotes},
-    {.name = "searchsorted.Scalar", .effects = Promotes},
-    {.name = "isin.Scalar_Tensor", .effects = Promotes},
-    {.name = "isin.Tensor_Scalar", .effects = Promotes},
+    {.name = "bucketize.Scalar", .effects = UsesDefaultDtype},
+    {.name = "searchsorted.Scalar", .effects = UsesDefaultDtype},
+    {.name = "isin.Scalar_Tensor", .effects = UsesDefaultDtype},
+    {.name = "isin.Tensor_Scalar", .effects = UsesDefaultDtype},
 
     {.name = "mode.values", .effects = RecordWhole},
     {.name = "_stack", .effects = Decompose},

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "operators/entry.h"
+#include "operators/tables.h"
 
 namespace kiln {
 

@@ -4,6 +4,7 @@
 // strides. It costs one more run of the operator for each new set of sizes.
 #pragma once
 
+#include "operators/shape_call.h"
 #include "record/signature.h"
 
 namespace kiln {

@@ -155,7 +155,7 @@ class NodeRecorder {
   // Resolves the default dtype now, where the call depends on it. False if only running it can
   // tell.
   bool find_promotion() {
-    if (!signature_.has(Promotes) || inference_.results.empty()) return true;
+    if (!signature_.has(UsesDefaultDtype) || inference_.results.empty()) return true;
     const std::optional<DType> found = number_beside_integers();
     if (!found) return true;
     const DType number = *found;

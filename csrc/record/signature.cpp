@@ -4,7 +4,6 @@
 #include <bit>
 #include <utility>
 
-#include "operators/pointwise.h"
 #include "support/metrics.h"
 
 namespace kiln {
@@ -64,7 +63,7 @@ void Signature::consult_tables() {
   if (rule == nullptr && op.lowering == nullptr && !handle.hasTag(at::Tag::pointwise)) {
     effects |= CanFail;
   }
-  if (handle.hasTag(at::Tag::pointwise)) effects |= Promotes;
+  if (handle.hasTag(at::Tag::pointwise)) effects |= UsesDefaultDtype;
   const bool depends_on_data =
       handle.hasTag(at::Tag::dynamic_output_shape) || handle.hasTag(at::Tag::data_dependent_output);
   if (depends_on_data && !has(Indexes)) effects |= RunsAtOnce;
@@ -91,8 +90,7 @@ void Signature::read_schema() {
     }
     parameters.push_back(parameter);
   }
-  const Pointwise* pointwise = op.lowering == nullptr ? nullptr : op.lowering->pointwise;
-  if (pointwise != nullptr && pointwise->signature.front() == 'w') parameters[0].use = Use::Write;
+  if (has(Overwrites)) parameters[0].use = Use::Write;
 
   for (const c10::Argument& result : handle.schema().returns()) {
     const c10::AliasInfo* alias = result.alias_info();

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "compiler/lowering/lowering.h"
 #include "operators/entry.h"
 #include "record/tensor.h"
 #include "runtime/cause.h"

@@ -5,6 +5,7 @@
 #include <bit>
 #include <utility>
 
+#include "compiler/routine.h"
 #include "runtime/aten_call.h"
 #include "runtime/explain/journal.h"
 #include "runtime/guards.h"

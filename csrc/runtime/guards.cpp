@@ -3,6 +3,7 @@
 #include <array>
 #include <vector>
 
+#include "compiler/traits.h"
 #include "runtime/explain/journal.h"
 
 namespace kiln {

@@ -2,6 +2,8 @@
 
 #include <iostream>
 
+#include "compiler/ir.h"
+#include "compiler/traits.h"
 #include "support/metrics.h"
 
 namespace kiln {
@@ -46,5 +48,7 @@ KernelCache::Found KernelCache::load_or_compile(const KernelSpec& spec) {
   disk_.write(key, code);
   return {target_.load(spec, code), Source::Compiler};
 }
+
+Traits KernelCache::traits() const { return target_.traits(); }
 
 }  // namespace kiln

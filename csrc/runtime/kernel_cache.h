@@ -22,7 +22,7 @@ class KernelCache {
 
   Found find(const KernelSpec& spec);
   void clear() { kernels_.clear(); }
-  Traits traits() const { return target_.traits(); }
+  Traits traits() const;
   DiskCache& disk() { return disk_; }
 
  private:

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "compiler/routine.h"
 #include "runtime/aten_call.h"
 
 namespace kiln {

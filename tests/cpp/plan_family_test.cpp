@@ -7,7 +7,10 @@
 
 #include <array>
 
+#include "compiler/ir.h"
+#include "compiler/passes.h"
 #include "compiler/quantity.h"
+#include "compiler/routine.h"
 #include "device/device.h"
 #include "record/tensor.h"
 #include "runtime/context.h"

@@ -8,6 +8,7 @@
 #include <deque>
 #include <vector>
 
+#include "compiler/traits.h"
 #include "device/device.h"
 #include "record/transfer.h"
 #include "runtime/context.h"

@@ -49,6 +49,10 @@ View View::split(size_t dim, Quantity inner) const {
   return view;
 }
 
+bool suits_routine(const View& view) {
+  return math_dtype(view.dtype) == DType::Float && element_count(view.sizes) > 0;
+}
+
 Lowerer::Lowerer(const LoweringContext& context, int32_t node, std::vector<Group>& pieces)
     : trace_(context.trace),
       measures_(context.measures),

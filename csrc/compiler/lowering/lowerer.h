@@ -39,6 +39,9 @@ struct View {
   View split(size_t dim, Quantity inner) const;
 };
 
+// Whether routines take it: it has elements, and they are real, of 32 bits or 16.
+bool suits_routine(const View& view);
+
 // What all nodes of a plan share.
 struct LoweringContext {
   const Trace& trace;

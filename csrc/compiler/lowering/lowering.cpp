@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "compiler/lowering/lowerer.h"
+#include "compiler/refusal.h"
 #include "graph/operator.h"
 #include "graph/trace.h"
 
@@ -36,10 +38,6 @@ bool is_lowerable(DType dtype) {
                                DType::Half,  DType::Double, DType::Int,  DType::Short,
                                DType::Char,  DType::Byte};
   return std::ranges::find(kDtypes, dtype) != kDtypes.end();
-}
-
-bool suits_routine(const View& view) {
-  return math_dtype(view.dtype) == DType::Float && element_count(view.sizes) > 0;
 }
 
 Dims dims_argument(const c10::IValue& value) {

@@ -4,12 +4,19 @@
 #include <span>
 #include <vector>
 
-#include "compiler/lowering/lowerer.h"
-#include "compiler/refusal.h"
+#include "graph/graph.h"
+
+namespace c10 {
+struct IValue;
+}
 
 namespace kiln {
 
+class Lowerer;
+struct Group;
+struct LoweringContext;
 struct Pointwise;
+enum class Refusal : uint8_t;
 
 // The compiler's part of an operator's entry.
 struct Lowering {
@@ -23,8 +30,6 @@ struct Lowering {
 };
 
 bool is_lowerable(DType dtype);
-// Whether routines take it: it has elements, and they are real, of 32 bits or 16.
-bool suits_routine(const View& view);
 // An int or a list of them, or nothing for None.
 Dims dims_argument(const c10::IValue& value);
 

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "compiler/routine.h"
 #include "cpu/census.h"
 #include "cpu/launch.h"
 #include "cpu/routines/vector_loops.h"

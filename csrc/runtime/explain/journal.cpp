@@ -5,6 +5,7 @@
 #include <iomanip>
 #include <iostream>
 
+#include "compiler/refusal.h"
 #include "graph/operator.h"
 #include "support/metrics.h"
 
