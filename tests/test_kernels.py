@@ -174,7 +174,7 @@ PRODUCT_SELECTION = "not (stale_copy or numpy_may_write or training_packs or as_
 
 @pytest.mark.parametrize("isa", ISAS[: ISAS.index(core.host_isa())])
 def test_this_file_and_the_models_on_each_lesser_instruction_set(isa):
-    files = ("kernels", "models", "routines", "attention", "winograd", *PRODUCT_FILES)
+    files = ("kernels", "short_rows", "models", "routines", "attention", "winograd", *PRODUCT_FILES)
     selection = "not instruction_set and not the_fuzzer and not pretrained and not resnet"
     run_tests(isa, files, f"{selection} and {PRODUCT_SELECTION}")
 

@@ -124,7 +124,7 @@ class CpuTarget final : public Target {
   }
 
   std::shared_ptr<const Kernel> load(const KernelSpec& spec, std::string_view code) override {
-    return std::make_shared<CpuKernel>(spec, code);
+    return std::make_shared<CpuKernel>(spec, isa_, code);
   }
 
   // Code is generated for an instruction set and never for a particular CPU.

@@ -27,12 +27,23 @@ struct Tile {
   // the columns' results. A pass also folds in the accumulators of `partial_count` other calls,
   // whose scratch memory follows this one's.
   int64_t only_pass = -1;
+  // Each line of those calls held 2^fold_shift of this one's, side by side.
+  int64_t fold_shift = 0;
+
+  // Each lane has a row of its own, so nothing is reduced across lanes, an access that stands still
+  // along the inner loop has a whole vector, and that loop takes a vector for each element.
+  bool has_row_lanes = false;
 };
 
-// `strides` has the outer, middle and inner loop's stride for every access, loop by loop.
+// `strides` has the outer, middle and inner loop's stride for every access, loop by loop. With
+// row lanes a fourth follows: an index's from lane to lane, and for another access the distance to
+// what is worth prefetching.
 // Returns nonzero if a check failed.
 using KernelEntry = int32_t (*)(const Tile* tile, const int64_t* addresses, const int64_t* strides,
                                 const int64_t* params);
+
+inline constexpr size_t kLaneStrides = 3;
+inline constexpr size_t kStrideRows = 4;
 
 inline constexpr const char* kKernelSymbol = "kiln_kernel";
 inline constexpr int64_t kMaxLanes = 16;

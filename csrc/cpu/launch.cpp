@@ -1,266 +1,232 @@
 #include "cpu/launch.h"
 
 #include <algorithm>
-#include <atomic>
-#include <optional>
+#include <bit>
 
-#include "cpu/schedule.h"
+#include "cpu/nest.h"
+#include "cpu/row_lanes.h"
+#include "cpu/squares.h"
 #include "cpu/threads.h"
 
 namespace kiln::cpu {
 namespace {
 
-// Below this many elements times instructions, a second thread costs more than it saves: it has to
-// wake, and its inputs are in the first one's cache.
-constexpr int64_t kParallelWork = 2'000'000;
-// In instructions.
-constexpr int64_t kAccessCost = 8;
-constexpr int64_t kCostlyInstr = 20;
 // A column reduction's accumulators stay in the first-level cache.
 constexpr int64_t kMaxColumnTile = 512;
-constexpr int64_t kCacheLine = 64;
-// A transposed access uses one element of a cache line on each turn of the middle loop. This many
-// lines stay in the cache until their other elements are used.
-constexpr int64_t kTransposedTile = 64;
 // A total is split by its size alone, so the sum does not depend on the number of threads.
 constexpr int64_t kTotalChunk = 32'768;
 constexpr int64_t kMaxChunks = 32;
 // So are columns that are too few to share out, into chunks of at least this many rows.
 constexpr int64_t kColumnChunk = 256;
+// Narrower lines of columns are folded: several make one, of at most twice this width.
+constexpr int64_t kMaxFoldedLine = 128;
 
-using Addresses = c10::SmallVector<int64_t, 32>;
+// A lone part runs outside any parallel loop, so it may start one.
+void for_parts(int64_t count, c10::function_ref<void(int64_t)> body, bool in_parallel = true) {
+  if (count == 1) {
+    body(0);
+    return;
+  }
+  for_ranges(count, in_parallel, [&](int64_t part, int64_t end) {
+    for (; part < end; ++part) body(part);
+  });
+}
+
+// The width of the pieces that the inner loop is cut into.
+int64_t tile_width(const Nest& nest, int64_t threads) {
+  int64_t tiles = nest.rows() < 4 * threads ? threads : 1;
+  if (nest.summary().kind == LoopKind::Columns) {
+    tiles = round_up(divide_up(nest.whole().inner, kMaxColumnTile), tiles);
+  } else if (nest.summary().kind != LoopKind::Pointwise) {
+    tiles = 1;
+  }
+  return round_up(divide_up(nest.whole().inner, tiles), kMaxLanes);
+}
+
+// Cuts `tile` down to as many rows from `row` on as one call can run, up to `most`. Returns those.
+int64_t take_rows(Tile& tile, LoopKind kind, int64_t row, int64_t most) {
+  if (kind == LoopKind::Columns) return 1;
+  const int64_t per_turn = kind == LoopKind::Pointwise ? tile.middle : 1;
+  if (row % per_turn != 0 || most < per_turn) {
+    tile.outer = 1;
+    tile.middle = std::min(most, per_turn - row % per_turn);
+    return tile.middle;
+  }
+  tile.outer = std::min(most / per_turn, tile.outer - row / per_turn % tile.outer);
+  return tile.outer * per_turn;
+}
+
+void run_tiles(Nest& nest) {
+  const int64_t threads = nest.is_worth_threads() ? thread_count() : 1;
+  const int64_t width = tile_width(nest, threads);
+  const int64_t tiles = divide_up(nest.whole().inner, width);
+
+  for_ranges(nest.rows() * tiles, threads > 1, [&](int64_t task, int64_t end) {
+    while (task < end) {
+      const int64_t column = task % tiles * width;
+      const int64_t row = task / tiles;
+      Tile tile = nest.whole();
+      tile.inner = std::min(width, tile.inner - column);
+      task += take_rows(tile, nest.summary().kind, row, tiles > 1 ? 1 : end - task);
+      Addresses addresses = nest.start();
+      nest.advance(addresses, nest.inner_dim(), column);
+      nest.advance_to_row(addresses, row);
+      nest.call(tile, addresses);
+    }
+  });
+}
+
+void run_shared_total(Nest& nest) {
+  const Tile& whole = nest.whole();
+  const int64_t words = nest.summary().reduction_count;
+  const int64_t wanted = std::min(nest.elements() / kTotalChunk, kMaxChunks);
+  const bool cuts_middle = whole.middle >= wanted;
+  const int64_t length = cuts_middle ? whole.middle : whole.inner;
+  const int64_t step = round_up(divide_up(length, wanted), cuts_middle ? 1 : kMaxLanes);
+  const int64_t chunks = divide_up(length, step);
+  c10::SmallVector<int64_t, 2 * kMaxChunks> partials(chunks * words);
+
+  for_parts(chunks, [&](int64_t chunk) {
+    Tile tile = whole;
+    (cuts_middle ? tile.middle : tile.inner) = std::min(step, length - chunk * step);
+    tile.partial_out = partials.data() + chunk * words;
+    Addresses addresses = nest.start();
+    nest.advance(addresses, nest.outer_dim() + (cuts_middle ? 1 : 2), chunk * step);
+    nest.call(tile, addresses);
+  });
+  nest.call({.middle = 0, .partials = partials.data(), .partial_count = chunks}, nest.start());
+}
+
+bool has_long_narrow_columns(const Nest& nest) {
+  const Tile& whole = nest.whole();
+  return nest.summary().kind == LoopKind::Columns && nest.outer_dim() == 0 &&
+         whole.inner <= kMaxColumnTile && nest.elements() >= 2 * kTotalChunk &&
+         whole.outer * whole.middle >= 2 * kColumnChunk;
+}
+
+void run_shared_columns(Nest& nest) {
+  const Tile& whole = nest.whole();
+  const bool cuts_outer = whole.outer > whole.middle;
+  const int64_t length = cuts_outer ? whole.outer : whole.middle;
+  const int64_t step =
+      divide_up(length, std::min(whole.outer * whole.middle / kColumnChunk, kMaxChunks));
+  const int64_t chunks = divide_up(length, step);
+  Tile totals{.outer = 0, .inner = whole.inner, .partial_count = chunks};
+  const int64_t bytes = nest.kernel().lay_out_scratch(totals);
+  const Scratch scratch(bytes * (1 + chunks));
+  totals.scratch = scratch.data();
+
+  for (totals.only_pass = 0; totals.only_pass < nest.summary().pass_count; ++totals.only_pass) {
+    for_parts(chunks, [&](int64_t chunk) {
+      Tile tile = whole;
+      (cuts_outer ? tile.outer : tile.middle) = std::min(step, length - chunk * step);
+      tile.only_pass = totals.only_pass;
+      tile.scratch = totals.scratch + (1 + chunk) * bytes;
+      std::copy_n(totals.scratch, bytes, tile.scratch);
+      Addresses addresses = nest.start();
+      nest.advance(addresses, cuts_outer ? 0 : 1, chunk * step);
+      nest.call(tile, addresses);
+    });
+    nest.call(totals, nest.start());
+  }
+  nest.call(totals, nest.start());
+}
+
+// How many neighbouring lines of a column reduction to take as one. They must be dense in memory.
+int64_t choose_folds(const Nest& nest) {
+  const KernelSummary& summary = nest.summary();
+  const Tile& whole = nest.whole();
+  if (summary.kind != LoopKind::Columns || !summary.only_reduces ||
+      whole.inner > kMaxFoldedLine / 2)
+    return 1;
+  for (size_t access = 0; access < nest.access_count(); ++access) {
+    const AccessSummary& each = summary.accesses[access];
+    if (each.is_in_pass &&
+        (each.prim != Prim::Load || each.inner != InnerStride::Unit ||
+         nest.stride(nest.outer_dim() + 1, access) != whole.inner * each.item_bytes)) {
+      return 1;
+    }
+  }
+  const int64_t most = std::min(2 * kMaxFoldedLine / whole.inner, kMaxLanes);
+  const auto folds = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(most)));
+  return whole.middle >= 8 * folds ? folds : 1;
+}
+
+// The last call of a row takes the lines that are left over, and adds up the others' folds.
+void run_folded_columns(Nest& nest, int64_t folds) {
+  const Tile& whole = nest.whole();
+  const size_t middle_dim = nest.outer_dim() + 1;
+  const int64_t lines = whole.middle / folds;
+  const int64_t wanted = nest.rows() > 1 ? 1 : nest.elements() / kTotalChunk;
+  const int64_t step = divide_up(lines, std::clamp<int64_t>(wanted, 1, kMaxChunks));
+  const int64_t chunks = divide_up(lines, step);
+  c10::SmallVector<int64_t, 32> strides(nest.kernel_strides().begin(), nest.kernel_strides().end());
+  for (size_t access = 0; access < nest.access_count(); ++access) {
+    strides[nest.access_count() + access] *= folds;
+  }
+  // The last fold is read as whole vectors too.
+  Tile shared{.outer = whole.outer, .inner = whole.inner * folds + kMaxLanes};
+  const int64_t bytes = nest.kernel().lay_out_scratch(shared);
+
+  const auto run_chunk = [&](Addresses addresses, std::byte* scratch, int64_t chunk) {
+    Tile tile = shared;
+    tile.middle = std::min(step, lines - chunk * step);
+    tile.inner = whole.inner * folds;
+    tile.only_pass = 0;
+    tile.scratch = scratch + (1 + chunk) * bytes;
+    nest.advance(addresses, middle_dim, chunk * step * folds);
+    nest.call(tile, addresses, strides.data());
+  };
+  const auto run_row = [&](int64_t row) {
+    const Scratch scratch(bytes * (1 + chunks));
+    Addresses addresses = nest.start();
+    nest.advance_to_row(addresses, row);
+    for_parts(chunks, [&](int64_t chunk) { run_chunk(addresses, scratch.data(), chunk); });
+    Tile totals = shared;
+    totals.middle = whole.middle % folds;
+    totals.inner = whole.inner;
+    totals.scratch = scratch.data();
+    totals.partial_count = chunks;
+    totals.fold_shift = std::countr_zero(static_cast<uint64_t>(folds));
+    nest.advance(addresses, middle_dim, lines * folds);
+    nest.call(totals, addresses, nest.kernel_strides().data());
+  };
+  for_parts(nest.rows(), run_row, nest.is_worth_threads());
+}
 
 }  // namespace
 
-class CpuKernel::Launch {
- public:
-  Launch(const CpuKernel& kernel, const Geometry& geometry, std::span<const int64_t> addresses,
-         std::span<const int64_t> params)
-      : kernel_(kernel),
-        geometry_(geometry),
-        addresses_(addresses),
-        params_(params),
-        outer_dim_(geometry.sizes.size() - 3),
-        whole_{.outer = geometry.sizes[outer_dim_],
-               .middle = geometry.sizes[outer_dim_ + 1],
-               .inner = geometry.sizes[outer_dim_ + 2]},
-        elements_(element_count(geometry.sizes)) {}
-
-  bool run() {
-    if (kernel_.kind_ == LoopKind::Total && elements_ >= 2 * kTotalChunk) {
-      run_shared_total();
-    } else if (has_long_narrow_columns()) {
-      run_shared_columns();
-    } else if (is_transposing()) {
-      run_squares();
-    } else {
-      run_tiles();
-    }
-    return !failed_;
-  }
-
- private:
-  Addresses start() const { return {addresses_.begin(), addresses_.end()}; }
-
-  void advance(Addresses& addresses, size_t dim, int64_t steps) const {
-    const int64_t* strides = geometry_.strides.data() + dim * addresses.size();
-    for (size_t access = 0; access < addresses.size(); ++access) {
-      addresses[access] += steps * strides[access];
-    }
-  }
-
-  void call(Tile tile, const Addresses& addresses) {
-    std::optional<Scratch> scratch;
-    if (const int64_t bytes = kernel_.lay_out_scratch(tile); bytes > 0 && tile.scratch == nullptr) {
-      tile.scratch = scratch.emplace(bytes).data();
-    }
-    const int64_t* strides = geometry_.strides.data() + outer_dim_ * addresses.size();
-    if (kernel_.entry_(&tile, addresses.data(), strides, params_.data()) != 0) failed_ = true;
-  }
-
-  // The width of the pieces that the inner loop is cut into.
-  int64_t tile_width(int64_t rows, int64_t threads) const {
-    int64_t tiles = rows < 4 * threads ? threads : 1;
-    if (kernel_.kind_ == LoopKind::Columns) {
-      tiles = round_up(divide_up(whole_.inner, kMaxColumnTile), tiles);
-    } else if (kernel_.kind_ != LoopKind::Pointwise) {
-      tiles = 1;
-    }
-    return round_up(divide_up(whole_.inner, tiles), kMaxLanes);
-  }
-
-  bool is_transposing() const {
-    if (kernel_.kind_ != LoopKind::Pointwise || whole_.inner <= kTransposedTile) return false;
-    const int64_t* middle = geometry_.strides.data() + (outer_dim_ + 1) * addresses_.size();
-    const int64_t* inner = middle + addresses_.size();
-    for (size_t access = 0; access < addresses_.size(); ++access) {
-      if (addresses_[access] != 0 && middle[access] > 0 && middle[access] < kCacheLine &&
-          inner[access] >= kCacheLine)
-        return true;
-    }
-    return false;
-  }
-
-  // Moves to a turn of the first `dims` loops together.
-  void advance_through(Addresses& addresses, size_t dims, int64_t turn) const {
-    for (size_t dim = dims; turn != 0 && dim-- > 0; turn /= geometry_.sizes[dim]) {
-      advance(addresses, dim, turn % geometry_.sizes[dim]);
-    }
-  }
-
-  void run_squares() {
-    const int64_t across = divide_up(whole_.inner, kTransposedTile);
-    const int64_t down = divide_up(whole_.middle, kTransposedTile);
-    const int64_t batches = elements_ / whole_.middle / whole_.inner;
-    for_ranges(batches * down * across, is_worth_threads(), [&](int64_t task, int64_t end) {
-      for (; task < end; ++task) {
-        const int64_t row = task / across % down * kTransposedTile;
-        const int64_t column = task % across * kTransposedTile;
-        Addresses addresses = start();
-        advance_through(addresses, outer_dim_ + 1, task / across / down);
-        advance(addresses, outer_dim_ + 1, row);
-        advance(addresses, outer_dim_ + 2, column);
-        call({.middle = std::min(kTransposedTile, whole_.middle - row),
-              .inner = std::min(kTransposedTile, whole_.inner - column)},
-             addresses);
-      }
-    });
-  }
-
-  bool is_worth_threads() const {
-    return elements_ * (kernel_.work_ + kAccessCost * std::ssize(addresses_)) >= kParallelWork;
-  }
-
-  // Fits `tile` to as many rows from `row` on as one call can run, up to `most`, and counts them.
-  int64_t take_rows(Tile& tile, int64_t row, int64_t most) const {
-    if (kernel_.kind_ == LoopKind::Columns) return 1;
-    const int64_t per_turn = kernel_.kind_ == LoopKind::Pointwise ? whole_.middle : 1;
-    if (row % per_turn != 0 || most < per_turn) {
-      tile.outer = 1;
-      tile.middle = std::min(most, per_turn - row % per_turn);
-      return tile.middle;
-    }
-    tile.outer = std::min(most / per_turn, whole_.outer - row / per_turn % whole_.outer);
-    return tile.outer * per_turn;
-  }
-
-  // A row is one turn of all the loops, outside the inner one, that are not reduced.
-  void run_tiles() {
-    const size_t row_dims = outer_dim_ + free_loops(kernel_.kind_);
-    const int64_t rows = element_count(IntArrayRef(geometry_.sizes).slice(0, row_dims));
-    const int64_t threads = is_worth_threads() ? thread_count() : 1;
-    const int64_t width = tile_width(rows, threads);
-    const int64_t tiles = divide_up(whole_.inner, width);
-
-    for_ranges(rows * tiles, threads > 1, [&](int64_t task, int64_t end) {
-      while (task < end) {
-        const int64_t column = task % tiles * width;
-        Tile tile = whole_;
-        tile.inner = std::min(width, whole_.inner - column);
-        const int64_t row = task / tiles;
-        task += take_rows(tile, row, tiles > 1 ? 1 : end - task);
-        Addresses addresses = start();
-        advance(addresses, outer_dim_ + 2, column);
-        advance_through(addresses, row_dims, row);
-        call(tile, addresses);
-      }
-    });
-  }
-
-  void run_shared_total() {
-    const int64_t wanted = std::min(elements_ / kTotalChunk, kMaxChunks);
-    const bool cuts_middle = whole_.middle >= wanted;
-    const int64_t length = cuts_middle ? whole_.middle : whole_.inner;
-    const int64_t step = round_up(divide_up(length, wanted), cuts_middle ? 1 : kMaxLanes);
-    const int64_t chunks = divide_up(length, step);
-    c10::SmallVector<int64_t, 2 * kMaxChunks> partials(chunks * kernel_.reduction_count_);
-
-    for_ranges(chunks, true, [&](int64_t chunk, int64_t end) {
-      for (; chunk < end; ++chunk) {
-        Tile tile = whole_;
-        (cuts_middle ? tile.middle : tile.inner) = std::min(step, length - chunk * step);
-        tile.partial_out = partials.data() + chunk * kernel_.reduction_count_;
-        Addresses addresses = start();
-        advance(addresses, outer_dim_ + (cuts_middle ? 1 : 2), chunk * step);
-        call(tile, addresses);
-      }
-    });
-    call({.middle = 0, .partials = partials.data(), .partial_count = chunks}, start());
-  }
-
-  bool has_long_narrow_columns() const {
-    return kernel_.kind_ == LoopKind::Columns && outer_dim_ == 0 &&
-           whole_.inner <= kMaxColumnTile && elements_ >= 2 * kTotalChunk &&
-           whole_.outer * whole_.middle >= 2 * kColumnChunk;
-  }
-
-  void run_shared_columns() {
-    const bool cuts_outer = whole_.outer > whole_.middle;
-    const int64_t length = cuts_outer ? whole_.outer : whole_.middle;
-    const int64_t step =
-        divide_up(length, std::min(whole_.outer * whole_.middle / kColumnChunk, kMaxChunks));
-    const int64_t chunks = divide_up(length, step);
-    Tile totals{.outer = 0, .inner = whole_.inner, .partial_count = chunks};
-    const int64_t bytes = kernel_.lay_out_scratch(totals);
-    const Scratch scratch(bytes * (1 + chunks));
-    totals.scratch = scratch.data();
-
-    for (totals.only_pass = 0; totals.only_pass < kernel_.pass_count_; ++totals.only_pass) {
-      for_ranges(chunks, true, [&](int64_t chunk, int64_t end) {
-        for (; chunk < end; ++chunk) {
-          Tile tile = whole_;
-          (cuts_outer ? tile.outer : tile.middle) = std::min(step, length - chunk * step);
-          tile.only_pass = totals.only_pass;
-          tile.scratch = totals.scratch + (1 + chunk) * bytes;
-          std::copy_n(totals.scratch, bytes, tile.scratch);
-          Addresses addresses = start();
-          advance(addresses, cuts_outer ? 0 : 1, chunk * step);
-          call(tile, addresses);
-        }
-      });
-      call(totals, start());
-    }
-    call(totals, start());
-  }
-
-  const CpuKernel& kernel_;
-  const Geometry& geometry_;
-  std::span<const int64_t> addresses_;
-  std::span<const int64_t> params_;
-  size_t outer_dim_;
-  Tile whole_;
-  int64_t elements_;
-  std::atomic<bool> failed_{false};
-};
-
-CpuKernel::CpuKernel(const KernelSpec& spec, std::string_view object)
+CpuKernel::CpuKernel(const KernelSpec& spec, Isa isa, std::string_view object)
     : code_(object, kKernelSymbol),
       entry_(reinterpret_cast<KernelEntry>(code_.entry())),
-      kind_(spec.kind),
-      work_(std::ssize(spec.body) +
-            kCostlyInstr * std::ranges::count_if(spec.body, is_costly, &Instr::prim)),
-      reduction_count_(std::ranges::count_if(spec.body, is_reduction, &Instr::prim)) {
-  const Schedule schedule = make_schedule(spec);
-  slot_count_ = schedule.slot_count;
-  pass_count_ = std::ssize(schedule.passes);
-}
+      summary_(summarize(spec, isa)) {}
 
 int64_t CpuKernel::lay_out_scratch(Tile& tile) const {
   tile.line_bytes = round_up(tile.inner, kMaxLanes) * int64_t{sizeof(double)};
-  tile.slot_bytes = tile.line_bytes * (kind_ == LoopKind::Columns ? 1 : tile.middle);
-  return tile.slot_bytes * slot_count_;
+  tile.slot_bytes = tile.line_bytes * (summary_.kind == LoopKind::Columns ? 1 : tile.middle);
+  return tile.slot_bytes * summary_.slot_count;
 }
 
 bool CpuKernel::allocates(const Geometry& geometry) const {
   const IntArrayRef loops = IntArrayRef(geometry.sizes).slice(geometry.sizes.size() - 2);
-  const bool has_columns = kind_ == LoopKind::Columns;
+  const bool has_columns = summary_.kind == LoopKind::Columns;
   Tile tile{.middle = loops[0], .inner = has_columns ? kMaxColumnTile : loops[1]};
   return lay_out_scratch(tile) * (has_columns ? 1 + kMaxChunks : 1) > Scratch::kReservedBytes;
 }
 
 bool CpuKernel::launch(const Geometry& geometry, std::span<const int64_t> addresses,
                        std::span<const int64_t> params) const {
-  return Launch(*this, geometry, addresses, params).run();
+  Nest nest(*this, geometry, addresses, params);
+  if (summary_.kind == LoopKind::Total && nest.elements() >= 2 * kTotalChunk) {
+    run_shared_total(nest);
+  } else if (const int64_t folds = choose_folds(nest); folds > 1) {
+    run_folded_columns(nest, folds);
+  } else if (has_long_narrow_columns(nest)) {
+    run_shared_columns(nest);
+  } else if (!run_in_squares(nest) && !run_with_row_lanes(nest)) {
+    run_tiles(nest);
+  }
+  return nest.passed_checks();
 }
 
 }  // namespace kiln::cpu

@@ -6,13 +6,14 @@
 #include "compiler/ir.h"
 #include "compiler/target.h"
 #include "cpu/kernel_abi.h"
+#include "cpu/kernel_summary.h"
 #include "cpu/machine_code.h"
 
 namespace kiln::cpu {
 
 class CpuKernel final : public Kernel {
  public:
-  CpuKernel(const KernelSpec& spec, std::string_view object);
+  CpuKernel(const KernelSpec& spec, Isa isa, std::string_view object);
 
   // Returns false if a Check failed.
   bool launch(const Geometry& geometry, std::span<const int64_t> addresses,
@@ -20,20 +21,15 @@ class CpuKernel final : public Kernel {
   bool allocates(const Geometry& geometry) const override;
 
   KernelEntry entry() const { return entry_; }
+  const KernelSummary& summary() const { return summary_; }
 
   // Sets the sizes of the tile's scratch memory, and returns the bytes that it needs.
   int64_t lay_out_scratch(Tile& tile) const;
 
  private:
-  class Launch;
-
   LoadedCode code_;
   KernelEntry entry_;
-  LoopKind kind_;
-  int64_t work_;  // for each element
-  int64_t reduction_count_;
-  int64_t slot_count_ = 0;
-  int64_t pass_count_ = 0;
+  KernelSummary summary_;
 };
 
 }  // namespace kiln::cpu

@@ -87,6 +87,18 @@ void stash_column_values(const KernelSpec& spec, Schedule& schedule) {
   }
 }
 
+// The launcher must know which elements a kernel touches, to copy them. A spare lane repeats a
+// row's elements but not its index, which a check might refuse.
+bool takes_row_lanes(const KernelSpec& spec) {
+  const auto has = [&](Prim prim) { return std::ranges::count(spec.body, prim, &Instr::prim) > 0; };
+  const bool computes_addresses = std::ranges::any_of(spec.body, [](const Instr& instr) {
+    return uses_access(instr.prim) && instr.prim != Prim::Load && instr.prim != Prim::Store &&
+           instr.prim != Prim::Index;
+  });
+  return spec.kind != LoopKind::Total && !computes_addresses &&
+         !(has(Prim::Index) && has(Prim::Check));
+}
+
 }  // namespace
 
 InstrIds roots_of(const KernelSpec& spec, const Pass& pass) {
@@ -98,6 +110,7 @@ InstrIds roots_of(const KernelSpec& spec, const Pass& pass) {
 Schedule make_schedule(const KernelSpec& spec) {
   Schedule schedule;
   schedule.variation = find_variation(spec);
+  schedule.takes_row_lanes = takes_row_lanes(spec);
   schedule.slots.assign(spec.body.size(), -1);
   assign_to_passes(spec, schedule);
   if (spec.kind != LoopKind::Columns) {

@@ -41,6 +41,7 @@ struct Schedule {
   // The scratch slot of a stashed value, or the first of a column reduction's two.
   std::vector<int> slots;
   int slot_count = 0;
+  bool takes_row_lanes = false;  // it can run with Tile::has_row_lanes
 };
 
 Schedule make_schedule(const KernelSpec& spec);

@@ -6,6 +6,7 @@
 #include <llvm/IR/Verifier.h>
 #include <llvm/Support/raw_ostream.h>
 
+#include <bit>
 #include <cstddef>
 #include <utility>
 
@@ -61,6 +62,9 @@ class KernelEmitter {
   }
   Value* tile_number(size_t field) { return word(0, field, builder_.getInt64Ty()); }
   Value* tile_pointer(size_t field) { return word(0, field, builder_.getPtrTy()); }
+  Value* has_row_lanes() {
+    return builder_.CreateIsNotNull(word(0, offsetof(Tile, has_row_lanes), builder_.getInt8Ty()));
+  }
 
   void read_arguments() {
     const size_t count = spec_.accesses.size();
@@ -74,6 +78,9 @@ class KernelEmitter {
       slot_bytes_ = tile_number(offsetof(Tile, slot_bytes));
       line_bytes_ = tile_number(offsetof(Tile, line_bytes));
     }
+    for (const Instr& instr : spec_.body) {
+      if (instr.prim == Prim::Index) lane_steps_[instr.immediate] = lane_steps(instr.immediate);
+    }
     scope_.values.resize(spec_.body.size());
     is_stashed_.resize(spec_.body.size());
     failed_ = builder_.variable(builder_.type_of(DType::Bool));
@@ -81,9 +88,29 @@ class KernelEmitter {
   }
 
   // Read where it is used, so that outer strides hold no register across the inner loop.
-  Value* stride(Loop level, size_t access) {
-    const size_t position = level * spec_.accesses.size() + access;
-    return word(2, position * sizeof(int64_t), builder_.getInt64Ty());
+  Value* stride(Value* strides, size_t access) {
+    llvm::Type* type = builder_.getInt64Ty();
+    return builder_.CreateLoad(type, builder_.CreateConstGEP1_64(type, strides, access));
+  }
+  Value* stride(Loop level, size_t access) { return stride(strides_of(level), access); }
+  Value* strides_of(size_t row) {
+    return builder_.CreateConstGEP1_64(builder_.getInt64Ty(), function_.getArg(2),
+                                       row * spec_.accesses.size());
+  }
+  Value* lane_strides_or(Loop level) {
+    if (!schedule_.takes_row_lanes) return strides_of(level);
+    return builder_.CreateSelect(has_row_lanes(), strides_of(kLaneStrides), strides_of(level));
+  }
+
+  // How far each lane of an index is from the first.
+  Value* lane_steps(size_t access) {
+    Value* numbers = builder_.lane_numbers(builder_.getInt64Ty());
+    if (!schedule_.takes_row_lanes && spec_.accesses[access].inner != InnerStride::Other) {
+      return spec_.accesses[access].inner == InnerStride::Unit
+                 ? numbers
+                 : llvm::Constant::getNullValue(numbers->getType());
+    }
+    return builder_.CreateMul(numbers, builder_.splat(stride(lane_strides_or(Inner), access)));
   }
 
   Value* failed_lanes() { return builder_.CreateLoad(failed_->getAllocatedType(), failed_); }
@@ -141,6 +168,17 @@ class KernelEmitter {
             instr.dtype};
   }
 
+  // The launcher may put a dense copy in the place of a load's or a store's elements.
+  Line plain_line_of(const Instr& instr) {
+    Line line = line_of(instr);
+    if (line.pattern == InnerStride::Broadcast && schedule_.takes_row_lanes) {
+      line.is_dense = has_row_lanes();
+    } else if (line.pattern == InnerStride::Other && scope_.at.mask == nullptr) {
+      line.is_dense = builder_.CreateICmpEQ(line.stride, builder_.getInt64(item_bytes(line.dtype)));
+    }
+    return line;
+  }
+
   Value* emit_instr(int id) {
     const Instr& instr = spec_.body[id];
     if (is_reduction(instr.prim)) {
@@ -153,11 +191,11 @@ class KernelEmitter {
     }
     switch (instr.prim) {
       case Prim::Load:
-        return builder_.load(line_of(instr), scope_.at);
+        return builder_.load(plain_line_of(instr), scope_.at);
       case Prim::Gather:
         return emit_gather(instr, operands[0]);
       case Prim::Index:
-        return emit_index(line_of(instr));
+        return emit_index(instr);
       case Prim::Param:
         return builder_.splat(word(3, instr.immediate * sizeof(int64_t),
                                    builder_.type_of(instr.dtype)->getElementType()));
@@ -180,16 +218,20 @@ class KernelEmitter {
     return builder_.load(line, scope_.at);
   }
 
-  Value* emit_index(const Line& line) {
-    Value* start = builder_.CreatePtrToInt(line.start, builder_.getInt64Ty());
-    if (line.pattern == InnerStride::Broadcast) return builder_.splat(start);
-    Value* steps = builder_.lane_numbers(builder_.getInt64Ty());
-    Value* index = scope_.at.index;
-    if (line.pattern == InnerStride::Other) {
-      steps = builder_.CreateMul(steps, builder_.splat(line.stride));
-      index = builder_.CreateMul(index, line.stride);
+  Value* emit_index(const Instr& instr) {
+    const Line line = line_of(instr);
+    Value* first = builder_.CreatePtrToInt(line.start, builder_.getInt64Ty());
+    if (line.pattern != InnerStride::Broadcast) {
+      Value* index = scope_.at.index;
+      if (schedule_.takes_row_lanes) {
+        const auto lanes = static_cast<unsigned>(float_lanes(builder_.isa()));
+        index = builder_.CreateSelect(has_row_lanes(),
+                                      builder_.CreateLShr(index, std::countr_zero(lanes)), index);
+      }
+      if (line.pattern == InnerStride::Other) index = builder_.CreateMul(index, line.stride);
+      first = builder_.CreateAdd(first, index);
     }
-    return builder_.CreateAdd(builder_.splat(builder_.CreateAdd(start, index)), steps);
+    return builder_.CreateAdd(builder_.splat(first), lane_steps_[instr.immediate]);
   }
 
   Value* emit_check(Value* condition) {
@@ -203,7 +245,7 @@ class KernelEmitter {
     for (const int id : effects) {
       const Instr& instr = spec_.body[id];
       if (instr.prim != Prim::Store) continue;
-      builder_.store(line_of(instr), scope_.at, scope_.values[instr.operands[0]]);
+      builder_.store(plain_line_of(instr), scope_.at, scope_.values[instr.operands[0]]);
     }
   }
 
@@ -242,7 +284,7 @@ class KernelEmitter {
   }
 
   // A row's second pass finds it in the cache, which leaves memory free to bring the next row.
-  void fetch_ahead() {
+  void fetch_ahead(Value* distances) {
     if (scope_.at.mask != nullptr) return;
     for (const Instr& instr : spec_.body) {
       if (instr.prim != Prim::Load && instr.prim != Prim::Store) continue;
@@ -250,12 +292,13 @@ class KernelEmitter {
       if (access.inner != InnerStride::Unit || !access.spans_reduced) continue;
       Value* here = builder_.offset(scope_.starts[instr.immediate], scope_.at.index,
                                     builder_.getInt64(item_bytes(instr.dtype)));
-      builder_.prefetch(builder_.CreatePtrAdd(here, stride(Outer, instr.immediate)));
+      builder_.prefetch(builder_.CreatePtrAdd(here, stride(distances, instr.immediate)));
     }
   }
 
   void emit_row_pass(const Pass& pass) {
     const bool fetches_ahead = spec_.kind == LoopKind::Rows && &pass - schedule_.passes.data() == 1;
+    Value* distances = fetches_ahead ? lane_strides_or(Outer) : nullptr;
     std::vector<Accumulator> accumulators;
     for (const int id : pass.reductions) {
       llvm::Type* type = builder_.type_of(Accumulator::wide_dtype(spec_.body[id]));
@@ -269,7 +312,7 @@ class KernelEmitter {
           accumulators[at].add(reduced_value(pass.reductions[at]), scope_.at.mask);
         }
         stash(pass.stashed);
-        if (fetches_ahead) fetch_ahead();
+        if (fetches_ahead) fetch_ahead(distances);
         store(pass.effects);
       });
     };
@@ -283,8 +326,14 @@ class KernelEmitter {
 
     if (spec_.kind == LoopKind::Total) exchange_partials(pass, accumulators);
     for (size_t at = 0; at < accumulators.size(); ++at) {
-      scope_.values[pass.reductions[at]] = accumulators[at].narrow(accumulators[at].across_lanes());
+      scope_.values[pass.reductions[at]] = accumulators[at].narrow(total_of(accumulators[at]));
     }
+  }
+
+  Value* total_of(Accumulator& row) {
+    if (!schedule_.takes_row_lanes) return row.across_lanes();
+    return builder_.either(
+        has_row_lanes(), [&] { return row.lanes(); }, [&] { return row.across_lanes(); });
   }
 
   void exchange_partials(const Pass& pass, std::vector<Accumulator>& accumulators) {
@@ -344,16 +393,26 @@ class KernelEmitter {
     loop(Outer, [&] { loop(Middle, [&] { inner_loop(roots_of(spec_, pass), finish); }); });
     if (pass.reductions.empty()) return;
 
-    builder_.loop(tile_number(offsetof(Tile, partial_count)), [&](Value* call) {
+    Value* shift = tile_number(offsetof(Tile, fold_shift));
+    Value* count = builder_.CreateShl(tile_number(offsetof(Tile, partial_count)), shift);
+    builder_.loop(count, [&](Value* turn) {
+      Value* call = builder_.CreateLShr(turn, shift);
+      Value* fold = builder_.CreateSub(turn, builder_.CreateShl(call, shift));
       Value* slots = builder_.CreateMul(builder_.CreateAdd(call, builder_.getInt64(1)),
                                         builder_.getInt64(schedule_.slot_count));
       Value* other = builder_.offset(scratch_, slots, slot_bytes_);
-      inner_loop({}, [&] {
+      Value* first = builder_.CreateMul(fold, extents_[Inner]);
+      // Scratch lines are padded, so whole vectors will do.
+      const auto add_partials = [&](Value* index) {
+        scope_.at.index = index;
         for (const int id : pass.reductions) {
-          Value* partial = column_accumulator(id, other).lanes();
-          column_accumulator(id).add_wide(partial, nullptr);
+          const int64_t bytes = item_bytes(Accumulator::wide_dtype(spec_.body[id]));
+          Value* line = builder_.offset(other, first, builder_.getInt64(bytes));
+          column_accumulator(id).add_wide(column_accumulator(id, line).lanes(), nullptr);
         }
-      });
+      };
+      builder_.loop(extents_[Inner], add_partials, float_lanes(builder_.isa()));
+      scope_.at = {};
     });
   }
 
@@ -366,7 +425,8 @@ class KernelEmitter {
   Value* slot_bytes_ = nullptr;
   Value* line_bytes_ = nullptr;
   llvm::AllocaInst* failed_ = nullptr;
-  std::vector<bool> is_stashed_;  // by a pass that has been emitted
+  llvm::SmallDenseMap<int64_t, Value*> lane_steps_;  // of each index, by its access
+  std::vector<bool> is_stashed_;                     // by a pass that has been emitted
   Scope scope_;
 };
 

@@ -69,6 +69,25 @@ void VectorBuilder::when(Value* condition, llvm::function_ref<void()> body) {
   SetInsertPoint(after);
 }
 
+Value* VectorBuilder::either(Value* condition, llvm::function_ref<Value*()> if_true,
+                             llvm::function_ref<Value*()> if_false) {
+  BasicBlock* first = BasicBlock::Create(getContext(), "", &function_);
+  BasicBlock* second = BasicBlock::Create(getContext(), "", &function_);
+  BasicBlock* after = BasicBlock::Create(getContext(), "", &function_);
+  CreateCondBr(condition, first, second);
+  llvm::PHINode* result = nullptr;
+  for (const auto& [block, body] : {std::pair(first, if_true), std::pair(second, if_false)}) {
+    SetInsertPoint(block);
+    if (Value* value = body()) {
+      if (result == nullptr) result = llvm::PHINode::Create(value->getType(), 2, "", after);
+      result->addIncoming(value, GetInsertBlock());
+    }
+    CreateBr(after);
+  }
+  SetInsertPoint(after);
+  return result;
+}
+
 void VectorBuilder::loop(Value* end, llvm::function_ref<void(Value*)> body, int64_t step) {
   when(CreateICmpSGT(end, getInt64(0)), [&] {
     BasicBlock* before = GetInsertBlock();
@@ -117,7 +136,12 @@ bool VectorBuilder::moves_whole_vectors(const Line& line, const Position& at) co
 }
 
 Value* VectorBuilder::load(const Line& line, const Position& at, Value* elements) {
-  Value* stored = load_stored(line, at, elements);
+  const auto dense = [&] {
+    return CreateAlignedLoad(stored_type(line.dtype), lane_address(line, at, nullptr), kUnaligned);
+  };
+  const auto by_pattern = [&] { return load_stored(line, at, elements); };
+  Value* stored =
+      line.is_dense == nullptr ? by_pattern() : either(line.is_dense, dense, by_pattern);
   return line.dtype == DType::Bool ? CreateIsNotNull(stored) : stored;
 }
 
@@ -156,9 +180,25 @@ Value* VectorBuilder::load_stored(const Line& line, const Position& at, Value* e
 }
 
 void VectorBuilder::store(const Line& line, const Position& at, Value* value) {
+  if (line.dtype == DType::Bool) value = CreateZExt(value, stored_type(line.dtype));
+  const auto dense = [&]() -> Value* {
+    CreateAlignedStore(value, lane_address(line, at, nullptr), kUnaligned);
+    return nullptr;
+  };
+  const auto by_pattern = [&]() -> Value* {
+    store_stored(line, at, value);
+    return nullptr;
+  };
+  if (line.is_dense == nullptr) {
+    by_pattern();
+  } else {
+    either(line.is_dense, dense, by_pattern);
+  }
+}
+
+void VectorBuilder::store_stored(const Line& line, const Position& at, Value* value) {
   llvm::FixedVectorType* type = stored_type(line.dtype);
   llvm::Type* element = type->getElementType();
-  if (line.dtype == DType::Bool) value = CreateZExt(value, type);
   const auto store_lane = [&](Value* lane, Value* scalar) {
     CreateAlignedStore(scalar, lane_address(line, at, lane), kUnaligned);
   };

@@ -23,6 +23,8 @@ struct Line {
   llvm::Value* stride = nullptr;  // in bytes
   InnerStride pattern = InnerStride::Unit;
   DType dtype = DType::Undefined;
+  // If given, tells at run time that the lanes lie side by side in spite of the pattern.
+  llvm::Value* is_dense = nullptr;
 };
 
 class VectorBuilder : public llvm::IRBuilder<> {
@@ -42,6 +44,9 @@ class VectorBuilder : public llvm::IRBuilder<> {
   void promote_variables();
 
   void when(llvm::Value* condition, llvm::function_ref<void()> body);
+  // The value of the branch that runs, if they have one.
+  llvm::Value* either(llvm::Value* condition, llvm::function_ref<llvm::Value*()> if_true,
+                      llvm::function_ref<llvm::Value*()> if_false);
   void loop(llvm::Value* end, llvm::function_ref<void(llvm::Value*)> body, int64_t step = 1);
   // Emits `body` twice: for whole vectors, and for the masked tail.
   void vector_loop(llvm::Value* end, llvm::function_ref<void(const Position&)> body);
@@ -56,6 +61,7 @@ class VectorBuilder : public llvm::IRBuilder<> {
  private:
   llvm::FixedVectorType* stored_type(DType dtype);
   llvm::Value* load_stored(const Line& line, const Position& at, llvm::Value* elements);
+  void store_stored(const Line& line, const Position& at, llvm::Value* value);
   llvm::Value* lane_address(const Line& line, const Position& at, llvm::Value* lane);
   bool moves_whole_vectors(const Line& line, const Position& at) const;
 
