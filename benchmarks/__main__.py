@@ -51,6 +51,7 @@ OTHER_SUITES = (
     "embeddings",
     "containers",
     "survey",
+    "programs",
     "decoding",
 )
 # Parts of this suite: their workloads, and their runners.

@@ -15,11 +15,20 @@ import torch_kiln
 from benchmarks.agreement import check_agreement
 from benchmarks.limits import STREAM_BYTES, Limits, host_instruction_sets
 from benchmarks.report import cpu_name, format_table
+from benchmarks.targets import verdict
 from benchmarks.worker import new_process
 
 SAMPLES = 15
 FLOATS = STREAM_BYTES // 4
-HEADERS = ("instructions", "kernel", "limit", "Kiln's share", "eager's share")
+HEADERS = (
+    "instructions",
+    "kernel",
+    "limit",
+    "Kiln's share",
+    "eager's share",
+    "at least",
+    "verdict",
+)
 
 
 @dataclass(frozen=True)
@@ -29,10 +38,13 @@ class Case:
     limit: Callable[[Limits], float]
     # Without it, the work is the bytes of the inputs and the result.
     flops: int | None = None
+    least_share: float | None = None
 
 
-def streaming(function: Callable[..., Tensor], width: int) -> Case:
-    return Case(function, [(FLOATS // width, width)], Limits.copy_bandwidth)
+def streaming(function: Callable[..., Tensor], width: int, least_share: float = 0.8) -> Case:
+    return Case(
+        function, [(FLOATS // width, width)], Limits.copy_bandwidth, least_share=least_share
+    )
 
 
 PRODUCTS = {
@@ -52,7 +64,7 @@ STREAMS = {
     "softmax, width 1024": streaming(lambda x: x.softmax(1), 1024),
     "layer norm, width 1024": streaming(lambda x: F.layer_norm(x, x.shape[1:]), 1024),
     "layer norm, width 50": streaming(lambda x: F.layer_norm(x, x.shape[1:]), 50),
-    "layer norm, width 8": streaming(lambda x: F.layer_norm(x, x.shape[1:]), 8),
+    "layer norm, width 8": streaming(lambda x: F.layer_norm(x, x.shape[1:]), 8, least_share=0.5),
     "transpose": streaming(lambda x: x.T.contiguous(), 4000),
     "sums of columns, width 64": Case(
         lambda x: x.sum(0), [(FLOATS // 64, 64)], Limits.read_bandwidth
@@ -78,8 +90,10 @@ def measure(name: str, limits: Limits) -> tuple[str, ...]:
     own = [(case.limit(limits), work / seconds(moved)) for _ in range(SAMPLES)]
     eager = [(case.limit(limits), work / seconds(inputs)) for _ in range(3)]
     limit = f"{median(limit for limit, _ in own) / 1e9:.0f} {'GFLOP' if case.flops else 'GB'}/s"
-    shares = (f"{median(rate / limit for limit, rate in each):.0%}" for each in (own, eager))
-    return name, limit, *shares
+    share, eagers = (median(rate / limit for limit, rate in each) for each in (own, eager))
+    least = case.least_share
+    target = (f"{least:.0%}", verdict(share, least)) if least else ("", "")
+    return name, limit, f"{share:.0%}", f"{eagers:.0%}", *target
 
 
 def measure_all(instruction_set: str, names: Sequence[str]) -> list[tuple[str, ...]]:
@@ -99,6 +113,6 @@ def main(argv: Sequence[str]) -> None:
         with new_process() as process:
             # Eager is not held to the narrower set.
             own = process.submit(measure_all, instruction_set, [*PRODUCTS]).result()
-            rows += [(*row[:-1], "") for row in own]
+            rows += [(*row[:-3], "", "", "") for row in own]
     print(f"{cpu_name()}, {torch.get_num_threads()} threads\n")
     print(format_table(rows, HEADERS, names=2))

@@ -23,14 +23,14 @@ class Samples:
     # Each step's time per call, by round.
     steady_seconds: list[list[float]] = field(default_factory=list)
     peak_bytes: int = 0
-    # Of one step's tensors, for a workload that compares them.
-    tensor_bytes: int = 0
     # Of all rounds together.
     overheads: Overheads | None = None
     # The machine's FMA peak and read bandwidth, by round.
     limits: list[tuple[float, float]] = field(default_factory=list)
     # Of each embedding to eager's, for a workload that compares them.
     cosines: list[float] = field(default_factory=list)
+    # Of one step's tensors, for a workload that compares them.
+    tensor_bytes: int = 0
 
 
 def orders(title: str, runners: Sequence[str], rounds: int) -> Iterator[Sequence[str]]:

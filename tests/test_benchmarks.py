@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import decoding, measure
+from benchmarks import decoding, measure, programs
 from benchmarks.__main__ import main
 from benchmarks.agreement import DisagreementError, check_agreement, check_cosines
 from benchmarks.cache import cached
@@ -32,7 +32,7 @@ from benchmarks.steps import inference
 from benchmarks.survey.architectures import ARCHITECTURES, Architecture
 from benchmarks.targets import format_targets
 from benchmarks.worker import Turn, fresh_worker
-from benchmarks.workloads import COLD_STEPS, LEARNING_STEPS, WORKLOADS
+from benchmarks.workloads import BREADTH, COLD_STEPS, LEARNING_STEPS, WORKLOADS
 
 MACHINE = Machine("Some CPU", 2, "2.14.1", flops=100e9, bandwidth=10e9)
 EXPECTED = np.array([0.0, -100.0])
@@ -147,6 +147,32 @@ def test_the_engines_target_is_over_the_faster_engine():
     assert cells(table, "kiln-replay over openvino")[0][1::3] == ["minilm-8x128", "MISSED"]
     (mean,) = cells(table, "kiln-replay over onnxruntime or openvino")
     assert mean[1:] == ["geometric mean", "2.00x", "1.15x", "met"]
+
+
+def test_breadth_is_judged_against_inductor_wherever_that_can_run():
+    def mean(*without_inductor):
+        own = [
+            row
+            for name in BREADTH
+            for row in rows(name, eager=6, inductor=4, kiln=2)
+            if row.runner != "inductor" or name not in without_inductor
+        ]
+        return [line[2::2] for line in cells(*format_targets(own), "kiln over eager or inductor")]
+
+    assert mean("pinn-float64") == [[f"{2 * 1.5 ** (1 / len(BREADTH)):.2f}x", "met"]]
+    assert mean("pinn-float64", "gcn") == []
+
+
+def test_memory_and_cold_start_are_judged_against_eagers():
+    def costs(cold_seconds, tensor_bytes):
+        samples = {
+            "eager": Samples([1], [[1]], tensor_bytes=100),
+            "kiln": Samples([cold_seconds], [[1]], tensor_bytes=tensor_bytes),
+        }
+        return cells(*format_targets(summarize("gcn", samples, None)), "gcn")[0][1:]
+
+    assert costs(1.5, 100) == ["1.00x", "met", "+0.50 s", "MISSED"]
+    assert costs(0.5, 101) == ["1.01x", "MISSED", "-0.50 s", "met"]
 
 
 def test_quantized_embeddings_must_be_as_near_to_float32s_as_the_peers():
@@ -277,6 +303,26 @@ def test_small_steps_train_and_agree_with_eager(name):
     assert expected[2, 0] < expected[0, 0]
     for runner in ("eager-fused", "kiln"):
         check_agreement(runner, results(runner), expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["gat-batches", "radiation", "periodic"])
+def test_steps_of_other_kinds_agree_with_eager(name):
+    def results(runner):
+        torch.manual_seed(0)
+        step = WORKLOADS[name].make_step(RUNNERS[runner])
+        return np.stack([step().cpu().numpy() for _ in range(2)])
+
+    check_agreement("kiln", results("kiln"), results("eager"), WORKLOADS[name].tolerance)
+
+
+def test_a_losing_program_is_shrunk_and_listed(monkeypatch, capsys):
+    monkeypatch.setattr(programs, "LEAST_SECONDS", -math.inf)
+    monkeypatch.setattr(programs, "LOSING", math.inf)
+    monkeypatch.setattr(programs, "draw_program", lambda *_: [("unary", 0), ("with_scalar", 0)])
+    main(["programs", "--seed", "5", "--programs", "1"])
+    report = capsys.readouterr().out
+    assert re.match(r"Program 5 \(with_scalar\) has .*:\n    \w+\(\w+\[[\d, ]+\], .*\)\n\n", report)
+    assert [cells(report, kind)[0][-1] for kind in ("unary", "with_scalar")] == ["0", "1"]
 
 
 @pytest.mark.parametrize("name", ["policy", "pinn", "rnn", "replay-add"])

@@ -19,11 +19,13 @@ import torch_kiln
 from benchmarks.arguments import positive
 from benchmarks.report import Ratio, format_duration, format_table
 from benchmarks.survey.architectures import ARCHITECTURES, Inputs
+from benchmarks.targets import verdict
 from torch_kiln import metrics
 
 # Batch size, and the length of a text or a sound.
 FIRST_SHAPE, SECOND_SHAPE = (4, 64), (3, 40)
 TOLERANCE = 1e-4
+LEAST_SPEEDUP, LEAST_MEAN = 1.1, 1.6
 KINKED = (nn.ReLU, nn.ReLU6, nn.Hardsigmoid, nn.Hardswish)
 HEADERS = (
     "architecture",
@@ -160,6 +162,20 @@ def format_unfused(findings: Sequence[Finding]) -> str:
     return format_table(rows, ("left to ATen", "architectures", "time in all")) if rows else ""
 
 
+def format_targets(findings: Sequence[Finding]) -> str:
+    speedups = {each.name: each.speedup.median for each in findings}
+    slowest = min(speedups, key=speedups.__getitem__)
+    targets = [(f"the lowest, {slowest}", speedups[slowest], LEAST_SPEEDUP)]
+    # The mean of some would not be the target's.
+    if speedups.keys() == ARCHITECTURES.keys():
+        targets.append(("geometric mean", geometric_mean(speedups.values()), LEAST_MEAN))
+    rows = [
+        [name, f"{speedup:.2f}x", f"{least:.2f}x", verdict(speedup, least)]
+        for name, speedup, least in targets
+    ]
+    return format_table(rows, ("target", "speed-up", "at least", "verdict"))
+
+
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="./dev bench survey", description=__doc__)
     parser.add_argument(
@@ -184,6 +200,7 @@ def main(argv: Sequence[str]) -> None:
     if findings:
         print(format_table([each.cells() for each in findings], HEADERS), end="\n\n")
         print(format_unfused(findings), end="\n\n")
+        print(format_targets(findings), end="\n\n")
         mean = geometric_mean(each.speedup.median for each in findings)
         print(f"{len(findings)} architectures; the geometric mean of the speed-ups is {mean:.2f}x")
     if failures:

@@ -18,7 +18,6 @@ DTYPES = (
     torch.uint8,
     torch.bool,
 )
-MAX_ELEMENTS = 200_000
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,8 @@ class Bindings:
 class Machine:
     """Results in `exact` must equal eager's in every bit that matters, so only operators that
     round correctly may make them. Those in `close` come from sums and elementary functions."""
+
+    most_elements = 200_000
 
     def __init__(self, device, bindings):
         self.device = device
@@ -63,7 +64,7 @@ class Machine:
                 self.choose(*self.sizes, *self.sizes, 1)
                 for _ in range(self.choose(0, 1, 1, 2, 2, 2, 2, 3, 3, 3))
             ]
-            while torch.Size(shape).numel() > MAX_ELEMENTS:
+            while torch.Size(shape).numel() > self.most_elements:
                 shape.pop()
         dtype = dtype or self.choose(*DTYPES)
         data = torch.randint(-12, 13, tuple(shape), generator=self.generator)
@@ -130,5 +131,5 @@ class Machine:
         return tensor if tensor.is_floating_point() else self.small(tensor.float())
 
     def keep(self, result):
-        if result.numel() <= MAX_ELEMENTS:
+        if result.numel() <= self.most_elements:
             self.exact.append(result)

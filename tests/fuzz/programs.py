@@ -9,8 +9,8 @@ from tests.fuzz.machine import Machine
 from tests.support import fusion
 
 
-def run(program, machine):
-    """Which instructions were refused, and all results."""
+def issue(program, machine):
+    """Which instructions were refused."""
     refused = []
     for position, (name, choices) in enumerate(program):
         machine.structure.seed(f"{name} {choices}")
@@ -18,6 +18,12 @@ def run(program, machine):
             INSTRUCTIONS[name](machine)
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
             refused.append((position, str(error)))
+    return refused
+
+
+def run(program, machine):
+    """Which instructions were refused, and all results."""
+    refused = issue(program, machine)
     torch_kiln.sync()
     return refused, machine.exact + machine.read, machine.close + machine.checked
 
