@@ -41,6 +41,9 @@ struct Routine {
     // The products. Each element of one goes to Prim::Product, and its kernel does the storing.
     // (left [batch, rows, depth], right [batch, depth, columns])
     Matrices,
+    // (left [groups?, rows, depth], right [groups?, depth, columns], int32 ends [groups]). The ends
+    // cut the rows or the columns of the factor that has no groups, or the depth if neither has.
+    GroupedMatrices,
     // (left [1, rows, depth], int8 [columns, depth], scales [columns, groups], int8 zeros as those)
     ScaledBytes,
     // (left [1, rows, depth], int4 in ATen's blocks [columns, depth / 2], scales and zeros

@@ -162,6 +162,73 @@ bool lower_int4_product(Lowerer& lowerer) {
          store_scaled_product(lowerer, Routine::Kind::ScaledNibbles, {"mat2", "qScaleAndZeros"});
 }
 
+// Eager takes and gives only lines that start at such multiples, as a GPU needs them.
+int64_t grouped_alignment(const at::Tensor& tensor) { return 16 / tensor.element_size(); }
+
+bool is_grouped_factor(const at::Tensor& tensor) {
+  if (!is_narrow_real(tensor) || tensor.dim() < 2 || tensor.dim() > 3) return false;
+  const auto is_dense_along = [&](int64_t dim, int64_t other) {
+    return tensor.stride(dim) == 1 &&
+           tensor.stride(other) >= std::max<int64_t>(tensor.size(dim), 1);
+  };
+  const bool is_transposed = is_dense_along(-2, -1);
+  return (is_transposed || is_dense_along(-1, -2)) &&
+         tensor.stride(is_transposed ? -1 : -2) % grouped_alignment(tensor) == 0;
+}
+
+// Two stacks of matrices take no offsets. Otherwise there is one for each matrix of a stack.
+bool has_fitting_offsets(const at::Tensor& left, const at::Tensor& right, const at::Tensor& ends) {
+  if (left.dim() == 3 && right.dim() == 3) return !ends.defined() && left.size(0) == right.size(0);
+  const at::Tensor& stack = left.dim() == 3 ? left : right;
+  return ends.defined() && ends.dim() == 1 && ends.scalar_type() == DType::Int &&
+         ends.stride(0) == 1 && (stack.dim() == 2 || stack.size(0) == ends.size(0));
+}
+
+bool grouped_product_rule(ShapeCall& call) {
+  const at::Tensor& left = call.tensor("self");
+  const at::Tensor& right = call.tensor("mat2");
+  const at::Tensor& ends = call.tensor("offs");
+  const DType dtype = left.scalar_type();
+  if (!is_grouped_factor(left) || !is_grouped_factor(right) || right.scalar_type() != dtype ||
+      !has_fitting_offsets(left, right, ends) || call.tensor("bias").defined() ||
+      call.value("out_dtype").toOptional<DType>().value_or(dtype) != dtype) {
+    return false;
+  }
+  if (left.size(-1) == right.size(-2)) {
+    call.vouch(dtype);
+  } else {
+    // Depths may differ where they are cut, if no offset passes the shorter.
+    if (left.dim() == 3 || right.dim() == 3) return false;
+    call.inference.can_fail = true;
+  }
+  Dims sizes{left.size(-2), right.size(-1)};
+  if (left.dim() == right.dim())
+    sizes.insert(sizes.begin(), (ends.defined() ? ends : left).size(0));
+  Dims padded = sizes;
+  padded.back() = round_up(padded.back(), grouped_alignment(left));
+  return call.give_strided(sizes, row_major_strides(padded), dtype);
+}
+
+bool lower_grouped_product(Lowerer& lowerer) {
+  const View left = lowerer.tensor("self");
+  const View right = lowerer.tensor("mat2");
+  const View ends = lowerer.tensor("offs");
+  const View result = lowerer.result();
+  if (!lowerer.is_vouched() || !suits_routine(left) || !suits_routine(right) ||
+      !suits_routine(result))
+    return false;
+  if (lowerer.is_none("offs")) {
+    lowerer.store(result, begin_matrices(lowerer, left, right));
+    return true;
+  }
+  RoutineDraft routine{.kind = Routine::Kind::GroupedMatrices,
+                       .dtype = result.dtype,
+                       .arrays = {lowerer.array(left), lowerer.array(right), lowerer.array(ends)},
+                       .columns = result.sizes.back()};
+  lowerer.store(result, lowerer.begin_product(result.sizes, std::move(routine)));
+  return true;
+}
+
 constexpr auto kProducts = std::to_array<Entry>({
     {"mm", product_rule<2>, lower_product, PrefersOut, Role::Product, {"self", "mat2"}},
     {"mm.out", product_rule<2>, lower_product, 0, Role::Product, {"self", "mat2"}},
@@ -170,6 +237,7 @@ constexpr auto kProducts = std::to_array<Entry>({
     {"addmm", product_rule<2>, lower_product, PrefersOut, Role::Product, {"mat1", "mat2"}},
     {"addmm.out", product_rule<2>, lower_product, 0, Role::Product, {"mat1", "mat2"}},
     {"baddbmm", product_rule<3>, lower_product, PrefersOut, Role::Product, {"batch1", "batch2"}},
+    {"_grouped_mm", grouped_product_rule, lower_grouped_product, RecordWhole, Role::Product},
     {"_int_mm", integer_product_rule, lower_integer_product, 0, Role::Product},
     {"_weight_int8pack_mm", int8_product_rule, lower_int8_product, 0, Role::Product},
     {"_grouped_int8_mm", grouped_int8_product_rule, lower_grouped_int8_product, 0, Role::Product},

@@ -29,6 +29,17 @@ bool sort_rule(ShapeCall& call) {
          call.give(input.sizes(), DType::Long);
 }
 
+bool histogram_rule(ShapeCall& call) {
+  const at::Tensor& input = call.tensor("self");
+  const at::Tensor& out = call.tensor("out");
+  const c10::IValue& low = call.value("min");
+  const c10::IValue& high = call.value("max");
+  // A bound may overflow 16 bits.
+  return is_real(input) && input.element_size() > 2 && low.isInt() && high.isInt() &&
+         low.toInt() <= high.toInt() && out.numel() > 0 &&
+         matches(out, call.integer("bins"), input) && out.is_contiguous() && call.give_like(out);
+}
+
 bool isin_rule(ShapeCall& call) {
   return is_index(call.tensor("elements")) && is_index(call.tensor("test_elements")) &&
          call.give(call.tensor("elements").sizes(), DType::Bool);
@@ -38,6 +49,7 @@ constexpr auto kUnlowered = std::to_array<Entry>({
     {"cumsum", cumsum_rule},
     {"topk", topk_rule},
     {"sort.stable", sort_rule},
+    {"histc.out", histogram_rule, nullptr, CanFail},
     {"isin.Tensor_Tensor", isin_rule},
 
     {.name = "index.Tensor_out", .effects = Indexes},

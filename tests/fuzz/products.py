@@ -83,6 +83,36 @@ def multiply_cast(m):
         m.keep(weight.zero_())
 
 
+def _aligned(m, dtype, *shape):
+    """Eager's grouped products want lines that start at multiples of 16 bytes."""
+
+    def new(*shape):
+        return m.numbers([*shape[:-1], shape[-1] // 8 * 8 + 8], -7, 7, dtype)[..., : shape[-1]]
+
+    return m.choose(lambda: new(*shape), lambda: new(*shape[:-2], shape[-1], shape[-2]).mT)()
+
+
+def multiply_groups(m):
+    """The last group ends at the end or past it, since eager leaves the rest unwritten."""
+    dtype, groups = m.choose(*REALS), m.size(6)
+    rows, depth, columns = m.size(m.choose(12, 200)), m.size(310), m.size(140)
+    left_groups, right_groups, cut = m.choose(
+        *[([], [groups], rows)] * 2,
+        ([groups], [], columns),
+        ([], [], depth),
+        ([groups], [groups], 0),
+    )
+    left = _aligned(m, dtype, *left_groups, rows, depth)
+    right = _aligned(m, dtype, *right_groups, depth, columns)
+    ends = m.indices([groups], cut + 1)
+    ends = m.choose(
+        lambda: ends.sort().values, lambda: ends.sort().values, lambda: 3 * ends - cut
+    )()
+    ends = ends.int()
+    ends[-1:].fill_(cut + m.below(2))
+    _keep(m, torch._grouped_mm(left, right, ends if cut else None))
+
+
 def _scales(m, dtype, *shape):
     return m.upload((2.0 ** torch.randint(-2, 1, shape, generator=m.generator)).to(dtype))
 
@@ -203,4 +233,4 @@ def reuse_weight(m):
             m.read.append(layer(x, weight.to(dtype)))
 
 
-PRODUCTS = (multiply_narrow, multiply_cast, multiply_quantized, reuse_weight)
+PRODUCTS = (multiply_narrow, multiply_cast, multiply_groups, multiply_quantized, reuse_weight)

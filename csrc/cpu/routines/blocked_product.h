@@ -57,10 +57,11 @@ class Factors {
     bool packs_left = false;
     // The rows are the columns of the routine's product, and the columns its rows.
     bool is_transposed = false;
+    Corner origin{};  // where this lies in the routine's product
 
     Corner corner(int64_t batch, int64_t row, int64_t column) const {
-      return is_transposed ? Corner{batch * columns + column, row}
-                           : Corner{batch * rows + row, column};
+      return is_transposed ? Corner{origin.row + batch * columns + column, origin.column + row}
+                           : Corner{origin.row + batch * rows + row, origin.column + column};
     }
   };
 
@@ -109,5 +110,7 @@ class KeptPanels;
 
 // `kept` stands for the right factor, unless it is empty. Returns false if a Check failed.
 bool multiply_in_blocks(const RoutineCall& call, const Factors& factors, const KeptPanels& kept);
+// For matrices whose product is a block of the one that the epilogue runs over.
+bool multiply_matrices_at(const RoutineCall& call, Corner origin);
 
 }  // namespace kiln::cpu

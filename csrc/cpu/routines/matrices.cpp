@@ -104,4 +104,10 @@ class Matrices final : public Factors {
 
 bool multiply_matrices(const RoutineCall& call) { return Matrices(call).run(); }
 
+bool multiply_matrices_at(const RoutineCall& call, Corner origin) {
+  Matrices matrices(call);
+  matrices.sizes.origin = origin;
+  return matrices.run();
+}
+
 }  // namespace kiln::cpu

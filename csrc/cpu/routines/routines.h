@@ -23,9 +23,10 @@ struct RoutineCall {
   std::span<const int64_t> params;
   const VectorLoops& loops;
   std::array<Buffer*, 2> sources{};  // as in Launch
+  bool may_use_threads = true;
 
   bool is_worth_threads(int64_t products) const {
-    return products >= kParallelProducts * loops.lanes;
+    return may_use_threads && products >= kParallelProducts * loops.lanes;
   }
 
   // The first element of one of the routine's arrays.
@@ -87,6 +88,7 @@ int64_t nibble_block_columns();
 bool run_routine(const RoutineCall& call);
 
 bool multiply_matrices(const RoutineCall& call);
+bool multiply_groups(const RoutineCall& call);
 bool convolve(const RoutineCall& call);
 bool find_filter_gradient(const RoutineCall& call);
 bool convolve_depthwise(const RoutineCall& call);
