@@ -138,6 +138,17 @@ def log_problem() -> Problem:
     )
 
 
+def log_tail_problem() -> Problem:
+    whole = log_problem()
+    return Problem(
+        "2 atanh(s) = 2s + s^3 (2/3 + s^2 P(s^2))",
+        lambda z: (whole.target(z) - mpf(2) / 3) / z,
+        lambda z: z**2 / 2,
+        whole.low,
+        whole.high,
+    )
+
+
 def erf_problem(high: int, bits: int) -> Problem:
     # The floor on the weight keeps the exponent close enough for erf(high) to round to 1.
     return Problem(
@@ -192,6 +203,7 @@ def definitions() -> Iterator[str]:
     yield polynomial("kLogFloat", log_problem(), 3, FLOAT_BITS)
     yield polynomial("kLogDouble", log_problem(), 7, DOUBLE_BITS)
     yield polynomial("kLogForPow", log_problem(), 4, DOUBLE_BITS)
+    yield polynomial("kLogForDoublePow", log_tail_problem(), 7, DOUBLE_BITS)
     yield polynomial("kErfFloat", erf_problem(4, FLOAT_BITS), 8, FLOAT_BITS)
     yield polynomial("kErfDouble", erf_problem(6, DOUBLE_BITS), 23, DOUBLE_BITS)
 
@@ -208,6 +220,7 @@ def definitions() -> Iterator[str]:
     yield array("kHalfPiShort", f"pi/2 {short} 2^20", split(mp.pi / 2, [33, 33, 33, DOUBLE_BITS]))
     yield array("kHalfPiFloat", "pi/2 as three floats", split(mp.pi / 2, [FLOAT_BITS] * 3))
     yield array("kHalfPiDouble", "pi/2 as three doubles", split(mp.pi / 2, [DOUBLE_BITS] * 3))
+    yield array("kTwoThirds", "2/3 as two doubles", split(mpf(2) / 3, [DOUBLE_BITS] * 2))
 
 
 def main() -> None:

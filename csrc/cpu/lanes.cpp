@@ -98,6 +98,10 @@ Lanes Lanes::abs() const {
   return with(builder_->CreateUnaryIntrinsic(llvm::Intrinsic::fabs, value_));
 }
 
+Lanes Lanes::trunc() const {
+  return with(builder_->CreateUnaryIntrinsic(llvm::Intrinsic::trunc, value_));
+}
+
 Lanes Lanes::sign_bit() const { return bits() & like(-0.0).bits(); }
 
 Lanes Lanes::flip_sign(Lanes sign) const { return (bits() ^ sign).as_floats(); }
@@ -123,10 +127,18 @@ Lanes mul_add(Lanes a, Lanes::Operand b, Lanes::Operand c) {
 }
 
 Lanes polynomial(Lanes x, std::span<const double> coefficients) {
-  Lanes sum = x.like(coefficients.back());
-  for (size_t power = coefficients.size() - 1; power > 0; --power) {
-    sum = mul_add(x, sum, coefficients[power - 1]);
+  constexpr size_t kMaxChain = 12;
+  constexpr size_t kLeadingTerms = 2;
+  size_t power = coefficients.size() - 1;
+  Lanes sum = x.like(coefficients[power]);
+  // The CPU would wait on a longer chain, so all but the leading terms then come in pairs.
+  if (power > kMaxChain) {
+    const Lanes square = x * x;
+    for (; power >= kLeadingTerms + 2; power -= 2) {
+      sum = mul_add(square, sum, mul_add(x, coefficients[power - 1], coefficients[power - 2]));
+    }
   }
+  for (; power > 0; --power) sum = mul_add(x, sum, coefficients[power - 1]);
   return sum;
 }
 

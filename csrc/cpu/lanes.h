@@ -24,6 +24,7 @@ class Lanes {
   llvm::Value* value() const { return value_; }
   bool is_double() const { return value_->getType()->getScalarType()->isDoubleTy(); }
   int mantissa_bits() const { return is_double() ? 52 : 23; }
+  int sign_position() const { return is_double() ? 63 : 31; }
   int exponent_bias() const { return is_double() ? 1023 : 127; }
 
   // `operand` as a vector of this type.
@@ -64,6 +65,7 @@ class Lanes {
   Lanes at_most(Operand bound) const;
 
   Lanes abs() const;
+  Lanes trunc() const;
   // The bits of these floats with all but the sign cleared.
   Lanes sign_bit() const;
   // Negates the floats whose lane of `sign` holds a sign bit.

@@ -61,6 +61,11 @@ inline constexpr std::array kLogDouble{0.6666666666666735,  0.3999999999940875, 
 inline constexpr std::array kLogForPow{0.666666656371662, 0.40000337239504313, 0.285371685408498,
                                        0.23584979530449016};
 
+// 2 atanh(s) = 2s + s^3 (2/3 + s^2 P(s^2)), with a relative error of 1.1e-20
+inline constexpr std::array kLogForDoublePow{
+    0.4000000000000229, 0.2857142857008282, 0.2222222252304982, 0.1818178408254766,
+    0.1538677090761423, 0.1325649149515462, 0.13199444327429488};
+
 // erfc(x) = exp(x P(x)), with a relative error of 5.2e-08
 inline constexpr std::array kErfFloat{
     -1.128379225730896,      -0.6366151571273804,    -0.10282905399799347,  0.01937817595899105,
@@ -116,6 +121,9 @@ inline constexpr std::array kHalfPiFloat{1.5707963705062866, -4.371138828673793e
 // pi/2 as three doubles
 inline constexpr std::array kHalfPiDouble{1.5707963267948966, 6.123233995736766e-17,
                                           -1.4973849048591698e-33};
+
+// 2/3 as two doubles
+inline constexpr std::array kTwoThirds{0.6666666666666666, 3.700743415417188e-17};
 
 // NOLINTEND(modernize-use-std-numbers)
 

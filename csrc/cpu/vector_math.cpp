@@ -20,6 +20,9 @@ using Numbers = std::span<const double>;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+// Well past where exp overflows and underflows.
+constexpr double kFloatExpLimit = 120;
+constexpr double kDoubleExpLimit = 800;
 
 Numbers for_type(Lanes x, Numbers for_float, Numbers for_double) {
   return x.is_double() ? for_double : for_float;
@@ -39,6 +42,13 @@ Lanes subtract_ln2(Lanes x, Lanes n) {
 
 Lanes power_of_two(Lanes biased_exponent, Lanes like) {
   return (biased_exponent << like.mantissa_bits()).as_floats();
+}
+
+// x * 2^n, where the low bits of n have twice the exponent's bias added. 2^n may be out of range,
+// so it comes as two factors. The last product then overflows, or rounds to a denormal, by itself.
+Lanes scale_widely(Lanes x, const Rounded& n) {
+  const Lanes half = n.low_bits >> 1;
+  return x * power_of_two(half, x) * power_of_two(n.low_bits - half, x);
 }
 
 // For |r| <= ln(2) / 2.
@@ -148,8 +158,9 @@ Lanes call_libm(const std::string& name, llvm::ArrayRef<Lanes> arguments) {
 }
 
 // `usual`, with the result of libm's function in the lanes where `mask` is set, which is rare.
-Lanes unless_libm(Lanes usual, Lanes mask, const std::string& name, Lanes x) {
-  llvm::IRBuilder<>& builder = x.builder();
+Lanes unless_libm(Lanes usual, Lanes mask, const std::string& name,
+                  llvm::ArrayRef<Lanes> arguments) {
+  llvm::IRBuilder<>& builder = usual.builder();
   llvm::BasicBlock* before = builder.GetInsertBlock();
   auto* rare = llvm::BasicBlock::Create(builder.getContext(), "libm", before->getParent());
   auto* join = llvm::BasicBlock::Create(builder.getContext(), "libm.join", before->getParent());
@@ -158,12 +169,12 @@ Lanes unless_libm(Lanes usual, Lanes mask, const std::string& name, Lanes x) {
                        llvm::MDBuilder(builder.getContext()).createUnlikelyBranchWeights());
 
   builder.SetInsertPoint(rare);
-  const Lanes patched = usual.unless(mask, call_libm(name, {x}));
+  const Lanes patched = usual.unless(mask, call_libm(name, arguments));
   llvm::BasicBlock* rare_end = builder.GetInsertBlock();
   builder.CreateBr(join);
 
   builder.SetInsertPoint(join);
-  llvm::PHINode* result = builder.CreatePHI(x.value()->getType(), 2);
+  llvm::PHINode* result = builder.CreatePHI(usual.value()->getType(), 2);
   result->addIncoming(usual.value(), before);
   result->addIncoming(patched.value(), rare_end);
   return {builder, result};
@@ -195,7 +206,7 @@ Lanes shifted_sin(Lanes angle, int extra_turns, Isa isa) {
       polynomial(square, for_type(r, polynomials::kCosFloat, polynomials::kCosDouble));
   const Lanes cos = mul_add(square, cos_tail, 1);
 
-  const int top_bit = angle.is_double() ? 63 : 31;
+  const int top_bit = angle.sign_position();
   const Lanes is_odd_quadrant = (turns.low_bits << top_bit) < 0;
   const Lanes lower_half_sign = (turns.low_bits << (top_bit - 1)).as_floats().sign_bit();
   return sin.unless(is_odd_quadrant, cos).flip_sign(lower_half_sign);
@@ -203,48 +214,118 @@ Lanes shifted_sin(Lanes angle, int extra_turns, Isa isa) {
 
 // For floats with x >= 0. It works in double, since exp multiplies the error of y * log(x) by up
 // to 104. That also makes the result exact whenever it can be.
-Lanes unsigned_pow(Lanes x, Lanes y) {
+Lanes unsigned_float_pow(Lanes x, Lanes y) {
   const LogTerms terms = split_bits(normalized_bits(x));
   const Lanes log = log_of_terms({.exponent = with_log_limits(terms.exponent, x).to_double(),
                                   .fraction = terms.fraction.to_double()},
                                  polynomials::kLogForPow);
-  const Lanes product = (log * y.to_double()).at_least(-120).at_most(120);
+  const Lanes product = (log * y.to_double()).at_least(-kFloatExpLimit).at_most(kFloatExpLimit);
   const Rounded n = round_product(product, log2e, product.exponent_bias());
   const Lanes unscaled = polynomial(mul_add(n.value, -ln2, product), polynomials::kExpForPow);
   return (unscaled * power_of_two(n.low_bits, product)).to_float();
 }
 
-Lanes float_pow(Lanes x, Lanes y) {
-  const Lanes base = x.abs();
+// A number with more bits than a double has: high + low.
+struct Extended {
+  Lanes high;
+  Lanes low;
+};
+
+// For |large| >= |small|, or large = 0.
+Extended exact_sum(Lanes large, Lanes small) {
+  const Lanes sum = large + small;
+  return {.high = sum, .low = (large - sum) + small};
+}
+
+Extended exact_product(Lanes a, Lanes b, Isa isa) {
+  const Lanes product = a * b;
+  if (isa != Isa::Baseline) return {.high = product, .low = mul_add(a, b, -product)};
+  // Halves of 26 bits have exact products.
+  const auto halves = [](Lanes x) {
+    const Lanes high = ((x.bits() + 0x1p26) & -0x1p27).as_floats();
+    return Extended{.high = high, .low = x - high};
+  };
+  const Extended left = halves(a);
+  const Extended right = halves(b);
+  const Lanes rest = left.high * right.high - product + left.high * right.low;
+  return {.high = product, .low = rest + left.low * right.high + left.low * right.low};
+}
+
+Extended multiply(const Extended& a, Lanes b, Isa isa) {
+  const Extended product = exact_product(a.high, b, isa);
+  return {.high = product.high, .low = mul_add(a.low, b, product.low)};
+}
+
+// To 64 bits, for a positive double. With s = f / (2 + f), log(1 + f) = 2s + s^3 (2/3 + s^2
+// P(s^2)), in which only P is small enough for plain doubles.
+Extended extended_log(Lanes x, Isa isa) {
+  const auto [exponent, f] = split_bits(normalized_bits(x));
+  const Lanes s = f / (f + 2);
+  const Extended square = exact_product(s, s, isa);
+  const Lanes z = square.high;
+  const Extended cube = multiply(square, s, isa);
+  const auto [two_thirds, more_thirds] = polynomials::kTwoThirds;
+  const Extended factor =
+      exact_sum(x.like(two_thirds), z * polynomial(z, polynomials::kLogForDoublePow));
+  const Extended tail = multiply(cube, factor.high, isa);
+  const Lanes tail_low = mul_add(cube.high, factor.low + more_thirds, tail.low);
+
+  // What the division left over moves the logarithm by that much / (1 + s).
+  const Extended taken = exact_product(s, f, isa);
+  const Lanes left_over = mul_add(s, -2, f) - taken.high - taken.low;
+  const Lanes slope = (x.like(1) - s) * mul_add(z, z + 1, 1);
+
+  const auto [ln2_high, ln2_low] = polynomials::kLn2Double;
+  const Extended leading = exact_sum(exponent * ln2_high, s + s);
+  const Extended sum = exact_sum(leading.high, tail.high);
+  const Lanes small = mul_add(left_over, slope, mul_add(exponent, ln2_low, leading.low));
+  return {.high = sum.high, .low = sum.low + (tail_low + small)};
+}
+
+// For doubles with x >= 0. Only the last sum rounds by much, so a result that can be exact is.
+Lanes unsigned_double_pow(Lanes x, Lanes y, Isa isa) {
+  const Extended log = extended_log(x, isa);
+  const Extended product = multiply({with_log_limits(log.high, x), log.low}, y, isa);
+  const Lanes clamped = product.high.at_least(-kDoubleExpLimit).at_most(kDoubleExpLimit);
+  const Lanes low = product.low.unless(~clamped.equals(product.high), 0);
+
+  const Rounded n = round_product(clamped, log2e, 2 * x.exponent_bias());
+  const auto [ln2_high, ln2_low] = polynomials::kLn2Double;
+  const Extended r =
+      exact_sum(mul_add(n.value, -ln2_high, clamped), mul_add(n.value, -ln2_low, low));
+  const Extended leading = exact_sum(x.like(1), r.high);
+  const Lanes rest = mul_add(r.high * r.high, polynomial(r.high, polynomials::kExpm1Double),
+                             mul_add(r.low, leading.high, leading.low));
+  return scale_widely(leading.high + rest, n);
+}
+
+// pow(x, y), from pow(|x|, y).
+Lanes with_pow_cases(Lanes magnitude, Lanes x, Lanes y) {
   const Lanes power = y.abs();
-  // From 2^23 every float is an integer, and from 2^24 an even one.
-  const Lanes shift = y.like(0).unless(power < 0x1p23, 0x1p23);
+  // From here every number is an integer, and from twice as far an even one.
+  const double whole = std::ldexp(1, y.mantissa_bits());
+  const Lanes shift = y.like(0).unless(power < whole, whole);
   const Lanes shifted = power + shift;
   const Lanes is_integer = (shifted - shift).equals(power);
-  const Lanes odd_sign = (shifted.bits() << 31).unless(~(is_integer & (power < 0x1p24)), 0);
+  const Lanes odd_sign =
+      (shifted.bits() << y.sign_position()).unless(~(is_integer & (power < 2 * whole)), 0);
 
-  const Lanes is_one = y.equals(0) | x.equals(1) | (base.equals(1) & is_integer);
+  const Lanes is_one = y.equals(0) | x.equals(1) | (x.equals(-1) & is_integer);
   const Lanes is_complex = (x < 0) & (x > -kInfinity) & ~is_integer;
-  return unsigned_pow(base, y)
-      .unless(is_one, 1)
-      .flip_sign(x.bits() & odd_sign)
-      .unless(is_complex, kNan);
+  return magnitude.unless(is_one, 1).flip_sign(x.bits() & odd_sign).unless(is_complex, kNan);
 }
 
 }  // namespace
 
 llvm::Value* emit_exp(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
   const Lanes input(builder, x);
-  const double limit = input.is_double() ? 800 : 120;  // well past both overflow and underflow
+  const double limit = input.is_double() ? kDoubleExpLimit : kFloatExpLimit;
   const Lanes clamped = input.at_least(-limit).at_most(limit);
   const Rounded n = round_product(clamped, log2e, 2 * input.exponent_bias());
   const Lanes unscaled =
       polynomial(subtract_ln2(clamped, n.value),
                  for_type(input, polynomials::kExpFloat, polynomials::kExpDouble));
-  // 2^n may be out of range, so it comes as two factors. The last product then overflows, or
-  // rounds to a denormal, by itself.
-  const Lanes half = n.low_bits >> 1;
-  return (unscaled * power_of_two(half, input) * power_of_two(n.low_bits - half, input)).value();
+  return scale_widely(unscaled, n).value();
 }
 
 llvm::Value* emit_expm1(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
@@ -295,20 +376,40 @@ llvm::Value* emit_sin(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
   const Lanes input(builder, x);
   const Lanes angle = input.abs();
   const Lanes usual = shifted_sin(angle, 0, isa).flip_sign(input.sign_bit());
-  return unless_libm(usual, angle > kLargestInlineAngle, "sin", input).value();
+  return unless_libm(usual, angle > kLargestInlineAngle, "sin", {input}).value();
 }
 
 llvm::Value* emit_cos(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
   const Lanes input(builder, x);
   const Lanes angle = input.abs();
   const Lanes usual = shifted_sin(angle, 1, isa);
-  return unless_libm(usual, angle > kLargestInlineAngle, "cos", input).value();
+  return unless_libm(usual, angle > kLargestInlineAngle, "cos", {input}).value();
 }
 
-llvm::Value* emit_pow(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x, llvm::Value* y) {
+llvm::Value* emit_pow(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* y) {
   const Lanes base(builder, x);
   const Lanes power(builder, y);
-  return (base.is_double() ? call_libm("pow", {base, power}) : float_pow(base, power)).value();
+  const Lanes magnitude = base.is_double() ? unsigned_double_pow(base.abs(), power, isa)
+                                           : unsigned_float_pow(base.abs(), power);
+  return with_pow_cases(magnitude, base, power).value();
+}
+
+// A rounded quotient that is small enough to have a fraction truncates to the true one, or to one
+// more. Either leaves a remainder that a fused product gives exactly.
+llvm::Value* emit_fmod(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* y) {
+  const Lanes dividend(builder, x);
+  const Lanes divisor(builder, y);
+  if (isa == Isa::Baseline) return call_libm("fmod", {dividend, divisor}).value();
+  const Lanes whole = dividend.abs();
+  const Lanes part = divisor.abs();
+  const Lanes quotient = (whole / part).trunc();
+  const Lanes rest = mul_add(-quotient, part, whole);
+  const Lanes usual = rest.unless(rest < 0, rest + part)
+                          .unless(whole < part, whole)  // the divisor may be infinite
+                          .flip_sign(dividend.sign_bit());
+  return unless_libm(usual, quotient > std::ldexp(1, whole.mantissa_bits()), "fmod",
+                     {dividend, divisor})
+      .value();
 }
 
 }  // namespace kiln::cpu

@@ -20,12 +20,14 @@ llvm::Value* emit_log(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
 llvm::Value* emit_log1p(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
 llvm::Value* emit_tanh(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
 llvm::Value* emit_erf(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
+llvm::Value* emit_pow(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* y);
 
 // These branch to libm when a lane's magnitude is above 2^20.
 llvm::Value* emit_sin(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
 llvm::Value* emit_cos(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
 
-// Free of branches for float; calls libm for each lane of double.
-llvm::Value* emit_pow(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* y);
+// Exact. It branches to libm when a lane's quotient is too large to have a fraction, and always
+// on the baseline, which may lack a fused product.
+llvm::Value* emit_fmod(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* y);
 
 }  // namespace kiln::cpu

@@ -15,8 +15,6 @@
 namespace kiln::cpu::test {
 namespace {
 
-constexpr double kMaxUlp = 4;
-
 template <typename T>
 using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 
@@ -101,13 +99,19 @@ struct Arguments {
 };
 
 template <typename T>
-Arguments<T> pow_inputs() {
+Arguments<T> special_pairs() {
   Arguments<T> arguments;
   for (const T x : special_values<T>()) {
     for (const T y : special_values<T>()) {
       arguments.add(x, y);
     }
   }
+  return arguments;
+}
+
+template <typename T>
+Arguments<T> pow_inputs() {
+  Arguments<T> arguments = special_pairs<T>();
   // Independent arguments would nearly always overflow or underflow.
   std::mt19937_64 random(1);
   std::uniform_real_distribution<T> log_result(std::log(Limits<T>::denorm_min()) - 2,
@@ -123,10 +127,26 @@ Arguments<T> pow_inputs() {
   return arguments;
 }
 
+// Quotients of every size, and those next to an integer.
+template <typename T>
+Arguments<T> fmod_inputs() {
+  Arguments<T> arguments = special_pairs<T>();
+  std::mt19937_64 random(1);
+  std::uniform_real_distribution<T> log_quotient(-3, Limits<T>::digits + 3);
+  for (const T y : bit_pattern_sweep<T>(10'007)) {
+    const T quotient = std::exp2(log_quotient(random));
+    std::vector<T> dividends{quotient * y};
+    add_with_neighbours(dividends, std::round(quotient) * y);
+    for (const T x : dividends) arguments.add(x, y);
+  }
+  return arguments;
+}
+
 struct MathFunction {
   std::string name;
   Emitter emit;
   std::function<long double(long double, long double)> exact;
+  double max_ulp = 4;
 
   friend std::ostream& operator<<(std::ostream& out, const MathFunction& function) {
     return out << function.name;
@@ -143,13 +163,20 @@ std::vector<MathFunction> math_functions() {
       of_one("log", emit_log, logl),    of_one("log1p", emit_log1p, log1pl),
       of_one("tanh", emit_tanh, tanhl), of_one("erf", emit_erf, erfl),
       of_one("sin", emit_sin, sinl),    of_one("cos", emit_cos, cosl),
-      {"pow", emit_pow, powl},
+      {"pow", emit_pow, powl, 1},       {"fmod", emit_fmod, fmodl, 0},
   };
 }
 
 template <typename T>
+Arguments<T> inputs_for(const MathFunction& function) {
+  if (function.name == "pow") return pow_inputs<T>();
+  if (function.name == "fmod") return fmod_inputs<T>();
+  return {unary_inputs<T>(), {}};
+}
+
+template <typename T>
 void expect_accurate(const MathFunction& function) {
-  auto [x, y] = function.name == "pow" ? pow_inputs<T>() : Arguments<T>{unary_inputs<T>(), {}};
+  auto [x, y] = inputs_for<T>(function);
   y.resize(x.size());
   std::vector<long double> exact(x.size());
   std::ranges::transform(x, y, exact.begin(), function.exact);
@@ -159,7 +186,7 @@ void expect_accurate(const MathFunction& function) {
     std::vector<double> errors(x.size());
     std::ranges::transform(actual, exact, errors.begin(), ulp_error<T>);
     const size_t worst = std::ranges::max_element(errors) - errors.begin();
-    EXPECT_LE(errors[worst], kMaxUlp)
+    EXPECT_LE(errors[worst], function.max_ulp)
         << isa_name(isa) << std::hexfloat << ": x = " << x[worst] << ", y = " << y[worst]
         << " gives " << actual[worst] << " for " << exact[worst];
     testing::Test::RecordProperty("ulp_" + std::string(isa_name(isa)),
@@ -225,7 +252,8 @@ void expect_exact_landmarks(Isa isa) {
   Values powers;
   for (int base = -300; base <= 300; ++base) {
     int64_t power = 1;
-    for (int exponent = 0; exponent < 25 && std::abs(power) <= 1 << 24; ++exponent, power *= base) {
+    const int64_t limit = int64_t{1} << Limits<T>::digits;
+    for (int exponent = 0; exponent < 54 && std::abs(power) <= limit; ++exponent, power *= base) {
       arguments.add(static_cast<T>(base), static_cast<T>(exponent));
       powers.push_back(static_cast<T>(power));
     }

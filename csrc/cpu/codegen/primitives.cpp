@@ -235,7 +235,8 @@ Value* emit_primitive(VectorBuilder& builder, const Instr& instr, DType operand_
     case Prim::Div:
     case Prim::Rem:
       if (!is_float) return emit_integer_division(builder, instr.prim, operand_dtype, x, y);
-      return instr.prim == Prim::Div ? builder.CreateFDiv(x, y) : builder.CreateFRem(x, y);
+      return instr.prim == Prim::Div ? builder.CreateFDiv(x, y)
+                                     : emit_fmod(builder, builder.isa(), x, y);
     case Prim::Neg:
       return is_float ? builder.CreateFNeg(x) : builder.CreateNeg(x);
     case Prim::Abs:
