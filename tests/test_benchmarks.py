@@ -494,12 +494,12 @@ def test_bad_arguments_are_explained(argv, message, capsys):
 
 
 def test_the_survey_reports_an_architecture(capsys):
-    main(["survey", "--architectures", "bert", "poolformer_s12", "--rounds", "1"])
+    main(["survey", "--architectures", "bert", "convbert", "--rounds", "1"])
     report = capsys.readouterr().out
     ((_, agrees, _, cuts, _, new_kernels, _),) = cells(report, "bert")
     assert (agrees, new_kernels) == ("yes", "0")
     assert 1 <= int(cuts) <= 3
-    assert cells(report, "aten::native_group_norm")[0][1] == "1"
+    assert cells(report, "aten::im2col")[0][1] == "1"
 
 
 class Faulty(torch.nn.Linear):

@@ -182,7 +182,7 @@ def test_a_convolutions_stride_and_padding_are_never_stale():
     assert reuses(step, cases) == [0, 1, 0, 1]
 
 
-def test_upsampling_keeps_its_layout_only_at_the_same_scale():
+def test_upsampling_reuses_its_steps_at_any_ratio():
     def step(case):
         side, other = case
 
@@ -192,7 +192,7 @@ def test_upsampling_keeps_its_layout_only_at_the_same_scale():
         check(function, integers(2, 3, side + 2, side + 2), integers(3, 3, 3, 3), **EXACT)
 
     reuses(step, [(5, 10), (7, 21), (9, 18)])
-    assert reuses(step, [(11, 22), (13, 17), (15, 30)]) == [1, 0, 1]
+    assert reuses(step, [(11, 22), (13, 17), (15, 30)]) == [1, 1, 1]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "llama"])

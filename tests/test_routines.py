@@ -284,7 +284,7 @@ def test_the_layout_between_convolutions_cannot_be_seen(between):
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_upsampling_between_convolutions_takes_eagers_pixels(mode, dtype):
-    """ATen has a kernel for each layout, and chooses by the sizes too."""
+    """ATen has a kernel for each layout, and keeps the calls at which the two differ."""
 
     def network(x, first, second):
         return F.conv2d(F.interpolate(F.conv2d(x, first), mode=mode, **amount), second)

@@ -1,10 +1,5 @@
 #include "compiler/channels_last.h"
 
-#include <algorithm>
-#include <array>
-#include <cmath>
-#include <optional>
-#include <string_view>
 #include <utility>
 
 #include "compiler/measures.h"
@@ -13,62 +8,11 @@
 namespace kiln {
 namespace {
 
-// ATen runs these, in the layout that it is given. It has a kernel for each layout, and the two
-// may take other pixels unless the resampling is of this kind.
-struct Follower {
-  enum class Resampling : uint8_t {
-    Any,
-    AsSizes,  // a scale, if one is given, is the ratio of the sizes
-    Exact,    // and that ratio is a power of two, so that no position is rounded
-  };
-
-  std::string_view name;
-  Resampling resampling = Resampling::Any;
-  bool is_gradient = false;
-};
-
-constexpr auto kFollowers = std::to_array<Follower>({
-    {"aten::_adaptive_avg_pool2d"},
-    {"aten::_adaptive_avg_pool2d_backward"},
-    {"aten::upsample_bilinear2d", Follower::Resampling::AsSizes},
-    {"aten::upsample_bilinear2d_backward", Follower::Resampling::AsSizes, true},
-    {"aten::upsample_nearest2d", Follower::Resampling::Exact},
-    {"aten::upsample_nearest2d_backward", Follower::Resampling::Exact, true},
-});
-
-// A whole ratio holds for other sizes too.
-double ratio_of(Quantity output, Quantity input) {
-  if (input > 0 && output % input == 0) return static_cast<double>((output / input).fixed());
-  return static_cast<double>(output.fixed()) / static_cast<double>(input.fixed());
-}
-
-// The last two arguments are the scales of the height and the width, which are in the plan's key.
-bool resamples_alike(const Graph& graph, Measures& measures, const Node& node,
-                     const Follower& follower) {
-  Quantities input = measures.sizes(graph.operands_of(node).front());
-  Quantities output = measures.sizes(graph.operands_of(node).back());
-  if (follower.is_gradient) std::swap(input, output);
-  return std::ranges::all_of(std::array<size_t, 2>{0, 1}, [&](size_t axis) {
-    const double ratio = ratio_of(output[2 + axis], input[2 + axis]);
-    const std::optional<double> scale = measures.real(graph.args_of(node).last(2)[axis]);
-    int exponent = 0;
-    return (!scale || *scale == ratio) && (follower.resampling != Follower::Resampling::Exact ||
-                                           std::frexp(ratio, &exponent) == 0.5);
-  });
-}
-
-bool follows_layout(const Graph& graph, Measures& measures, const Node& node) {
-  const auto* follower = std::ranges::find(kFollowers, node.op->name, &Follower::name);
-  return follower != kFollowers.end() &&
-         c10::isFloatingType(graph.operands_of(node).front().dtype) &&
-         (follower->resampling == Follower::Resampling::Any ||
-          resamples_alike(graph, measures, node, *follower));
-}
-
-// Its lowering does, and so must ATen, which may yet run the node. ATen's attention does not.
-bool takes_any_layout(const Graph& graph, Measures& measures, const Node& node) {
-  if (node.op->lowering == nullptr) return follows_layout(graph, measures, node);
-  return node.op->role != Role::Product;
+// Its lowering does, and so must ATen, which may yet run the node. ATen's attention does not, and
+// its upsampling only where the shape rule found that every kernel takes the same pixels.
+bool takes_any_layout(const Node& node) {
+  if (node.op->role == Role::Upsampling) return node.promoted != DType::Undefined;
+  return node.op->lowering != nullptr && node.op->role != Role::Product;
 }
 
 // Calls visit(operand) for each that may hold a batch of images.
@@ -103,7 +47,7 @@ std::vector<bool> find_movable(const Graph& graph, Measures& measures,
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     if (!live[index]) continue;
     const Node& node = graph.nodes[index];
-    const bool is_indifferent = takes_any_layout(graph, measures, node);
+    const bool is_indifferent = takes_any_layout(node);
     for (const Operand& operand : graph.operands_of(node)) {
       if (!operand.defined() || !is_movable[operand.buffer]) continue;
       const Operand*& first = first_seen[operand.buffer];

@@ -53,6 +53,7 @@ struct RoutineDraft {
   int64_t groups = 1;
   int64_t channel_run = 0;
   bool is_causal = false;
+  Sampling sampling = Sampling::Window;
 
   bool is_product() const { return Routine::gives_product(kind); }
 };

@@ -170,7 +170,8 @@ std::shared_ptr<const Routine> finish_routine(const RoutineDraft& draft, Blanks&
                                         .window = draft.window,
                                         .groups = draft.groups,
                                         .channel_run = draft.channel_run,
-                                        .is_causal = draft.is_causal});
+                                        .is_causal = draft.is_causal,
+                                        .sampling = draft.sampling});
   for (size_t axis = 0; axis < draft.positions.size(); ++axis) {
     routine->window.positions[axis] = blanks.note(draft.positions[axis], Field::Position, axis);
   }

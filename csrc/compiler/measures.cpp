@@ -1,7 +1,5 @@
 #include "compiler/measures.h"
 
-#include <bit>
-
 #include "compiler/lowering/lowering.h"
 #include "graph/trace.h"
 
@@ -10,8 +8,6 @@ namespace kiln {
 int64_t Reading::from(const Trace& trace) const {
   if (of == Of::Number) return number_at(trace.graph, index);
   if (of == Of::Offset) return trace.bindings.byte_offsets[index];
-  if (of == Of::ArgumentBits)
-    return std::bit_cast<int64_t>(trace.bindings.values[index].toDouble());
   const Dims elements = dims_argument(trace.bindings.values[index]);
   if (of == Of::ArgumentLength) return std::ssize(elements);
   // The condition on the length rejects a list that has become shorter.
@@ -63,12 +59,6 @@ size_t Measures::length(const Arg& arg) {
 Quantity Measures::element(const Arg& arg, size_t element) {
   return read({Reading::Of::ArgumentElement, arg.index, static_cast<uint32_t>(element)},
               !arg.is_structural);
-}
-
-std::optional<double> Measures::real(const Arg& arg) {
-  if (trace_.bindings.values[arg.index].isNone()) return std::nullopt;
-  return std::bit_cast<double>(
-      read({Reading::Of::ArgumentBits, arg.index}, /*may_vary=*/true).fixed());
 }
 
 Quantity Measures::read(const Reading& reading, bool may_vary) {

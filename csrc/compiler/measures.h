@@ -3,7 +3,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <vector>
 
 #include "compiler/quantity.h"
@@ -15,7 +14,7 @@ class Trace;
 
 // The place in a trace that an input of the formulas comes from.
 struct Reading {
-  enum class Of : uint8_t { Number, Offset, ArgumentLength, ArgumentElement, ArgumentBits };
+  enum class Of : uint8_t { Number, Offset, ArgumentLength, ArgumentElement };
 
   Of of;
   uint32_t index;  // a position of the pattern, an operand, or a value of the bindings
@@ -45,8 +44,6 @@ class Measures {
   // Of an argument that is an int, a list of them, or None.
   size_t length(const Arg& arg);
   Quantity element(const Arg& arg, size_t element);
-  // One that is a float or None.
-  std::optional<double> real(const Arg& arg);
 
  private:
   Quantity number(size_t position, int64_t value) const {

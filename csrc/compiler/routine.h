@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "compiler/address.h"
+#include "compiler/sampling.h"
 #include "graph/graph.h"
 
 namespace kiln {
@@ -60,6 +61,13 @@ struct Routine {
     // (image [n, c, h, w], grad [n, c, positions...]), with rows (taps...) and columns (c)
     DepthwiseGradient,
 
+    // (from) -> (to), both dense [images, height, width, length]. The parameters are a double for
+    // each axis: an upsampling's scale, or what an average divides by in all, or 0.
+    Resample,
+    ResampleBackward,
+    // As those, with the int64 row-major place of each maximum in its image as a third array.
+    Maxima,
+    MaximaBackward,
     // (query, key, value, mask?, seed?) -> (output, logsumexp), with parameters (dropout, scale?).
     // The seed's 64 bits are the dropout's stream, and the scores' row-major index its counter.
     Attention,
@@ -80,6 +88,7 @@ struct Routine {
   int64_t groups = 1;
   int64_t channel_run = 0;
   bool is_causal = false;
+  Sampling sampling = Sampling::Window;
 
   static bool gives_product(Kind kind) { return kind <= Kind::DepthwiseGradient; }
   bool is_product() const { return gives_product(kind); }

@@ -12,7 +12,7 @@ struct Traits {
   size_t max_instrs;
   // Of each temporary in the arena, in bytes.
   int64_t alignment;
-  // ATen keeps a pooling with a larger window.
+  // A pooling with a larger window is a routine, and is not unrolled.
   int64_t max_pooling_taps;
   // It keeps a convolution with fewer channels or filters in each of several groups.
   int64_t min_group_width;

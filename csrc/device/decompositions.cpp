@@ -1,10 +1,13 @@
 // Operators that the device runs as others: the CPU has no kernel for them, or theirs fuse better.
 #include <ATen/ExpandUtils.h>
+#include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/group_norm.h>
 #include <ATen/ops/histc.h>
+#include <ATen/ops/instance_norm_native.h>
 #include <ATen/ops/multinomial.h>
 #include <ATen/ops/native_dropout_backward.h>
 #include <ATen/ops/ones_like.h>
@@ -121,6 +124,33 @@ std::tuple<Tensor, Tensor> gru_cell(const Tensor& from_input, const Tensor& from
   return {(hidden - fresh) * (inputs[1] + hiddens[1]).sigmoid() + fresh, reset};
 }
 
+// PyTorch's own is a batch norm of a reshaped view, which would keep the planner from moving the
+// channels. It still takes running statistics, and every call that may be wrong.
+Tensor normalize_instances(const Tensor& input, const std::optional<Tensor>& weight,
+                           const std::optional<Tensor>& bias, const std::optional<Tensor>& mean,
+                           const std::optional<Tensor>& variance, bool uses_input, double momentum,
+                           double eps, bool allows_cudnn) {
+  const auto is_absent = [](const std::optional<Tensor>& given) {
+    return !given || !given->defined();
+  };
+  const auto is_vector = [&](const std::optional<Tensor>& given) {
+    return !is_absent(given) && given->sizes() == at::IntArrayRef(input.size(1)) &&
+           given->dtype() == weight->dtype() &&
+           (given->dtype() == input.dtype() ||
+            given->dtype() == at::toOpMathType(input.scalar_type()));
+  };
+  const bool is_plain =
+      uses_input && is_absent(mean) && is_absent(variance) && eps > 0 && input.dim() > 2 &&
+      input.numel() > 0 && input.is_floating_point() &&
+      ((is_absent(weight) && is_absent(bias)) || (is_vector(weight) && is_vector(bias)));
+  if (!is_plain) {
+    return at::native::instance_norm(input, weight, bias, mean, variance, uses_input, momentum, eps,
+                                     allows_cudnn);
+  }
+  // The view gives a dimension of one element its row-major stride too.
+  return at::group_norm(input.contiguous().view(input.sizes()), input.size(1), weight, bias, eps);
+}
+
 // Code for accelerators counts integers, which CUDA's kernel takes and the CPU's does not.
 Tensor histogram(const Tensor& self, int64_t bins, const at::Scalar& low, const at::Scalar& high) {
   const bool is_integral = at::isIntegralType(self.scalar_type(), /*includeBool=*/false);
@@ -145,6 +175,7 @@ void register_decompositions(torch::Library& library) {
        {&library, &new_library("aten", c10::DispatchKey::AutogradPrivateUse1)}) {
     level->impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
     level->impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
+    level->impl("instance_norm", TORCH_FN(normalize_instances));
   }
   // Slices and a `cat`, which fuse with what comes before.
   library.impl("roll", TORCH_FN(at::native::roll));

@@ -61,7 +61,8 @@ struct Node {
   const Operator* op = nullptr;
   uint32_t first_arg = 0;
   uint32_t arg_count = 0;
-  // The arguments' operands come first, then the new tensors that the node returns.
+  // The arguments' operands come first, then the new tensors that the node returns, and then its
+  // lowering's temporaries, the first of them last.
   uint32_t first_operand = 0;
   uint32_t first_result = 0;
   uint32_t end_operand = 0;

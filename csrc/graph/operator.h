@@ -41,7 +41,8 @@ class ArgName {
 using ArgNames = std::initializer_list<ArgName>;
 
 // A long trace may be cut before a product or a convolution. Attention counts as a product.
-enum class Role : uint8_t { Plain, Product, Convolution };
+// The pixels that ATen upsamples from may depend on the layout.
+enum class Role : uint8_t { Plain, Upsampling, Product, Convolution };
 
 // Made when the device is registered and never freed, so its address identifies it.
 struct Operator {
@@ -57,7 +58,7 @@ struct Operator {
   std::array<int, 2> factors{-1, -1};  // the positions of those that its entry names
   bool allocates = true;               // ATen's kernel may ask for memory
 
-  bool is_heavy() const { return role != Role::Plain; }
+  bool is_heavy() const { return role >= Role::Product; }
   int find(ArgName arg) const;  // -1 if it has none
   bool has(ArgName arg) const { return find(arg) >= 0; }
   int position(ArgName arg) const;  // of one that it must have

@@ -1,5 +1,5 @@
-// Softmax, layer and batch norm. RMS norm arrives as a mean and pointwise operators, which fuse as
-// well.
+// Softmax, and layer, batch and weight norm. RMS norm arrives as a mean and pointwise operators,
+// which fuse as well.
 #include <algorithm>
 #include <array>
 #include <optional>
@@ -276,6 +276,65 @@ bool lower_batch_norm_backward(Lowerer& lowerer) {
   return true;
 }
 
+// The sizes of the magnitudes, if the direction and `dim` are as ATen's kernels assume.
+std::optional<Dims> magnitude_sizes(const ShapeCall& call, const at::Tensor& direction) {
+  const int64_t dim = call.integer("dim");
+  if (!is_real(direction) || direction.dim() == 0 || direction.numel() == 0 ||
+      !direction.is_contiguous() || (dim != 0 && dim != direction.dim() - 1)) {
+    return std::nullopt;
+  }
+  Dims sizes(direction.sizes().size(), 1);
+  sizes[dim] = direction.size(dim);
+  return sizes;
+}
+
+bool weight_norm_rule(ShapeCall& call) {
+  const at::Tensor& direction = call.tensor("v");
+  const at::Tensor& magnitude = call.tensor("g");
+  const std::optional<Dims> sizes = magnitude_sizes(call, direction);
+  return sizes && matches(magnitude, *sizes, direction) && magnitude.is_contiguous() &&
+         call.vouch(direction.scalar_type()) && call.give_like(direction) &&
+         call.give_strided(*sizes, magnitude.strides(), math_dtype(direction.scalar_type()));
+}
+
+bool lower_weight_norm(Lowerer& lowerer) {
+  if (!lowerer.is_vouched()) return false;
+  const View direction = lowerer.tensor("v");
+  lowerer.begin(direction.sizes, ~dim_bit(lowerer.integer("dim")));
+  const Value v = lowerer.load(direction);
+  const Value norm = sqrt(lowerer.sum(square(v)));
+  lowerer.store(lowerer.result(0), v * (lowerer.operand("g", v.dtype()) / norm));
+  lowerer.store(lowerer.result(1), norm);
+  return true;
+}
+
+bool weight_norm_backward_rule(ShapeCall& call) {
+  const at::Tensor& direction = call.tensor("saved_v");
+  const at::Tensor& magnitude = call.tensor("saved_g");
+  const at::Tensor& norms = call.tensor("saved_norms");
+  const std::optional<Dims> sizes = magnitude_sizes(call, direction);
+  return sizes && matches(magnitude, *sizes, direction) && magnitude.is_contiguous() &&
+         matches(call.tensor("grad_w"), direction) && call.tensor("grad_w").is_contiguous() &&
+         norms.sizes() == magnitude.sizes() && norms.is_contiguous() &&
+         norms.scalar_type() == math_dtype(direction.scalar_type()) &&
+         call.vouch(direction.scalar_type()) && call.give_like(direction) &&
+         call.give_like(magnitude);
+}
+
+bool lower_weight_norm_backward(Lowerer& lowerer) {
+  if (!lowerer.is_vouched()) return false;
+  const View direction = lowerer.tensor("saved_v");
+  lowerer.begin(direction.sizes, ~dim_bit(lowerer.integer("dim")));
+  const Value v = lowerer.load(direction);
+  const Value grad = lowerer.operand("grad_w", v.dtype());
+  const Value norm = lowerer.operand("saved_norms", v.dtype());
+  const Value factor = lowerer.operand("saved_g", v.dtype()) / norm;
+  const Value along_magnitude = lowerer.sum(grad * v) / norm;
+  lowerer.store(lowerer.result(0), factor * grad - factor * along_magnitude / norm * v);
+  lowerer.store(lowerer.result(1), along_magnitude);
+  return true;
+}
+
 constexpr HiddenWrites kRunningStatistics{{"running_mean", "running_var"}, "training"};
 
 constexpr auto kNormalizations = std::to_array<Entry>({
@@ -290,6 +349,8 @@ constexpr auto kNormalizations = std::to_array<Entry>({
      .lower = lower_batch_norm,
      .hidden_writes = kRunningStatistics},
     {"native_batch_norm_backward", batch_norm_backward_rule, lower_batch_norm_backward},
+    {"_weight_norm_interface", weight_norm_rule, lower_weight_norm},
+    {"_weight_norm_interface_backward", weight_norm_backward_rule, lower_weight_norm_backward},
     {.name = "native_batch_norm.out", .hidden_writes = kRunningStatistics},
     {.name = "batch_norm_update_stats", .hidden_writes = {kRunningStatistics.args}},
 });

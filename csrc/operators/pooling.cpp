@@ -1,16 +1,26 @@
-// Pooling of images over small windows, which are unrolled.
+// Pooling of images. With the channels inside, small windows are unrolled in a kernel, which fuses.
+// A routine takes the others.
+#include <algorithm>
 #include <array>
 #include <optional>
 
-#include "operators/windows.h"
+#include "operators/resampling.h"
 
 namespace kiln {
 namespace {
 
-// Below this, a float quotient floors as the exact one does.
-constexpr int64_t kMaxSide = int64_t{1} << 22;
+std::optional<Dims> adaptive_sizes(const ShapeCall& call) {
+  const at::Tensor& input = call.tensor("self");
+  const at::Tensor& pooled = call.has("grad_output") ? call.tensor("grad_output") : input;
+  if (!is_image_batch(input) || !is_image_batch(pooled)) return std::nullopt;
+  Dims sizes{input.size(0), input.size(1)};
+  sizes.append(call.has("output_size") ? call.integers("output_size")
+                                       : Dims(pooled.sizes().slice(2)));
+  return sizes.size() == 4 && std::ranges::min(sizes) > 0 ? std::optional(sizes) : std::nullopt;
+}
 
 std::optional<Dims> pooled_sizes(const ShapeCall& call) {
+  if (!call.has("kernel_size")) return adaptive_sizes(call);
   const bool averages = call.has("divisor_override");
   const at::Tensor& input = call.tensor("self");
   Sliding window{call.integers("kernel_size"), call.integers("stride"), call.integers("padding"),
@@ -23,61 +33,45 @@ std::optional<Dims> pooled_sizes(const ShapeCall& call) {
       window.padding.back() > window.size.back() / 2) {
     return std::nullopt;
   }
-  return slide(input, input.size(1), window);
+  std::optional<Dims> sizes = slide(input, input.size(1), window);
+  // The taps of a window might otherwise all miss the image.
+  if (sizes && (window.dilation.front() > input.size(2) || window.dilation.back() > input.size(3)))
+    return std::nullopt;
+  return sizes;
 }
 
-bool max_pool_rule(ShapeCall& call) {
+template <bool kIsMax>
+bool pool_rule(ShapeCall& call) {
   const std::optional<Dims> sizes = pooled_sizes(call);
   const at::Tensor& input = call.tensor("self");
-  return sizes && call.vouch(input.scalar_type()) &&
-         call.give(*sizes, input.scalar_type(), input.suggest_memory_format()) &&
-         call.give(*sizes, DType::Long, input.suggest_memory_format());
+  return sizes && call.give(*sizes, input.scalar_type(), input.suggest_memory_format()) &&
+         (!kIsMax || call.give(*sizes, DType::Long, input.suggest_memory_format())) &&
+         vouch_for_resampling(call, input);
 }
 
-bool max_pool_backward_rule(ShapeCall& call) {
+bool pool_backward_rule(ShapeCall& call) {
   const std::optional<Dims> sizes = pooled_sizes(call);
   const at::Tensor& input = call.tensor("self");
-  return sizes && matches(call.tensor("grad_output"), *sizes, input) &&
-         call.tensor("indices").sizes() == IntArrayRef(*sizes) &&
-         call.tensor("indices").scalar_type() == DType::Long && call.vouch(input.scalar_type()) &&
-         call.give(input.sizes(), input.scalar_type(), input.suggest_memory_format());
+  if (!sizes || !matches(call.tensor("grad_output"), *sizes, input)) return false;
+  if (call.has("indices") && (call.tensor("indices").sizes() != IntArrayRef(*sizes) ||
+                              call.tensor("indices").scalar_type() != DType::Long)) {
+    return false;
+  }
+  return call.give(input.sizes(), input.scalar_type(), input.suggest_memory_format()) &&
+         vouch_for_resampling(call, call.tensor("grad_output"));
 }
 
-bool average_pool_rule(ShapeCall& call) {
-  const std::optional<Dims> sizes = pooled_sizes(call);
-  const at::Tensor& input = call.tensor("self");
-  return sizes && call.vouch(input.scalar_type()) &&
-         call.give(*sizes, input.scalar_type(), input.suggest_memory_format());
-}
-
-bool average_pool_backward_rule(ShapeCall& call) {
-  const std::optional<Dims> sizes = pooled_sizes(call);
-  const at::Tensor& input = call.tensor("self");
-  return sizes && matches(call.tensor("grad_output"), *sizes, input) &&
-         call.vouch(input.scalar_type()) &&
-         call.give(input.sizes(), input.scalar_type(), input.suggest_memory_format());
-}
-
-std::optional<Window> find_window(const Lowerer& lowerer) {
-  if (!lowerer.is_vouched()) return std::nullopt;
-  const View input = lowerer.tensor("self");
+Window find_window(const Lowerer& lowerer) {
+  if (!lowerer.has("kernel_size")) return {.dilation = {1, 1}};
   const Window::Pair taps = pair_argument(lowerer.integers("kernel_size"));
   const Dims stride = lowerer.integers("stride");
   const Window::Pair padding = pair_argument(lowerer.integers("padding"));
-  if (taps[0] * taps[1] > lowerer.traits().max_pooling_taps || input.sizes[2] > kMaxSide ||
-      input.sizes[3] > kMaxSide) {
-    return std::nullopt;
-  }
-  return Window{.taps = taps,
-                .stride = stride.empty() ? taps : pair_argument(stride),
-                .origin = {-padding[0], -padding[1]}};
+  return {
+      .taps = taps,
+      .stride = stride.empty() ? taps : pair_argument(stride),
+      .origin = {-padding[0], -padding[1]},
+      .dilation = pair_argument(lowerer.has("dilation") ? lowerer.integers("dilation") : Dims{1})};
 }
-
-bool is_dilated(const Lowerer& lowerer) {
-  return pair_argument(lowerer.integers("dilation")) != Window::Pair{1, 1};
-}
-
-View first_pixels(const View& images) { return images.first_along(2).first_along(3); }
 
 // A place along the height or the width. One that does not exist has the position of one that does.
 struct Place {
@@ -117,40 +111,18 @@ Places windows_along(Lowerer& lowerer, const Window& window, size_t axis, const 
   return windows;
 }
 
-// Reads a batch of images at any height and width.
-class Pixels {
- public:
-  Pixels(Lowerer& lowerer, const View& images)
-      : lowerer_(lowerer),
-        first_(first_pixels(images)),
-        down_(lowerer.number(images.strides[2], DType::Long)),
-        across_(lowerer.number(images.strides[3], DType::Long)) {}
-
-  Value at(const Place& row, const Place& column) const {
-    return lowerer_.gather(first_, row.position * down_ + column.position * across_);
-  }
-
- private:
-  Lowerer& lowerer_;
-  View first_;
-  Value down_;
-  Value across_;
-};
-
-bool lower_max_pool(Lowerer& lowerer) {
-  const std::optional<Window> window = find_window(lowerer);
-  if (!window || is_dilated(lowerer)) return false;
+void unroll_max_pool(Lowerer& lowerer, const Window& window) {
   const View input = lowerer.tensor("self");
   lowerer.begin(lowerer.result().sizes);
-  const Places rows = taps_along(lowerer, *window, 0, input);
-  const Places columns = taps_along(lowerer, *window, 1, input);
+  const Places rows = taps_along(lowerer, window, 0, input);
+  const Places columns = taps_along(lowerer, window, 1, input);
   const Pixels pixels(lowerer, input);
   const Value width = lowerer.number(input.sizes[3], DType::Long);
   Value best;
   Value place;
   for (const Place& row : rows) {
     for (const Place& column : columns) {
-      const Value x = pixels.at(row, column);
+      const Value x = pixels.at(row.position, column.position);
       const Value here = row.position * width + column.position;
       const Value wins = best ? (x > best) | is_nan(x) : Value();
       best = wins ? select(wins, x, best) : x;
@@ -159,18 +131,15 @@ bool lower_max_pool(Lowerer& lowerer) {
   }
   lowerer.store(lowerer.result(0), best);
   lowerer.store(lowerer.result(1), place);
-  return true;
 }
 
 // Each element asks its windows whether it won.
-bool lower_max_pool_backward(Lowerer& lowerer) {
-  const std::optional<Window> window = find_window(lowerer);
-  if (!window || is_dilated(lowerer)) return false;
+void unroll_max_pool_backward(Lowerer& lowerer, const Window& window) {
   const View grad = lowerer.tensor("grad_output");
   const View result = lowerer.result();
   lowerer.begin(result.sizes);
-  const Places rows = windows_along(lowerer, *window, 0, grad);
-  const Places columns = windows_along(lowerer, *window, 1, grad);
+  const Places rows = windows_along(lowerer, window, 0, grad);
+  const Places columns = windows_along(lowerer, window, 1, grad);
   const Pixels grads(lowerer, grad);
   const Pixels winners(lowerer, lowerer.tensor("indices"));
   const Value row_start = lowerer.index_along(2) * lowerer.number(result.sizes[3], DType::Long);
@@ -178,12 +147,12 @@ bool lower_max_pool_backward(Lowerer& lowerer) {
   Value total = lowerer.constant(0, math_dtype(result.dtype));
   for (const Place& row : rows) {
     for (const Place& column : columns) {
-      const Value won = equal(winners.at(row, column), here);
-      total = total + select(won & (row.exists & column.exists), grads.at(row, column), 0);
+      const Value won = equal(winners.at(row.position, column.position), here);
+      total = total + select(won & (row.exists & column.exists),
+                             grads.at(row.position, column.position), 0);
     }
   }
   lowerer.store(result, total);
-  return true;
 }
 
 // What an average divides by.
@@ -219,51 +188,83 @@ class Divisor {
   std::array<Value, 2> ends_;
 };
 
-bool lower_average_pool(Lowerer& lowerer) {
-  const std::optional<Window> window = find_window(lowerer);
-  if (!window) return false;
+void unroll_average_pool(Lowerer& lowerer, const Window& window) {
   const View input = lowerer.tensor("self");
   lowerer.begin(lowerer.result().sizes);
-  const Places rows = taps_along(lowerer, *window, 0, input);
-  const Places columns = taps_along(lowerer, *window, 1, input);
+  const Places rows = taps_along(lowerer, window, 0, input);
+  const Places columns = taps_along(lowerer, window, 1, input);
   const Pixels pixels(lowerer, input);
   Value total = lowerer.constant(0, math_dtype(input.dtype));
   for (const Place& row : rows) {
     for (const Place& column : columns)
-      total = total + select(row.exists & column.exists, pixels.at(row, column), 0);
+      total =
+          total + select(row.exists & column.exists, pixels.at(row.position, column.position), 0);
   }
-  const Divisor divisor(lowerer, *window);
+  const Divisor divisor(lowerer, window);
   const Value row = lowerer.index_along(2);
   lowerer.store(lowerer.result(), total / divisor.at(row, lowerer.index_along(3)));
-  return true;
 }
 
-bool lower_average_pool_backward(Lowerer& lowerer) {
-  const std::optional<Window> window = find_window(lowerer);
-  if (!window) return false;
+void unroll_average_pool_backward(Lowerer& lowerer, const Window& window) {
   const View grad = lowerer.tensor("grad_output");
   lowerer.begin(lowerer.result().sizes);
-  const Places rows = windows_along(lowerer, *window, 0, grad);
-  const Places columns = windows_along(lowerer, *window, 1, grad);
+  const Places rows = windows_along(lowerer, window, 0, grad);
+  const Places columns = windows_along(lowerer, window, 1, grad);
   const Pixels grads(lowerer, grad);
-  const Divisor divisor(lowerer, *window);
+  const Divisor divisor(lowerer, window);
   Value total = lowerer.constant(0, math_dtype(grad.dtype));
   for (const Place& row : rows) {
     for (const Place& column : columns) {
-      const Value whole = grads.at(row, column);
+      const Value whole = grads.at(row.position, column.position);
       const Value share = whole / divisor.at(row.position, column.position);
       total = total + select(row.exists & column.exists, share, 0);
     }
   }
   lowerer.store(lowerer.result(), total);
+}
+
+void pool_by_routine(Lowerer& lowerer, Routine::Kind kind, const Window& window) {
+  RoutineDraft routine{.kind = kind, .window = window};
+  if (!lowerer.has("kernel_size")) routine.sampling = Sampling::Adaptive;
+  if (lowerer.has("count_include_pad") && lowerer.flag("count_include_pad"))
+    routine.sampling = Sampling::PaddedWindow;
+  View places;
+  if (kind == Routine::Kind::Maxima) places = lowerer.result(1);
+  if (kind == Routine::Kind::MaximaBackward) places = lowerer.tensor("indices");
+  const View source = lowerer.tensor(lowerer.has("grad_output") ? "grad_output" : "self");
+  lower_resampling(lowerer, std::move(routine), source, places, [&](size_t /*axis*/) {
+    return lowerer.has("divisor_override") ? lowerer.operand("divisor_override", DType::Double)
+                                           : Value();
+  });
+}
+
+template <Routine::Kind kKind, void (*kUnroll)(Lowerer&, const Window&)>
+bool lower_pooling(Lowerer& lowerer) {
+  if (!lowerer.is_vouched()) return false;
+  const Window window = find_window(lowerer);
+  const bool is_small = lowerer.has("kernel_size") && window.dilation == Window::Pair{1, 1} &&
+                        window.taps[0] * window.taps[1] <= lowerer.traits().max_pooling_taps;
+  is_small&& has_channels_inside(lowerer.result()) ? kUnroll(lowerer, window)
+                                                   : pool_by_routine(lowerer, kKind, window);
   return true;
 }
 
+constexpr auto kLowerAverage = lower_pooling<Routine::Kind::Resample, unroll_average_pool>;
+constexpr auto kLowerAverageBackward =
+    lower_pooling<Routine::Kind::ResampleBackward, unroll_average_pool_backward>;
+constexpr auto kLowerMax = lower_pooling<Routine::Kind::Maxima, unroll_max_pool>;
+constexpr auto kLowerMaxBackward =
+    lower_pooling<Routine::Kind::MaximaBackward, unroll_max_pool_backward>;
+
 constexpr auto kPoolings = std::to_array<Entry>({
-    {"avg_pool2d", average_pool_rule, lower_average_pool},
-    {"avg_pool2d_backward", average_pool_backward_rule, lower_average_pool_backward},
-    {"max_pool2d_with_indices", max_pool_rule, lower_max_pool},
-    {"max_pool2d_with_indices_backward", max_pool_backward_rule, lower_max_pool_backward},
+    {"avg_pool2d", pool_rule<false>, kLowerAverage},
+    {"avg_pool2d_backward", pool_backward_rule, kLowerAverageBackward},
+    {"_adaptive_avg_pool2d", pool_rule<false>, kLowerAverage},
+    {"_adaptive_avg_pool2d_backward", pool_backward_rule, kLowerAverageBackward},
+    {"max_pool2d_with_indices", pool_rule<true>, kLowerMax},
+    {"max_pool2d_with_indices_backward", pool_backward_rule, kLowerMaxBackward},
+    {"adaptive_max_pool2d", pool_rule<true>, kLowerMax},
+    {"adaptive_max_pool2d_backward", pool_backward_rule, kLowerMaxBackward},
 });
 
 }  // namespace

@@ -58,6 +58,12 @@ bool reduction_rule(ShapeCall& call, Gives gives) {
       sizes.push_back(1);
     }
   }
+  if (call.has("out")) {
+    const at::Tensor& out = call.written();
+    if (out.scalar_type() != dtype || out.is_alias_of(input)) return false;
+    if (out.sizes() == IntArrayRef(sizes)) return call.give_strided(sizes, out.strides(), dtype);
+    if (out.numel() != 0) return false;
+  }
   return call.give(sizes, dtype) && (gives != Gives::SameAndIndex || call.give(sizes, DType::Long));
 }
 
@@ -162,7 +168,9 @@ constexpr std::array kNormOrders{0.0, 1.0, 2.0, kInfinity, -kInfinity};
 
 constexpr auto kReductions = std::to_array<Entry>({
     reduction<Gives::Widened, reduce<Prim::ReduceSum>>("sum.dim_IntList"),
+    reduction<Gives::Widened, reduce<Prim::ReduceSum>>("sum.IntList_out"),
     reduction<Gives::Floats, mean>("mean.dim"),
+    reduction<Gives::Floats, mean>("mean.out"),
     reduction<Gives::Widened, reduce<Prim::ReduceProd>>("prod"),
     reduction<Gives::Widened, reduce<Prim::ReduceProd>>("prod.dim_int"),
     reduction<Gives::Same, reduce<Prim::ReduceMax>>("max"),

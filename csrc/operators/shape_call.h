@@ -13,8 +13,14 @@ namespace kiln {
 
 using Shapes = c10::SmallVector<Shape, 1>;
 
+struct Temporary {
+  int64_t elements;
+  DType dtype;
+};
+
 struct Inference {
   Shapes results;  // one for each return; for a returned argument, what it becomes
+  c10::SmallVector<Temporary, 6> temporaries;
   DType promoted = DType::Undefined;
   bool can_fail = false;
 };
@@ -47,6 +53,10 @@ struct ShapeCall {
     return true;
   }
   bool give_undefined() { return give_strided({}, {}, DType::Undefined); }
+  // Memory between the pieces of a lowering. It takes none unless one of them uses it.
+  void give_temporary(int64_t elements, DType dtype) {
+    inference.temporaries.push_back({elements, dtype});
+  }
 };
 
 // Float, double, half or bfloat16.

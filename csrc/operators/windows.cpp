@@ -15,7 +15,7 @@ std::optional<Dims> slide(const at::Tensor& input, int64_t channels, Sliding win
     const int64_t reach = window.dilation[axis] * (window.size[axis] - 1) + 1;
     const int64_t room = end + window.padding[axis] - reach;
     if (window.size[axis] < 1 || stride < 1 || window.dilation[axis] < 1 ||
-        window.padding[axis] < 0 || room < 0) {
+        window.padding[axis] < 0 || room + (window.rounds_up ? stride - 1 : 0) < 0) {
       return std::nullopt;
     }
     int64_t last = window.rounds_up ? divide_up(room, stride) : room / stride;

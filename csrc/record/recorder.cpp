@@ -6,6 +6,7 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <ranges>
 #include <span>
 #include <utility>
 
@@ -104,6 +105,7 @@ class NodeRecorder {
     for (size_t at = 0; at < results.size(); ++at) {
       if (signature_.returned_args[at] < 0) trace.add_operand(view_of(results[at]), Use::Write);
     }
+    append_temporaries(trace);
     Context::report_node(lock, trace);
   }
 
@@ -267,6 +269,15 @@ class NodeRecorder {
         view.buffer->raise_if_failed();
     }
     for (const UsedView& used : views_) used.view.buffer->forget_failure();
+  }
+
+  void append_temporaries(Trace& trace) const {
+    const int64_t stride = 1;
+    for (const auto& [elements, dtype] : inference_.temporaries | std::views::reverse) {
+      const auto buffer = c10::make_intrusive<Buffer>(elements * item_bytes(dtype));
+      buffer->mark_unreachable();
+      trace.add_operand({buffer.get(), dtype, elements, stride}, Use::Write);
+    }
   }
 
   void append_operand(Trace& trace, const c10::IValue& value) {

@@ -80,8 +80,9 @@ void Signature::read_schema() {
     Parameter parameter{.keyed_by = keyed_by(kind),
                         .is_generator = kind == c10::TypeKind::GeneratorType,
                         .is_out = argument.is_out()};
-    // Upsampling's scales decide the layout that it may be given.
-    if (argument.name().starts_with("scales_")) parameter.keyed_by = KeyedBy::Plan;
+    // Upsampling's scales decide whether its rule vouches for it.
+    if (op.role == Role::Upsampling && kind == c10::TypeKind::FloatType)
+      parameter.keyed_by = KeyedBy::Plan;
     if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {
       parameter.use = argument.is_out() ? Use::Write : Use::ReadWrite;
     }

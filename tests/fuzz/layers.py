@@ -1,4 +1,4 @@
-"""Instructions for convolutions, pooling, upsampling, attention and recurrence, with gradients.
+"""Instructions for convolutions, resampling, norms, attention and recurrence, with gradients.
 
 Images hold small whole numbers, so most results are exact. Sizes are drawn as in the other
 instructions, and then bounded.
@@ -97,8 +97,14 @@ def _pooling(m):
     taps = m.choose(1, 2, 3, 3, 4), m.choose(2, 3)
     window = taps, (m.choose(1, 2, 3), m.choose(1, 2)), [m.choose(0, each // 2) for each in taps]
     ceil_mode, counts_padding, size = m.choose(True, False), m.choose(True, False), m.choose(1, 3)
+    sizes, dilation = (m.size(9), m.size(9)), m.choose(1, 1, (1, 2))
+    if m.choose(True, False):
+        window = (m.choose(4, 7), m.choose(5, 8)), window[1], (2, 2)
     return m.choose(
         (lambda x: F.max_pool2d(x, *window, ceil_mode=ceil_mode), True),
+        (lambda x: F.max_pool2d(x, 2, window[1], 1, dilation, ceil_mode), True),
+        (lambda x: F.adaptive_max_pool2d(x, sizes), True),
+        (lambda x: F.adaptive_avg_pool2d(x, sizes), False),
         (lambda x: F.avg_pool2d(x, *window, ceil_mode, counts_padding), False),
         (lambda x: F.adaptive_avg_pool2d(x, size), False),
     )
@@ -112,6 +118,8 @@ def _upsampling(m):
         {"size": (m.size(70), m.size(70))},
     )
     mode = m.choose("nearest", "nearest", "nearest-exact", "bilinear")
+    if mode == "bilinear":
+        amount["align_corners"] = m.choose(True, False)
     return lambda x: F.interpolate(x, mode=mode, **amount), mode != "bilinear"
 
 
@@ -137,6 +145,27 @@ def resample(m):
         # A weight's gradient is a sum over all pixels, and its rounding error grows with them.
         scale = 16 * max(results[0].numel(), x.numel()) ** 0.5
         m.checked += [each / 16 for each in results[:2]] + [each / scale for each in results[2:]]
+
+
+def normalize(m):
+    """Group or instance norm, alone or where the layout pass finds it between convolutions."""
+    groups, members = m.choose(1, 2, 3), m.size(6)
+    channels = groups * members
+    norm = m.choose(
+        lambda x, weight, bias: F.group_norm(x, groups, weight, bias, eps=0.5),
+        lambda x, weight, bias: F.instance_norm(x, weight=weight, bias=bias, eps=0.5),
+    )
+    after = m.choose(F.silu, lambda y: y, lambda y: F.glu(torch.cat([y, -y], 1), 1))
+    inputs = _images(m, channels, 2), _whole(m, channels), _whole(m, channels)
+    if m.choose(True, False):
+        results = _with_gradients(m, lambda *x: after(norm(*x)), *inputs)
+    else:
+        first, last = _whole(m, channels, channels, 1, 1), _whole(m, 3, channels, 1, 1) / 8
+        results = _with_gradients(
+            m, lambda x, *rest: F.conv2d(after(norm(F.conv2d(x, first), *rest)), last), *inputs
+        )
+    # A parameter's gradient is a sum over all pixels.
+    m.checked += [*results[:2], *(each / inputs[0].numel() ** 0.5 for each in results[2:])]
 
 
 def _attention_mask(m, batch, queries, keys, has_dropout):
@@ -248,4 +277,4 @@ def recur(m):
     m.checked += [each.flatten() / 4 for each in _with_gradients(m, run, x, *states, *weights)]
 
 
-LAYERS = (convolve, convolve_by_tiles, resample, attend, attend_to_cache, recur)
+LAYERS = (convolve, convolve_by_tiles, resample, normalize, attend, attend_to_cache, recur)

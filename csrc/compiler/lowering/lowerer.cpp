@@ -124,6 +124,13 @@ View Lowerer::result(int index) const {
   return view_of(operand);
 }
 
+View Lowerer::temporary(int index, const Quantities& sizes, const Quantities& strides) const {
+  View view = view_of(node_.end_operand - 1 - index);
+  view.sizes = sizes;
+  view.strides = strides;
+  return view;
+}
+
 void Lowerer::begin(const Quantities& sizes, DimMask reduced) {
   Group& group = pieces_.emplace_back();
   group.sizes = sizes;

@@ -80,6 +80,8 @@ class Lowerer {
   double baked() const;
   // A new tensor that the node returns (empty if undefined), or else the argument that it writes.
   View result(int index = 0) const;
+  // One of those that the shape rule gave, with as many elements.
+  View temporary(int index, const Quantities& sizes, const Quantities& strides) const;
 
   // Starts a piece. Values of earlier pieces must not be used after this.
   void begin(const Quantities& sizes, DimMask reduced = 0);

@@ -61,6 +61,10 @@ bool run_routine(const RoutineCall& call) {
                                find_filter_gradient,
                                convolve_depthwise,
                                find_depthwise_gradient,
+                               resample,
+                               resample,
+                               find_maxima,
+                               find_maxima_gradient,
                                attend,
                                find_attention_gradients,
                                sum_rows};

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "cpu/isa.h"
+#include "cpu/routines/resampling_loops.h"
 
 namespace kiln::cpu {
 
@@ -222,6 +223,9 @@ struct VectorLoops {
   Spread spread_grads;
   Collect collect_results;
   Collect collect_taps;
+
+  ResamplingLoops<float> resample_floats;
+  ResamplingLoops<double> resample_doubles;
 
   bool (*has_zero)(const float* values, int64_t count);
 

@@ -9,6 +9,7 @@
 #include "cpu/routines/loops/few_rows.h"
 #include "cpu/routines/loops/products.h"
 #include "cpu/routines/loops/quantized.h"
+#include "cpu/routines/loops/resampling.h"
 #include "cpu/routines/loops/scores.h"
 #include "cpu/routines/loops/taps.h"
 #include "cpu/routines/loops/transforms.h"
@@ -41,6 +42,8 @@ constexpr VectorLoops kLoops{.lanes = kLanes,
                              .spread_grads = spread<spread_grads, 2>,
                              .collect_results = collect<collect_results<-1>, collect_results<1>, 2>,
                              .collect_taps = collect<collect_taps<-1>, collect_taps<1>, 3>,
+                             .resample_floats = kResampling<float>,
+                             .resample_doubles = kResampling<double>,
                              .has_zero = has_zero,
                              .copy = copy,
                              .copy_taps = copy_taps,
