@@ -116,6 +116,11 @@ def exp_problem() -> Problem:
     return Problem("exp(r) = P(r)", mp.exp, lambda r: mp.exp(-r), -reach, reach)
 
 
+def exp2_problem() -> Problem:
+    reach = mpf(0.501)
+    return Problem("2^r = P(r)", lambda r: 2**r, lambda r: 2**-r, -reach, reach)
+
+
 def expm1_problem() -> Problem:
     reach = exp_problem().high
     return Problem(
@@ -160,6 +165,20 @@ def erf_problem(high: int, bits: int) -> Problem:
     )
 
 
+def normal_tail_problem() -> Problem:
+    def tail(x: mpf) -> mpf:
+        return mp.erfc(x / mp.sqrt(2)) / 2
+
+    # The error is relative to 1 - tail(x), which is near 1.
+    return Problem(
+        "erfc(x / sqrt(2)) = 2^(x P(x))",
+        lambda x: mp.log(2 * tail(x), 2) / x,
+        lambda x: x * mp.ln2 * max(tail(x) / (1 - tail(x)), mpf(2) ** -27),
+        mpf(0),
+        mpf(6),
+    )
+
+
 def sin_problem(reach: mpf) -> Problem:
     return Problem(
         "sin(r) = r + r^3 P(r^2)",
@@ -198,6 +217,7 @@ def definitions() -> Iterator[str]:
     yield polynomial("kExpFloat", exp_problem(), 6, FLOAT_BITS, constant=1)
     yield polynomial("kExpDouble", exp_problem(), 12, DOUBLE_BITS, constant=1)
     yield polynomial("kExpForPow", exp_problem(), 8, DOUBLE_BITS, constant=1)
+    yield polynomial("kExp2Float", exp2_problem(), 6, FLOAT_BITS, constant=1)
     yield polynomial("kExpm1Float", expm1_problem(), 5, FLOAT_BITS)
     yield polynomial("kExpm1Double", expm1_problem(), 10, DOUBLE_BITS)
     yield polynomial("kLogFloat", log_problem(), 3, FLOAT_BITS)
@@ -206,6 +226,7 @@ def definitions() -> Iterator[str]:
     yield polynomial("kLogForDoublePow", log_tail_problem(), 7, DOUBLE_BITS)
     yield polynomial("kErfFloat", erf_problem(4, FLOAT_BITS), 8, FLOAT_BITS)
     yield polynomial("kErfDouble", erf_problem(6, DOUBLE_BITS), 23, DOUBLE_BITS)
+    yield polynomial("kNormalTailFloat", normal_tail_problem(), 7, FLOAT_BITS)
 
     # In float, the count of quarter turns in an angle near 2^20 can be off by 0.06 before rounding.
     float_reach, double_reach = mp.pi / 2 * 0.57, mp.pi / 2 * 0.501

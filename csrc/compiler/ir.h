@@ -44,6 +44,7 @@ enum class Prim : uint8_t {
   Log1p,
   Tanh,
   Erf,
+  NormalCdf,  // (1 + erf(x / sqrt(2))) / 2, with a small absolute error
   Sin,
   Cos,
   Pow,

@@ -142,7 +142,7 @@ Lanes polynomial(Lanes x, std::span<const double> coefficients) {
   return sum;
 }
 
-Rounded round_product(Lanes x, double factor, int offset) {
+Rounded round_product(Lanes x, Lanes::Operand factor, int offset) {
   const double shift = std::ldexp(1.5, x.mantissa_bits()) + offset;
   const Lanes shifted = mul_add(x, factor, shift);
   return {.value = shifted - shift, .low_bits = shifted.bits()};

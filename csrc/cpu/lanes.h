@@ -106,6 +106,6 @@ struct Rounded {
   Lanes value;     // as floats
   Lanes low_bits;  // integers, whose bits below the mantissa's top one hold value + offset
 };
-Rounded round_product(Lanes x, double factor, int offset = 0);
+Rounded round_product(Lanes x, Lanes::Operand factor, int offset = 0);
 
 }  // namespace kiln::cpu

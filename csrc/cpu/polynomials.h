@@ -39,6 +39,14 @@ inline constexpr std::array kExpForPow{1.0,
                                        0.0013946010900536395,
                                        0.00019767663161254559};
 
+// 2^r = P(r), with a relative error of 9.4e-08
+inline constexpr std::array kExp2Float{1.0,
+                                       0.6931470036506653,
+                                       0.24022243916988373,
+                                       0.0555071085691452,
+                                       0.00967149157077074,
+                                       0.0013269868213683367};
+
 // expm1(r) = r + r^2 P(r), with a relative error of 1.4e-08
 inline constexpr std::array kExpm1Float{0.4999999701976776, 0.1666654646396637, 0.04166743531823158,
                                         0.00836627185344696, 0.0013870688853785396};
@@ -81,6 +89,11 @@ inline constexpr std::array kErfDouble{
     -1.377186474110283e-08, -6.017810163188837e-09,  2.7100034927015834e-09,
     -5.973666955932943e-10, 8.398287937715507e-11,   -7.638892782209133e-12,
     4.1315570227507477e-13, -1.0144737040665947e-14};
+
+// erfc(x / sqrt(2)) = 2^(x P(x)), with a relative error of 4.8e-08
+inline constexpr std::array kNormalTailFloat{
+    -1.1511074304580688,    -0.45917752385139465,   -0.052627671509981155, 0.007312986068427563,
+    -0.0003758368256967515, -6.681259401375428e-05, 9.861197213467676e-06};
 
 // sin(r) = r + r^3 P(r^2), with a relative error of 1.1e-08
 inline constexpr std::array kSinFloat{-0.1666664034128189, 0.00833135936409235,

@@ -372,6 +372,22 @@ llvm::Value* emit_erf(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
   return mul_add(-scale, excess, input.like(1) - scale).flip_sign(input.sign_bit()).value();
 }
 
+// The tail beyond |x| is 2^(|x| P(|x|) - 1). Unlike erf it is not small near 0, which saves steps.
+llvm::Value* emit_normal_cdf(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
+  const Lanes input(builder, x);
+  if (input.is_double()) {
+    const Lanes erf(builder, emit_erf(builder, isa, (input * (std::numbers::sqrt2 / 2)).value()));
+    return mul_add(erf, 0.5, 0.5).value();
+  }
+  const Lanes magnitude = input.abs();
+  const Lanes slope = polynomial(magnitude, polynomials::kNormalTailFloat);
+  const Rounded n = round_product(magnitude, slope, input.exponent_bias() - 1);
+  const Lanes unscaled = polynomial(mul_add(magnitude, slope, -n.value), polynomials::kExp2Float);
+  const Lanes tail =
+      (unscaled * power_of_two(n.low_bits, input)).unless(magnitude > 6, 0);  // the end of the fit
+  return tail.unless(input.bits() >= 0, input.like(1) - tail).value();
+}
+
 llvm::Value* emit_sin(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
   const Lanes input(builder, x);
   const Lanes angle = input.abs();

@@ -22,6 +22,9 @@ llvm::Value* emit_tanh(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
 llvm::Value* emit_erf(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
 llvm::Value* emit_pow(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* y);
 
+// Also free of branches. Its error is that of a result near 1, so far below 0 it has few digits.
+llvm::Value* emit_normal_cdf(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
+
 // These branch to libm when a lane's magnitude is above 2^20.
 llvm::Value* emit_sin(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
 llvm::Value* emit_cos(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);

@@ -9,26 +9,29 @@ namespace {
 
 using enum Pointwise::Trait;
 
-constexpr double kRootHalf = std::numbers::sqrt2 / 2;
 constexpr double kRootTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 constexpr double kGeluCubic = 0.044715;
 
-Value gelu_tanh(Value x) { return tanh(kRootTwoOverPi * (x + kGeluCubic * (square(x) * x))); }
+// (1 + tanh(u)) / 2 is 1 / (1 + exp(-2u)), and this is that divisor.
+Value gelu_divisor(Value x) {
+  const Value cubic = x.constant(-2 * kRootTwoOverPi * kGeluCubic);
+  return 1 + exp(x * mul_add(square(x), cubic, x.constant(-2 * kRootTwoOverPi)));
+}
 
 Value gelu(In x) {
   const bool approximates = x.lowerer.text("approximate") == "tanh";
-  return x[0] * 0.5 * (1 + (approximates ? gelu_tanh(x[0]) : erf(x[0] * kRootHalf)));
+  return approximates ? x[0] / gelu_divisor(x[0]) : x[0] * normal_cdf(x[0]);
 }
 
 Value gelu_backward(In x) {
   const Value input = x[1];
   if (x.lowerer.text("approximate") == "tanh") {
-    const Value bend = gelu_tanh(input);
-    const Value slope = kRootTwoOverPi * (1 + 3 * kGeluCubic * square(input));
-    return x[0] * (0.5 * (1 + bend) + 0.5 * input * (1 - square(bend)) * slope);
+    const Value gate = 1 / gelu_divisor(input);
+    const Value slope = 2 * kRootTwoOverPi * (1 + 3 * kGeluCubic * square(input));
+    return x[0] * mul_add(input * gate * (1 - gate), slope, gate);
   }
   const Value density = kRootTwoOverPi / 2 * exp(-0.5 * square(input));
-  return x[0] * (0.5 * (1 + erf(input * kRootHalf)) + input * density);
+  return x[0] * mul_add(input, density, normal_cdf(input));
 }
 
 Value silu_backward(In x) {

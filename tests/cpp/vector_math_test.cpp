@@ -234,6 +234,26 @@ TEST_P(VectorMath, CompilesForAvx512OnAnyHost) {
 INSTANTIATE_TEST_SUITE_P(, VectorMath, testing::ValuesIn(math_functions()),
                          testing::PrintToStringParamName());
 
+template <typename T>
+void expect_accurate_normal_cdf(Isa isa) {
+  const std::vector<T> x = unary_inputs<T>();
+  const std::vector<T> actual = VectorFunction<T>(unary(emit_normal_cdf), isa)(x);
+  for (size_t i = 0; i < x.size(); ++i) {
+    const long double exact = erfcl(-x[i] / std::numbers::sqrt2_v<long double>) / 2;
+    ASSERT_EQ(std::isnan(actual[i]), std::isnan(x[i]));
+    // GELU multiplies this by x, so it must reach 0 and 1.
+    const double allowed = std::abs(x[i]) > 10 ? 1e-23 : 1.5 * Limits<T>::epsilon();
+    ASSERT_FALSE(std::abs(actual[i] - exact) > allowed) << isa_name(isa) << ": x = " << x[i];
+  }
+}
+
+TEST(NormalCdf, HasASmallAbsoluteError) {
+  for (const Isa isa : runnable_isas()) {
+    expect_accurate_normal_cdf<float>(isa);
+    expect_accurate_normal_cdf<double>(isa);
+  }
+}
+
 // Masks, saturated activations and integer powers rely on these being exact.
 template <typename T>
 void expect_exact_landmarks(Isa isa) {

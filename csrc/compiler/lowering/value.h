@@ -82,7 +82,7 @@ inline Value exp(Value x) { return unary(Prim::Exp, x); }
 inline Value log(Value x) { return unary(Prim::Log, x); }
 inline Value log1p(Value x) { return unary(Prim::Log1p, x); }
 inline Value tanh(Value x) { return unary(Prim::Tanh, x); }
-inline Value erf(Value x) { return unary(Prim::Erf, x); }
+inline Value normal_cdf(Value x) { return unary(Prim::NormalCdf, x); }
 inline Value square(Value x) { return x * x; }
 inline Value is_nan(Value x) { return differs(x, x); }
 inline Value sigmoid(Value x) { return 1 / (1 + exp(-x)); }

@@ -72,6 +72,7 @@ constexpr auto kMathFunctions = std::to_array<MathFunction>({
     {Prim::Log1p, emit_log1p},
     {Prim::Tanh, emit_tanh},
     {Prim::Erf, emit_erf},
+    {Prim::NormalCdf, emit_normal_cdf},
     {Prim::Sin, emit_sin},
     {Prim::Cos, emit_cos},
 });
