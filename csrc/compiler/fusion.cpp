@@ -44,12 +44,14 @@ void Fuser::use(int32_t buffer, bool writes, Positions& dependencies) {
   users.writer = position;
 
   // A failure must be known before any later write to a tensor that existed before the trace.
-  if (graph_.buffers[buffer].is_input) {
-    Positions pending;
-    for (const int32_t fallible : fallible_) add_if_open(fallible, pending);
-    for (const int32_t open : pending) entries_[open].is_open = false;
-    fallible_.clear();
-  }
+  if (graph_.buffers[buffer].is_input) close_fallible();
+}
+
+void Fuser::close_fallible() {
+  Positions pending;
+  for (const int32_t fallible : fallible_) add_if_open(fallible, pending);
+  for (const int32_t open : pending) entries_[open].is_open = false;
+  fallible_.clear();
 }
 
 bool Fuser::is_near(const Entry& entry) const {
@@ -60,9 +62,10 @@ bool Fuser::is_near(const Entry& entry) const {
 
 void Fuser::add_piece(Group piece) {
   const auto position = static_cast<int32_t>(entries_.size());
+  if (piece.follows_checks) close_fallible();
   Positions dependencies;
   for (const Access& access : piece.accesses) {
-    if (access.buffer >= 0) use(access.buffer, access.prim == Prim::Store, dependencies);
+    if (access.buffer >= 0) use(access.buffer, writes(access.prim), dependencies);
   }
   for (const ArrayDraft& array : piece.arrays()) {
     if (array) use(array.buffer, array.is_written, dependencies);
@@ -90,8 +93,9 @@ void Fuser::add_piece(Group piece) {
     early.reset();
     entry.merged_into = position;
   }
+  const bool is_open = piece.scatter() == nullptr;
   entries_.push_back({.work = {.group = std::move(piece), .refusal = refusal},
-                      .is_open = true,
+                      .is_open = is_open,
                       .calls_before = calls_});
 }
 

@@ -45,6 +45,7 @@ class Fuser {
 
   void add_if_open(int32_t position, Positions& found);
   void use(int32_t buffer, bool writes, Positions& dependencies);
+  void close_fallible();
   void add_closed(Work work, const Positions& dependencies);
   bool is_near(const Entry& entry) const;
 

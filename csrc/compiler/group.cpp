@@ -13,13 +13,20 @@ namespace {
 bool belongs_outside(const Group& group, size_t dim, size_t other) {
   for (const bool stores : {true, false}) {
     for (const Access& access : group.accesses) {
-      if (access.prim == Prim::Index || (access.prim == Prim::Store) != stores) continue;
+      if (access.prim == Prim::Index || writes(access.prim) != stores) continue;
       const Quantity stride = access.strides[dim];
       const Quantity other_stride = access.strides[other];
       if (stride != 0 && other_stride != 0 && stride != other_stride) return stride > other_stride;
     }
   }
   return false;
+}
+
+bool only_repeats_checks(const Group& group, size_t dim) {
+  return group.can_fail && group.reduced == 0 && !group.routine &&
+         std::ranges::all_of(group.accesses, [&](const Access& access) {
+           return !writes(access.prim) && access.strides[dim] == 0;
+         });
 }
 
 bool can_join(const Group& group, size_t outer, size_t inner) {
@@ -41,7 +48,7 @@ c10::SmallVector<bool, 128> find_live(const Group& group) {
   c10::SmallVector<bool, 128> live(group.body.size(), false);
   for (size_t id = group.body.size(); id-- > 0;) {
     const Instr& instr = group.body[id];
-    if (instr.prim == Prim::Store) live[id] = group.accesses[instr.immediate].buffer >= 0;
+    if (writes(instr.prim)) live[id] = group.accesses[instr.immediate].buffer >= 0;
     if (instr.prim == Prim::Check) live[id] = true;
     if (!live[id]) continue;
     for (const int operand : instr.operands) {
@@ -68,11 +75,16 @@ const Access& Group::product() const {
   return *std::ranges::find(accesses, Prim::Product, &Access::prim);
 }
 
+const Access* Group::scatter() const {
+  const auto found = std::ranges::find_if(accesses, is_scatter, &Access::prim);
+  return found == accesses.end() ? nullptr : &*found;
+}
+
 void simplify_loops(Group& group) {
   // An insertion sort, because the order is only partial.
   c10::SmallVector<size_t, 6> order;
   for (size_t dim = 0; dim < group.sizes.size(); ++dim) {
-    if (group.sizes[dim] == 1) continue;
+    if (group.sizes[dim] == 1 || only_repeats_checks(group, dim)) continue;
     order.push_back(dim);
     for (size_t at = order.size() - 1; at > 0 && belongs_outside(group, dim, order[at - 1]); --at) {
       std::swap(order[at], order[at - 1]);
@@ -102,7 +114,11 @@ void simplify_loops(Group& group) {
   group.reduced = reduced;
 }
 
-bool fits_loop_nest(const Group& group) { return std::popcount(group.reduced) <= 2; }
+bool fits_loop_nest(const Group& group) {
+  const Access* scatter = group.scatter();
+  return std::popcount(group.reduced) <= 2 &&
+         (scatter == nullptr || std::ranges::count(scatter->strides, Quantity(0)) <= 1);
+}
 
 bool separates_columns(const Quantities& sizes, const Quantities& strides, Quantity columns) {
   for (size_t dim = 0; dim < sizes.size(); ++dim) {

@@ -14,7 +14,7 @@ namespace kiln {
 
 // A view of a buffer, with one stride for each dimension of its group.
 struct Access {
-  Prim prim = Prim::Load;  // Load, Gather, Index, Product or Store
+  Prim prim = Prim::Load;  // one that uses an access
   DType dtype = DType::Long;
   int32_t buffer = -1;   // none for an Index or a Product
   int32_t operand = -1;  // whose offset in the bindings it starts from
@@ -67,24 +67,28 @@ struct Group {
   std::vector<ParamDraft> params;
   std::vector<Instr> body;
   c10::SmallVector<int32_t, 4> nodes;
+  c10::SmallVector<int32_t, 2> inlined;  // nodes
   // A product that feeds the body, or another routine, beside which the body is empty.
   std::unique_ptr<const RoutineDraft> routine;
 
   bool is_total = false;  // it reduces a whole tensor, whatever the sizes
   bool can_fail = false;
-  bool overwrites = false;  // a store replaces earlier contents
+  bool follows_checks = false;  // it relies on indices that earlier pieces check
+  bool overwrites = false;      // a store replaces earlier contents
 
   bool spans_reduced(const Access& access) const;
   bool stands_alone() const { return routine && !routine->is_product(); }
   std::span<const ArrayDraft> arrays() const;
   const Access& product() const;
+  const Access* scatter() const;  // null if it has none
 };
 
 // Drops dimensions of size 1, orders the rest as memory does (outermost first), and joins
 // neighbours that every access walks as one.
 void simplify_loops(Group& group);
 
-// Whether the reduced dimensions fit the two loops that a kernel has for them.
+// Whether the reduced dimensions fit the two loops that a kernel has for them, and the elements
+// that a scatter brings together lie along one, which keeps them in eager's order.
 bool fits_loop_nest(const Group& group);
 
 // Whether each loop runs over a product's rows or over its columns, or can be cut in two that do.

@@ -13,10 +13,19 @@ namespace kiln {
 enum class Prim : uint8_t {
   // `immediate` names an access.
   Load,
-  Gather,   // a load, moved by its operand's number of elements
+  // A load, moved by its operand's number of elements. With a second operand it promises that
+  // neighbours mostly see neighbours, and gives any value where that operand is false.
+  Gather,
   Index,    // the element offset that the access stands at
   Product,  // the element of the group's routine at that row-major offset; a kernel sees a Load
   Store,
+  // A store, moved by its second operand's number of elements. Those that meet do so in the order
+  // of the loops, and all but the first kind combine their value with what they find.
+  Scatter,
+  ScatterAdd,
+  ScatterMul,
+  ScatterMin,
+  ScatterMax,
   // `immediate` names a parameter, or holds the bits of a double or an int64.
   Param,
   Constant,
@@ -65,7 +74,9 @@ enum class Prim : uint8_t {
   ReduceMax,
 };
 
-inline bool uses_access(Prim prim) { return prim <= Prim::Store; }
+inline bool uses_access(Prim prim) { return prim <= Prim::ScatterMax; }
+inline bool writes(Prim prim) { return prim >= Prim::Store && uses_access(prim); }
+inline bool is_scatter(Prim prim) { return prim >= Prim::Scatter && uses_access(prim); }
 inline bool is_reduction(Prim prim) { return prim >= Prim::ReduceSum; }
 // Worth keeping in memory rather than computing twice.
 inline bool is_costly(Prim prim) { return prim >= Prim::Exp && prim <= Prim::Random; }

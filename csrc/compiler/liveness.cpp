@@ -51,7 +51,8 @@ void pass_group(const Measures& measures, const Group& group, Needs& needs) {
     }
   }
   for (const Access& access : group.accesses) {
-    if (access.prim == Prim::Load || access.prim == Prim::Gather) needs.read(access.buffer);
+    if (access.prim == Prim::Load || access.prim == Prim::Gather || is_scatter(access.prim))
+      needs.read(access.buffer);
   }
   for (const ArrayDraft& array : group.arrays()) {
     if (array && !array.is_written) needs.read(array.buffer);
@@ -86,7 +87,7 @@ void remove_dead_stores(const Graph& graph, const Measures& measures, const std:
     }
     Group& group = *item.group;
     for (Access& access : group.accesses) {
-      if (access.prim == Prim::Store && !needs[access.buffer]) access.buffer = -1;
+      if (writes(access.prim) && !needs[access.buffer]) access.buffer = -1;
     }
     remove_dead_code(group);
     simplify_loops(group);

@@ -153,7 +153,7 @@ void write_bindings(const Group& group, Step& step, Blanks& blanks) {
     step.addresses.push_back({view.buffer, view.operand, bytes, is_written});
   };
   step.addresses.reserve(group.accesses.size() + group.arrays().size());
-  for (const Access& access : group.accesses) add_address(access, access.prim == Prim::Store);
+  for (const Access& access : group.accesses) add_address(access, writes(access.prim));
   for (const ArrayDraft& array : group.arrays()) add_address(array, array.is_written);
   step.params.reserve(group.params.size());
   for (const auto& [value, is_double, bits] : group.params) {
@@ -215,6 +215,7 @@ KernelSpec make_loop_nest(Group group, Step& step, Blanks& blanks) {
   if (group.routine) step.routine = finish_routine(*group.routine, blanks);
   std::ranges::sort(group.nodes);
   step.nodes = std::move(group.nodes);
+  step.inlined = std::move(group.inlined);
   spec.body = std::move(group.body);
   return spec;
 }

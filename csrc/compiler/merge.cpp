@@ -132,9 +132,13 @@ void cancel_replaced_stores(std::span<Access> earlier, const Group& late) {
   }
 }
 
+bool is_affine(const Access& access) {
+  return access.prim != Prim::Gather && !is_scatter(access.prim);
+}
+
 bool conflict(const Access& left, const Access& right) {
   return left.buffer >= 0 && left.buffer == right.buffer &&
-         (left.prim == Prim::Store || right.prim == Prim::Store);
+         (writes(left.prim) || writes(right.prim));
 }
 
 // A product's elements come a block at a time, and its factors are read until the last.
@@ -152,6 +156,14 @@ bool hinders_product(const Group& product, const Group& other) {
          });
 }
 
+// A scatter's kernel is pointwise, and its loops must not bring elements together in another order.
+bool keeps_scatter_ordered(const Group& early, const Group& late, const Alignment& loops) {
+  const Access* scatter = late.scatter();
+  return scatter == nullptr ||
+         (!early.routine && loops.reduced == 0 &&
+          std::ranges::count(restride(*scatter, loops.late), Quantity(0)) <= 1);
+}
+
 bool keeps_product_whole(const Group& group, const Quantities& sizes, const Parts& parts) {
   return !group.routine ||
          separates_columns(sizes, restride(group.product(), parts), group.routine->columns);
@@ -161,7 +173,7 @@ bool keeps_product_whole(const Group& group, const Quantities& sizes, const Part
 
 bool Merger::start_together(const Access& left, const Access& right) const {
   return left.buffer >= 0 && left.buffer == right.buffer && left.dtype == right.dtype &&
-         left.prim != Prim::Gather && right.prim != Prim::Gather &&
+         is_affine(left) && is_affine(right) &&
          measures_.byte_offset(left.operand) + left.extra_bytes ==
              measures_.byte_offset(right.operand) + right.extra_bytes;
 }
@@ -169,6 +181,10 @@ bool Merger::start_together(const Access& left, const Access& right) const {
 void Merger::rely_on(const Access& left, const Access& right) {
   if (graph_.operands[left.operand].is_whole && graph_.operands[right.operand].is_whole) return;
   reliances_.push_back({left.operand, right.operand, right.extra_bytes - left.extra_bytes});
+}
+
+void Merger::rely_on_offset(int32_t operand, int32_t whole_operand) {
+  reliances_.push_back({operand, whole_operand, measures_.byte_offset(operand)});
 }
 
 std::vector<OffsetGuard> Merger::guards(Blanks& blanks) const {
@@ -204,7 +220,8 @@ Refusal Merger::merge(Group& early, Group& late) {
 Refusal Merger::merge_through(Group& early, Group& late, const Access& early_link,
                               const Access& late_link) {
   const std::optional<Alignment> loops = align(early, early_link, late, late_link);
-  if (!loops || !keeps_product_whole(early, loops->sizes, loops->early) ||
+  if (!loops || !keeps_scatter_ordered(early, late, *loops) ||
+      !keeps_product_whole(early, loops->sizes, loops->early) ||
       !keeps_product_whole(late, loops->sizes, loops->late)) {
     return Refusal::Loops;
   }
@@ -273,6 +290,7 @@ void Merger::append(Group& early, Group& late) {
 
   cancel_replaced_stores(std::span(early.accesses).first(access_count), late);
   early.nodes.append(late.nodes);
+  early.inlined.append(late.inlined);
   if (late.routine) early.routine = std::move(late.routine);
   early.is_total |= late.is_total;
   early.can_fail |= late.can_fail;

@@ -18,6 +18,8 @@ class Merger {
 
   // On success `early` does the work of both. On a refusal neither changes.
   Refusal merge(Group& early, Group& late);
+  // A view that an inlined node is read through has to stay where it is.
+  void rely_on_offset(int32_t operand, int32_t whole_operand);
   // The relations between offsets that the merges so far rely on.
   std::vector<OffsetGuard> guards(Blanks& blanks) const;
 

@@ -6,6 +6,7 @@
 #include "compiler/casts.h"
 #include "compiler/channels_last.h"
 #include "compiler/fusion.h"
+#include "compiler/inlining.h"
 #include "compiler/liveness.h"
 #include "compiler/loop_nest.h"
 #include "compiler/lowering/lowerer.h"
@@ -14,6 +15,20 @@
 #include "graph/trace.h"
 
 namespace kiln {
+namespace {
+
+void rely_on_inlined_views(const Graph& graph, int32_t reader, const std::vector<int32_t>& inlined,
+                           Merger& merger) {
+  const Node& node = graph.nodes[reader];
+  for (uint32_t index = node.first_operand; index < node.first_result; ++index) {
+    const Operand& view = graph.operands[index];
+    if (!view.defined() || view.is_whole || inlined[view.buffer] < 0) continue;
+    merger.rely_on_offset(static_cast<int32_t>(index),
+                          static_cast<int32_t>(graph.nodes[inlined[view.buffer]].first_result));
+  }
+}
+
+}  // namespace
 
 Plan make_steps(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
                 const KernelSource& kernels, Measures& measures, Blanks& blanks) {
@@ -23,13 +38,16 @@ Plan make_steps(const Trace& trace, const std::vector<bool>& kept, const PlanOpt
   // 1. Drop the nodes that nothing needs.
   const std::vector<bool> live = live_nodes(graph, measures, kept);
 
-  // 2. Choose the layout of the images between convolutions, and the casts that products do.
+  // 2. Choose the layout of the images between convolutions, the casts that products do, and what
+  // readers compute for themselves.
   plan.is_channels_last = options.fuse ? choose_channels_last(graph, measures, live, kept)
                                        : std::vector<bool>(graph.buffers.size());
   const std::vector<int32_t> casts = find_casts(graph, measures, live, kept, plan.is_channels_last);
+  std::vector<int32_t> inlined = find_inlined(graph, measures, live, kept);
 
   // 3. Lower each node to pieces, and 4. fuse them as they come.
-  const LoweringContext context{trace, measures, options.traits, plan.is_channels_last, casts};
+  const LoweringContext context{trace, measures, options.traits, plan.is_channels_last,
+                                casts, inlined};
   Merger merger(graph, measures, options.traits);
   Fuser fuser(graph, merger);
   std::vector<Group> pieces;
@@ -39,7 +57,11 @@ Plan make_steps(const Trace& trace, const std::vector<bool>& kept, const PlanOpt
     const Refusal refusal = options.fuse ? lower_node(context, node, pieces) : Refusal::FusionOff;
     if (refusal == Refusal::None) {
       for (Group& piece : pieces) fuser.add_piece(std::move(piece));
+      rely_on_inlined_views(graph, node, inlined, merger);
     } else {
+      for (const Operand& operand : graph.operands_of(graph.nodes[node])) {
+        if (operand.writes()) inlined[operand.buffer] = -1;
+      }
       fuser.add_call(node, refusal);
     }
   }

@@ -11,9 +11,10 @@ namespace kiln {
 bool Step::operator==(const Step& other) const {
   // A field that is added must be named here.
   const auto by_value = [](const Step& step) {
-    const auto& [nodes, kernel, routine, refusal, geometry, addresses, params, released, overlays] =
-        step;
-    return std::tie(nodes, kernel, refusal, geometry, addresses, params, released, overlays);
+    const auto& [nodes, inlined, kernel, routine, refusal, geometry, addresses, params, released,
+                 overlays] = step;
+    return std::tie(nodes, inlined, kernel, refusal, geometry, addresses, params, released,
+                    overlays);
   };
   return by_value(*this) == by_value(other) &&
          (routine && other.routine ? *routine == *other.routine : routine == other.routine);
@@ -32,6 +33,9 @@ std::string describe(const Graph& graph, const Plan& plan) {
     if (!step.is_call()) {
       out << (step.routine ? "  routine" : "  kernel") << " over "
           << IntArrayRef(step.geometry.sizes) << ", " << step.addresses.size() << " accesses\n";
+    }
+    for (const int32_t node : step.inlined) {
+      out << "    inlined " << describe(graph, graph.nodes[node]) << '\n';
     }
     for (const int32_t node : step.nodes) {
       out << (step.is_call() ? "  ATen " : "    ") << describe(graph, graph.nodes[node]) << '\n';

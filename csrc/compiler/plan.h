@@ -43,6 +43,8 @@ struct Param {
 // Most fit their inline storage, so copying a plan takes few allocations.
 struct Step {
   c10::SmallVector<int32_t, 4> nodes;
+  // Nodes whose results it computes where it reads them.
+  c10::SmallVector<int32_t, 2> inlined;
   std::shared_ptr<const Kernel> kernel;
   std::shared_ptr<const Routine> routine;
   Refusal refusal{};

@@ -76,6 +76,36 @@ void run_tiles(Nest& nest) {
   });
 }
 
+// Threads share a loop that the scatter moves along, so each element gets its values in order, from
+// one thread. They keep to their own cache lines.
+void run_scatter(Nest& nest, size_t access) {
+  size_t dim = nest.inner_dim();
+  int64_t grain = nest.size(dim);
+  for (size_t candidate = 0; candidate <= nest.inner_dim(); ++candidate) {
+    const int64_t stride = nest.stride(candidate, access);
+    if (stride == 0 ||
+        nest.size(candidate) / divide_up(kCacheLine, stride) <= divide_up(nest.size(dim), grain))
+      continue;
+    dim = candidate;
+    grain = divide_up(kCacheLine, stride);
+  }
+  const int64_t parts = std::min(divide_up(nest.size(dim), grain),
+                                 nest.is_worth_threads() ? int64_t{thread_count()} : 1);
+  const int64_t length = round_up(divide_up(nest.size(dim), parts), grain);
+  for_parts(divide_up(nest.size(dim), length), [&](int64_t part) {
+    Dims sizes(nest.sizes());
+    sizes[dim] = std::min(length, sizes[dim] - part * length);
+    const IntArrayRef batches = IntArrayRef(sizes).slice(0, nest.outer_dim());
+    for (int64_t batch = 0; batch < element_count(batches); ++batch) {
+      Addresses addresses = nest.start();
+      nest.advance(addresses, dim, part * length);
+      for (int64_t at = std::ssize(batches), rest = batch; at-- > 0; rest /= batches[at])
+        nest.advance(addresses, at, rest % batches[at]);
+      nest.call({sizes[nest.outer_dim()], sizes[nest.outer_dim() + 1], sizes.back()}, addresses);
+    }
+  });
+}
+
 void run_shared_total(Nest& nest) {
   const Tile& whole = nest.whole();
   const int64_t words = nest.summary().reduction_count;
@@ -217,7 +247,10 @@ bool CpuKernel::allocates(const Geometry& geometry) const {
 bool CpuKernel::launch(const Geometry& geometry, std::span<const int64_t> addresses,
                        std::span<const int64_t> params) const {
   Nest nest(*this, geometry, addresses, params);
-  if (summary_.kind == LoopKind::Total && nest.elements() >= 2 * kTotalChunk) {
+  const auto scatter = std::ranges::find_if(summary_.accesses, is_scatter, &AccessSummary::prim);
+  if (scatter != summary_.accesses.end()) {
+    run_scatter(nest, scatter - summary_.accesses.begin());
+  } else if (summary_.kind == LoopKind::Total && nest.elements() >= 2 * kTotalChunk) {
     run_shared_total(nest);
   } else if (const int64_t folds = choose_folds(nest); folds > 1) {
     run_folded_columns(nest, folds);

@@ -29,6 +29,7 @@ class Nest {
   // The loops outside the inner one that are not reduced come first. A row is a turn of them all.
   size_t row_dims() const { return outer_dim_ + free_loops(summary().kind); }
   int64_t rows() const { return element_count(IntArrayRef(geometry_.sizes).slice(0, row_dims())); }
+  IntArrayRef sizes() const { return geometry_.sizes; }
   int64_t size(size_t dim) const { return geometry_.sizes[dim]; }
   int64_t stride(size_t dim, size_t access) const {
     return geometry_.strides[dim * access_count() + access];

@@ -37,7 +37,7 @@ void assign_to_passes(const KernelSpec& spec, Schedule& schedule) {
   for (int id = 0; std::cmp_less(id, spec.body.size()); ++id) {
     const Prim prim = spec.body[id].prim;
     if (is_reduction(prim)) pass(before[id] - 1).reductions.push_back(id);
-    if (prim != Prim::Store && prim != Prim::Check) continue;
+    if (!writes(prim) && prim != Prim::Check) continue;
     if (spec.kind == LoopKind::Pointwise || (schedule.variation[id] & kAlongReduced) != 0) {
       pass(before[id]);
       effects.push_back(id);

@@ -3,7 +3,12 @@
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/ops/_assert_async.h>
+#include <ATen/ops/_pad_circular.h>
+#include <ATen/ops/_pad_circular_native.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/group_norm.h>
 #include <ATen/ops/histc.h>
@@ -11,7 +16,6 @@
 #include <ATen/ops/multinomial.h>
 #include <ATen/ops/native_dropout_backward.h>
 #include <ATen/ops/ones_like.h>
-#include <ATen/ops/roll_native.h>
 
 #include <algorithm>
 #include <limits>
@@ -159,6 +163,31 @@ Tensor histogram(const Tensor& self, int64_t bins, const at::Scalar& low, const 
   return at::histc_out(counts, values, bins, low, high).to(self.scalar_type());
 }
 
+// It is recorded whole, which has no gradient. Eager's copies into slices have a slow one, so
+// autograd is given slices and `cat`.
+Tensor pad_circular(const Tensor& self, c10::SymIntArrayRef amounts) {
+  if (!(self.requires_grad() && at::GradMode::is_enabled()) && !self._fw_grad(0).defined()) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return at::_pad_circular_symint(self, amounts);
+  }
+  const auto axes = std::ssize(amounts) / 2;
+  bool is_plain =
+      axes > 0 && amounts.size() % 2 == 0 && (self.dim() == axes + 1 || self.dim() == axes + 2);
+  for (int64_t at = 0; is_plain && at < 2 * axes; ++at) {
+    is_plain = amounts[at] >= 0 && amounts[at] <= self.sym_size(-1 - at / 2);
+  }
+  if (!is_plain) return at::native::_pad_circular_symint(self, amounts);
+  Tensor padded = self.contiguous();
+  for (int64_t axis = axes; axis-- > 0;) {
+    const int64_t dim = -1 - axis;
+    const c10::SymInt& before = amounts[2 * axis];
+    padded = at::cat({padded.narrow_symint(dim, self.sym_size(dim) - before, before), padded,
+                      padded.narrow_symint(dim, 0, amounts[2 * axis + 1])},
+                     dim);
+  }
+  return padded.contiguous();
+}
+
 Tensor clone_now(const Tensor& self) { return self.clone(); }
 
 }  // namespace
@@ -177,8 +206,8 @@ void register_decompositions(torch::Library& library) {
     level->impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
     level->impl("instance_norm", TORCH_FN(normalize_instances));
   }
-  // Slices and a `cat`, which fuse with what comes before.
-  library.impl("roll", TORCH_FN(at::native::roll));
+  new_library("aten", c10::DispatchKey::AutogradPrivateUse1)
+      .impl("_pad_circular", TORCH_FN(pad_circular));
   library.impl("histc", TORCH_FN(histogram));
   library.impl("_lazy_clone", TORCH_FN(clone_now));
 }

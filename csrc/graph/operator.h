@@ -42,7 +42,7 @@ using ArgNames = std::initializer_list<ArgName>;
 
 // A long trace may be cut before a product or a convolution. Attention counts as a product.
 // The pixels that ATen upsamples from may depend on the layout.
-enum class Role : uint8_t { Plain, Upsampling, Product, Convolution };
+enum class Role : uint8_t { Plain, Upsampling, Scatter, Product, Convolution };
 
 // Made when the device is registered and never freed, so its address identifies it.
 struct Operator {

@@ -14,6 +14,7 @@ struct FunctionSchema;
 namespace kiln {
 
 class Lowerer;
+class Value;
 struct Pointwise;
 struct ShapeCall;
 
@@ -62,6 +63,8 @@ struct Entry {
   HiddenWrites hidden_writes;
   Baked baked;
   const Pointwise* pointwise = nullptr;
+  // If it only moves elements: the result's, so that a reader can compute it in place of a load.
+  Value (*element)(Lowerer&) = nullptr;
 
   constexpr Entry baking(Baked scalar) const {
     Entry entry = *this;

@@ -1,54 +1,12 @@
-// Operators that move elements or depend on an element's position.
-#include <ATen/ExpandUtils.h>
-
+// Operators that pick elements by index, or that depend on an element's position.
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <ranges>
 
-#include "operators/tables.h"
+#include "operators/picking.h"
 
 namespace kiln {
 namespace {
-
-bool cat_rule(ShapeCall& call) {
-  const int64_t dim = call.integer("dim");
-  const at::Tensor* first = nullptr;
-  DType dtype = DType::Bool;
-  int64_t length = 0;
-  bool is_channels_last = true;
-  for (const c10::IValue& value : call.value("tensors").toListRef()) {
-    const at::Tensor& part = value.toTensor();
-    if (!is_lowerable(part.scalar_type()) || part.dim() > 4) return false;
-    dtype = c10::promoteTypes(dtype, part.scalar_type());
-    is_channels_last &= part.suggest_memory_format() == at::MemoryFormat::ChannelsLast;
-    // An empty vector goes with any sizes; key/value caches start as one.
-    if (part.dim() == 1 && part.numel() == 0) continue;
-    if (first == nullptr) first = &part;
-    if (!is_dim_of(dim, part) || part.dim() != first->dim() ||
-        sizes_with(part, dim, 0) != sizes_with(*first, dim, 0)) {
-      return false;
-    }
-    length += part.size(dim);
-  }
-  return first != nullptr && call.give(sizes_with(*first, dim, length), dtype,
-                                       is_channels_last ? at::MemoryFormat::ChannelsLast
-                                                        : at::MemoryFormat::Contiguous);
-}
-
-// A copy into each range of the result, which fuses with that part's producer.
-bool lower_cat(Lowerer& lowerer) {
-  View range = lowerer.result();
-  const size_t dim = wrap_dim(lowerer.integer("dim"), range.rank());
-  for (const View& part : lowerer.tensors("tensors")) {
-    if (element_count(part.sizes) == 0) continue;
-    range.sizes[dim] = part.sizes[dim];
-    lowerer.begin(range.sizes);
-    lowerer.store(range, lowerer.load(part));
-    range.extra_bytes += part.sizes[dim] * range.strides[dim] * item_bytes(range.dtype);
-  }
-  return true;
-}
 
 bool arange_rule(ShapeCall& call) {
   const at::Tensor& out = call.tensor("out");
@@ -92,13 +50,6 @@ bool lower_triangle(Lowerer& lowerer) {
   return true;
 }
 
-bool store_gathered(Lowerer& lowerer, const View& source, size_t dim, const View& positions) {
-  const View result = lowerer.result();
-  lowerer.begin(result.sizes);
-  lowerer.store(result, lowerer.gather(source, dim, lowerer.load(positions)));
-  return true;
-}
-
 bool embedding_rule(ShapeCall& call) {
   const at::Tensor& weight = call.tensor("weight");
   if (weight.dim() != 2 || !is_real(weight) || !is_index(call.tensor("indices"))) return false;
@@ -109,8 +60,10 @@ bool embedding_rule(ShapeCall& call) {
 
 bool lower_embedding(Lowerer& lowerer) {
   const View indices = lowerer.tensor("indices");
-  return store_gathered(lowerer, lowerer.tensor("weight"), 0,
-                        indices.unsqueezed(dim_bit(indices.rank())));
+  lowerer.begin(lowerer.result().sizes);
+  const Value row = lowerer.load(indices.unsqueezed(dim_bit(indices.rank())));
+  lowerer.store(lowerer.result(), lowerer.gather(lowerer.tensor("weight"), 0, row));
+  return true;
 }
 
 bool embedding_backward_rule(ShapeCall& call) {
@@ -146,22 +99,11 @@ bool index_select_rule(ShapeCall& call) {
          call.give(sizes_with(input, call.integer("dim"), index.numel()), input.scalar_type());
 }
 
-bool lower_index_select(Lowerer& lowerer) {
+Value selected_element(Lowerer& lowerer) {
   const View source = lowerer.tensor("self");
-  if (source.rank() == 0) return false;
+  if (source.rank() == 0) return {};
   const size_t dim = wrap_dim(lowerer.integer("dim"), source.rank());
-  const DimMask trailing = first_dims(source.rank() - dim - 1) << 1U;
-  return store_gathered(lowerer, source, dim, lowerer.tensor("index").unsqueezed(trailing));
-}
-
-// The index is nowhere larger than self, except along dim.
-bool has_fitting_index(const ShapeCall& call) {
-  const at::Tensor& input = call.tensor("self");
-  const at::Tensor& index = call.tensor("index");
-  return is_plain_along(call, input) && index.scalar_type() == DType::Long &&
-         index.dim() == input.dim() &&
-         std::ranges::equal(sizes_with(index, call.integer("dim"), 0), input.sizes(),
-                            std::less_equal());
+  return lowerer.gather(source, dim, lowerer.load(along(lowerer.tensor("index"), dim, source)));
 }
 
 bool gather_rule(ShapeCall& call) {
@@ -169,83 +111,25 @@ bool gather_rule(ShapeCall& call) {
          call.give(call.tensor("index").sizes(), call.tensor("self").scalar_type());
 }
 
-bool lower_gather(Lowerer& lowerer) {
+Value gathered_element(Lowerer& lowerer) {
   View source = lowerer.tensor("self");
   const View positions = lowerer.tensor("index");
-  if (source.rank() == 0 || source.rank() != positions.rank()) return false;
+  if (source.rank() == 0 || source.rank() != positions.rank()) return {};
   const size_t dim = wrap_dim(lowerer.integer("dim"), source.rank());
   const Quantity length = source.sizes[dim];
   source.sizes = positions.sizes;
   source.sizes[dim] = length;
-  return store_gathered(lowerer, source, dim, positions);
+  return lowerer.gather(source, dim, lowerer.load(positions));
 }
 
-bool scatter_rule(ShapeCall& call) {
-  return has_fitting_index(call) &&
-         matches(call.tensor("src"), call.tensor("index").sizes(), call.tensor("self")) &&
-         call.give_like(call.tensor("self"));
-}
-
-// For contiguous tensors, with the indices next to each other.
 bool index_rule(ShapeCall& call) {
-  const at::Tensor& input = call.tensor("self");
-  const c10::ArrayRef<c10::IValue> indices = call.value("indices").toListRef();
-  const auto is_present = [](const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().defined();
-  };
-  const auto* first = std::ranges::find_if(indices, is_present);
-  if (!input.is_contiguous() || input.numel() == 0 || !is_lowerable(input.scalar_type()) ||
-      first == indices.end() || indices.size() > input.sizes().size()) {
-    return false;
-  }
-  at::DimVector picked;
-  for (const c10::IValue& value : std::span(first, indices.end())) {
-    if (!is_present(value)) return false;
-    const at::Tensor& tensor = value.toTensor();
-    if (!is_index(tensor) || !tensor.is_contiguous() ||
-        !at::are_expandable(picked, tensor.sizes())) {
-      return false;
-    }
-    picked = at::infer_size_dimvector(picked, tensor.sizes());
-  }
-  Dims sizes(input.sizes().slice(0, first - indices.begin()));
-  sizes.append(picked.begin(), picked.end());
-  sizes.append(input.sizes().begin() + indices.size(), input.sizes().end());
-  return call.give(sizes, input.scalar_type());
+  const std::optional<Dims> sizes = picked_sizes(call);
+  return sizes && call.give(*sizes, call.tensor("self").scalar_type());
 }
 
-// The indices' broadcast sizes replace the dimensions that they index if those are
-// neighbours, and otherwise come first.
-bool lower_index(Lowerer& lowerer) {
-  const View source = lowerer.tensor("self");
-  const View result = lowerer.result();
-  const std::vector<View> indices = lowerer.tensors("indices");
-  Dims indexed;
-  for (int64_t dim = 0; dim < std::ssize(indices); ++dim) {
-    if (indices[dim]) indexed.push_back(dim);
-  }
-  if (indexed.empty()) return false;
-  const bool are_neighbours = indexed.back() - indexed.front() + 1 == std::ssize(indexed);
-  const size_t before = are_neighbours ? indexed.front() : 0;
-  const size_t after = source.rank() - indexed.size() - before;
-
-  lowerer.begin(result.sizes);
-  View rest = source;
-  Value offset;
-  for (const int64_t dim : std::views::reverse(indexed)) {
-    const View& given = indices[dim];
-    const Value position =
-        lowerer.load(given.unsqueezed(first_dims(after) << given.rank()), DType::Long);
-    const Value size = lowerer.number(source.sizes[dim], DType::Long);
-    const Value part =
-        lowerer.checked_offset(source, dim, select(position < 0, position + size, position));
-    offset = offset ? offset + part : part;
-    rest.sizes.erase(rest.sizes.begin() + dim);
-    rest.strides.erase(rest.strides.begin() + dim);
-  }
-  const DimMask picked = first_dims(result.rank() - rest.rank()) << before;
-  lowerer.store(result, lowerer.gather(rest.unsqueezed(picked), offset));
-  return true;
+Value indexed_element(Lowerer& lowerer) {
+  const Picking picking = pick(lowerer, lowerer.tensor("self"), lowerer.result().rank());
+  return picking.offset ? lowerer.gather(picking.first, picking.offset) : Value();
 }
 
 bool assertion_rule(ShapeCall& call) { return call.tensor("self").numel() == 1; }
@@ -257,16 +141,14 @@ bool lower_assertion(Lowerer& lowerer) {
 }
 
 constexpr auto kIndexing = std::to_array<Entry>({
-    {"cat", cat_rule, lower_cat},
     {"arange.start_out", arange_rule, lower_arange},
     {"tril", triangle_rule, lower_triangle<true>},
     {"triu", triangle_rule, lower_triangle<false>},
     {"embedding", embedding_rule, lower_embedding, CanFail | RecordWhole},
     {"embedding_dense_backward", embedding_backward_rule, lower_embedding_backward, CanFail},
-    {"index_select", index_select_rule, lower_index_select, CanFail},
-    {"gather", gather_rule, lower_gather, CanFail},
-    {"scatter.src", scatter_rule, nullptr, CanFail},
-    {"index.Tensor", index_rule, lower_index, CanFail | Indexes},
+    moving<selected_element>("index_select", index_select_rule, CanFail),
+    moving<gathered_element>("gather", gather_rule, CanFail),
+    moving<indexed_element>("index.Tensor", index_rule, CanFail | Indexes),
     {"_assert_async", assertion_rule, lower_assertion, CanFail},
     {"_assert_async.msg", assertion_rule, lower_assertion, CanFail},
 });

@@ -16,38 +16,8 @@ namespace {
 
 using Tensors = c10::SmallVector<const at::Tensor*, 4>;
 
-struct Range {
-  DType dtype;
-  double lowest;
-  double highest;
-};
-
-template <typename T>
-constexpr Range range_of() {
-  return {c10::CppTypeToScalarType<T>(), std::numeric_limits<T>::lowest(),
-          std::numeric_limits<T>::max()};
-}
-
-constexpr std::array kRanges{range_of<float>(),
-                             range_of<int32_t>(),
-                             range_of<int16_t>(),
-                             range_of<int8_t>(),
-                             range_of<uint8_t>(),
-                             Range{DType::Long, -0x1p63, 0x1.fffffffffffffp62},
-                             Range{DType::Half, -65504, 65504},
-                             Range{DType::BFloat16, -0x1.fep127, 0x1.fep127}};
-
 bool is_either(const c10::IValue& value, std::string_view first, std::string_view second) {
   return value.isString() && (value.toStringView() == first || value.toStringView() == second);
-}
-
-// Eager refuses a number that would overflow.
-bool fits(const c10::Scalar& number, DType dtype) {
-  const double value = number.toDouble();
-  if (c10::isFloatingType(dtype) && !std::isfinite(value)) return true;
-  if (dtype == DType::Long && !number.isFloatingPoint()) return true;
-  const auto* range = std::ranges::find(kRanges, dtype, &Range::dtype);
-  return range == kRanges.end() || (value >= range->lowest && value <= range->highest);
 }
 
 // Negative if `inner` should stay inside `outer`. The first operand that moves along both decides.

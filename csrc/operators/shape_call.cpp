@@ -1,8 +1,36 @@
 #include "operators/shape_call.h"
 
+#include <algorithm>
+#include <array>
+#include <cmath>
+
 #include "compiler/lowering/lowering.h"
 
 namespace kiln {
+namespace {
+
+struct Range {
+  DType dtype;
+  double lowest;
+  double highest;
+};
+
+template <typename T>
+constexpr Range range_of() {
+  return {c10::CppTypeToScalarType<T>(), std::numeric_limits<T>::lowest(),
+          std::numeric_limits<T>::max()};
+}
+
+constexpr std::array kRanges{range_of<float>(),
+                             range_of<int32_t>(),
+                             range_of<int16_t>(),
+                             range_of<int8_t>(),
+                             range_of<uint8_t>(),
+                             Range{DType::Long, -0x1p63, 0x1.fffffffffffffp62},
+                             Range{DType::Half, -65504, 65504},
+                             Range{DType::BFloat16, -0x1.fep127, 0x1.fep127}};
+
+}  // namespace
 
 const at::Tensor& ShapeCall::tensor(ArgName arg) const {
   static const at::Tensor undefined;
@@ -38,6 +66,14 @@ bool is_real(const at::Tensor& tensor) {
 
 bool matches(const at::Tensor& tensor, IntArrayRef sizes, const at::Tensor& like) {
   return tensor.defined() && tensor.sizes() == sizes && tensor.scalar_type() == like.scalar_type();
+}
+
+bool fits(const c10::Scalar& number, DType dtype) {
+  const double value = number.toDouble();
+  if (c10::isFloatingType(dtype) && !std::isfinite(value)) return true;
+  if (dtype == DType::Long && !number.isFloatingPoint()) return true;
+  const auto* range = std::ranges::find(kRanges, dtype, &Range::dtype);
+  return range == kRanges.end() || (value >= range->lowest && value <= range->highest);
 }
 
 bool is_index(const at::Tensor& tensor) {

@@ -72,6 +72,8 @@ inline bool absent_or_matches(const at::Tensor& tensor, IntArrayRef sizes, const
 inline bool is_dim_of(int64_t dim, const at::Tensor& tensor) {
   return dim >= -tensor.dim() && dim < tensor.dim();
 }
+// Eager refuses a number that would overflow.
+bool fits(const c10::Scalar& number, DType dtype);
 // Of int64 or int32.
 bool is_index(const at::Tensor& tensor);
 // Has elements, a dtype that every kernel takes, and the call's "dim".

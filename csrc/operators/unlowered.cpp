@@ -53,7 +53,6 @@ constexpr auto kUnlowered = std::to_array<Entry>({
     {"isin.Tensor_Tensor", isin_rule},
 
     {.name = "index.Tensor_out", .effects = Indexes},
-    {.name = "_index_put_impl_", .effects = Indexes},
 
     {.name = "_jagged_to_padded_dense_forward", .effects = RunsAtOnce},
     {.name = "_padded_dense_to_jagged_forward", .effects = RunsAtOnce},

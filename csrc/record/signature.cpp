@@ -42,7 +42,8 @@ void Signature::digest(const Entry& entry) {
   const auto position = [&](ArgName arg) { return arg == ArgName() ? -1 : op.position(arg); };
   effects = entry.effects;
   rule = entry.rule;
-  lowering_ = {entry.lower, entry.pointwise, position(entry.baked.arg), entry.baked.cases};
+  lowering_ = {entry.lower, entry.pointwise, entry.element, position(entry.baked.arg),
+               entry.baked.cases};
   if (entry.lower != nullptr) op.lowering = &lowering_;
   op.role = entry.role;
   std::ranges::transform(entry.factors, op.factors.begin(), position);

@@ -115,7 +115,7 @@ class Executor {
     c10::SmallVector<int64_t, 32> addresses;
     for (const Address& address : step.addresses) {
       addresses.push_back(address.buffer < 0
-                              ? 0
+                              ? address.extra_bytes
                               : reinterpret_cast<intptr_t>(frame_.slots[address.buffer].address) +
                                     job_.byte_offsets[address.operand] + address.extra_bytes);
     }

@@ -58,8 +58,9 @@ class Recovery {
         progress[node] |= step < failed_step_ ? kBegun : kUnfinished;
       }
     }
-    // ATen needs the casts that these routines would have done as they read.
+    // ATen needs what these steps would have computed or cast as they read.
     for (const Step& step : std::span(plan_.steps).subspan(failed_step_)) {
+      for (const int32_t node : step.inlined) progress[node] = kUnfinished;
       if (!step.routine) continue;
       for (const Array& array : step.routine->arrays) {
         if (array.cast_node >= 0) progress[array.cast_node] = kUnfinished;

@@ -9,6 +9,7 @@ from torch.nn import functional
 import torch_kiln
 from tests.fuzz.layers import HUGE_FILLS, LAYERS
 from tests.fuzz.machine import DTYPES
+from tests.fuzz.moves import MOVES
 from tests.fuzz.products import PRODUCTS
 
 ONE_THREAD = 32768  # ATen shares a loop of this many elements
@@ -256,6 +257,7 @@ INSTRUCTIONS = {
         backward,
         tangent,
         *LAYERS,
+        *MOVES,
         *PRODUCTS,
         drop,
         cut,

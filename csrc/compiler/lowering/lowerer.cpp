@@ -26,6 +26,13 @@ View View::first_along(size_t dim) const {
   return view;
 }
 
+View View::narrowed(size_t dim, Quantity first, Quantity length) const {
+  View view = *this;
+  view.extra_bytes += first * strides[dim] * item_bytes(dtype);
+  view.sizes[dim] = length;
+  return view;
+}
+
 View View::transposed(size_t dim, size_t other) const {
   View view = *this;
   std::swap(view.sizes[dim], view.sizes[other]);
@@ -54,11 +61,9 @@ bool suits_routine(const View& view) {
 }
 
 Lowerer::Lowerer(const LoweringContext& context, int32_t node, std::vector<Group>& pieces)
-    : trace_(context.trace),
+    : context_(context),
+      trace_(context.trace),
       measures_(context.measures),
-      traits_(context.traits),
-      is_channels_last_(context.is_channels_last),
-      casts_(context.casts),
       node_index_(node),
       node_(trace_.graph.nodes[node]),
       args_(trace_.graph.args_of(node_)),
@@ -78,7 +83,7 @@ View Lowerer::view_of(uint32_t operand_index) const {
   return {.operand = static_cast<int32_t>(operand_index),
           .dtype = operand.dtype,
           .sizes = measures_.sizes(operand),
-          .strides = is_channels_last_[operand.buffer]
+          .strides = context_.is_channels_last[operand.buffer]
                          ? channels_last_strides(measures_.sizes(operand))
                          : measures_.strides(operand)};
 }
@@ -95,6 +100,12 @@ std::vector<View> Lowerer::tensors(ArgName arg) const {
 }
 
 Quantity Lowerer::quantity(ArgName arg) const { return measures_.element(find(arg), 0); }
+
+Quantities Lowerer::quantities(ArgName arg) const {
+  Quantities numbers;
+  for (size_t at = 0; at < length(arg); ++at) numbers.push_back(measures_.element(find(arg), at));
+  return numbers;
+}
 
 Dims Lowerer::integers(ArgName arg) const {
   Dims numbers(length(arg));
@@ -168,7 +179,7 @@ void Lowerer::begin_routine(RoutineDraft routine) {
 ArrayDraft Lowerer::array(const View& view, bool is_written) const {
   if (!view) return {};
   const Graph& graph = trace_.graph;
-  const int32_t cast = casts_[graph.operands[view.operand].buffer];
+  const int32_t cast = context_.casts[graph.operands[view.operand].buffer];
   const auto index =
       cast < 0 ? view.operand : static_cast<int32_t>(graph.nodes[cast].first_operand + 1);
   const Operand& operand = graph.operands[index];
@@ -179,38 +190,76 @@ ArrayDraft Lowerer::array(const View& view, bool is_written) const {
           view.sizes,     view.strides, operand.dtype, cast};
 }
 
-Value Lowerer::access(Prim prim, const View& view, Value operand) {
+Quantities Lowerer::strides_in(const View& view, const Quantities& sizes) {
+  const size_t rank = sizes.size();
+  Quantities strides(rank);
+  for (size_t back = 1; back <= view.rank(); ++back) {
+    const Quantity size = view.sizes[view.rank() - back];
+    if (size == 1) continue;
+    if (back > rank || size != sizes[rank - back]) {
+      succeeded_ = false;
+      break;
+    }
+    strides[rank - back] = view.strides[view.rank() - back];
+  }
+  return strides;
+}
+
+std::pair<Quantities, Quantity> Lowerer::through_sight(const Quantities& strides) const {
+  if (!sight_) return {strides, 0};
+  Quantities along_loops(pieces_.back().sizes.size());
+  Quantity start;
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    start += strides[dim] * sight_->starts[dim];
+    for (size_t loop = 0; loop < along_loops.size(); ++loop)
+      along_loops[loop] += strides[dim] * sight_->steps[dim][loop];
+  }
+  return {along_loops, start};
+}
+
+Value Lowerer::access(Prim prim, const View& view, Value operand, Value second) {
   Group& group = piece();
-  const size_t rank = group.sizes.size();
-  Access access{.prim = prim, .strides = Quantities(rank)};
+  auto [strides, start] = through_sight(strides_in(view, sizes()));
+  Access access{.prim = prim, .strides = std::move(strides)};
   if (view) {
     access.dtype = view.dtype;
     access.buffer = trace_.graph.operands[view.operand].buffer;
     access.operand = view.operand;
-    access.extra_bytes = view.extra_bytes;
+    access.extra_bytes = view.extra_bytes + start * item_bytes(view.dtype);
   } else {
     succeeded_ = false;
   }
-  for (size_t back = 1; back <= view.rank(); ++back) {
-    const Quantity size = view.sizes[view.rank() - back];
-    if (size == 1) continue;
-    if (back > rank || size != group.sizes[rank - back]) {
-      succeeded_ = false;
-      break;
-    }
-    access.strides[rank - back] = view.strides[view.rank() - back];
-  }
   const Value value(group, {.prim = prim,
                             .dtype = access.dtype,
-                            .operands = {operand.id(), -1, -1},
+                            .operands = {operand.id(), second.id(), -1},
                             .immediate = static_cast<int64_t>(group.accesses.size())});
   access.instr = value.id();
   group.accesses.push_back(std::move(access));
   return value;
 }
 
+Value Lowerer::compute_inlined(const View& view) {
+  const int32_t node = view ? context_.inlined[trace_.graph.operands[view.operand].buffer] : -1;
+  if (node < 0) return {};
+  Lowerer source(context_, node, pieces_);
+  const View whole = source.result();
+  const Quantity offset =
+      (measures_.byte_offset(view.operand) + view.extra_bytes) / item_bytes(view.dtype);
+  source.sight_ =
+      find_sight(sizes(), strides_in(view, sizes()), offset, whole.sizes, whole.strides);
+  if (!source.sight_) return {};
+  source.result_sizes_ = whole.sizes;
+  if (source.node_.can_fail) source.follow_checks();
+  const Value element = source.node_.op->lowering->element(source);
+  succeeded_ &= source.succeeded_;
+  if (!element) return {};
+  piece().inlined.push_back(node);
+  return element.to(view.dtype);
+}
+
 Value Lowerer::load(const View& view) {
-  const Value value = access(Prim::Load, view);
+  Value value = compute_inlined(view);
+  if (!value) value = access(Prim::Load, view);
   return value.to(math_dtype(value.dtype()));
 }
 
@@ -226,24 +275,27 @@ Value Lowerer::checked_offset(const View& view, size_t dim, Value position) {
   return select(is_inside, wide, 0) * number(view.strides[dim], DType::Long);
 }
 
-Value Lowerer::gather(const View& first, Value offset) {
-  return access(Prim::Gather, first, offset).to(math_dtype(first.dtype));
+Value Lowerer::gather(const View& first, Value offset, Value is_wanted) {
+  return access(Prim::Gather, first, offset, is_wanted).to(math_dtype(first.dtype));
 }
 
-Value Lowerer::index(Quantities strides) {
+Value Lowerer::index(const Quantities& strides, Quantity first) {
   Group& group = piece();
   const Value value(group, {.prim = Prim::Index,
                             .dtype = DType::Long,
                             .immediate = static_cast<int64_t>(group.accesses.size())});
-  group.accesses.push_back(
-      {.prim = Prim::Index, .strides = std::move(strides), .instr = value.id()});
+  auto [along_loops, start] = through_sight(strides);
+  group.accesses.push_back({.prim = Prim::Index,
+                            .extra_bytes = start + first,
+                            .strides = std::move(along_loops),
+                            .instr = value.id()});
   return value;
 }
 
-Value Lowerer::index_along(size_t dim) {
-  Quantities strides(piece().sizes.size());
+Value Lowerer::index_along(size_t dim, Quantity first) {
+  Quantities strides(sizes().size());
   strides[dim] = 1;
-  return index(std::move(strides));
+  return index(strides, first);
 }
 
 Value Lowerer::param(const ParamDraft& param, DType dtype) {
@@ -290,9 +342,20 @@ Value Lowerer::reduce(Prim prim, Value value) {
   return prim == Prim::ReduceSum ? value + 0 : value;
 }
 
+void Lowerer::follow_checks() {
+  follows_checks_ = true;
+  piece().follows_checks = true;
+}
+
 void Lowerer::check(Value condition) {
+  if (follows_checks_) return;
   condition.apply(Prim::Check, DType::Bool);
   piece().can_fail = true;
+}
+
+void Lowerer::scatter(Prim prim, const View& first, Value offset, Value value) {
+  access(prim, first, value.to(first.dtype), offset);
+  piece().overwrites = true;
 }
 
 void Lowerer::store(const View& view, Value value) {

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "compiler/inlining.h"
 #include "compiler/lowering/value.h"
 #include "compiler/measures.h"
 #include "compiler/traits.h"
@@ -32,6 +33,7 @@ struct View {
   View unsqueezed(DimMask dims) const;
   // The first element along `dim`, with that dimension kept at size 1.
   View first_along(size_t dim) const;
+  View narrowed(size_t dim, Quantity first, Quantity length) const;
   View transposed(size_t dim, size_t other) const;
   // Every `step`th element along `dim`, from `first` on.
   View sliced(size_t dim, int64_t first, int64_t step) const;
@@ -48,7 +50,8 @@ struct LoweringContext {
   Measures& measures;
   const Traits& traits;
   const std::vector<bool>& is_channels_last;
-  const std::vector<int32_t>& casts;  // as find_casts() gives them
+  const std::vector<int32_t>& casts;    // as find_casts() gives them
+  const std::vector<int32_t>& inlined;  // as find_inlined() does
 };
 
 class Lowerer {
@@ -56,7 +59,7 @@ class Lowerer {
   Lowerer(const LoweringContext& context, int32_t node, std::vector<Group>& pieces);
 
   const Node& node() const { return node_; }
-  const Traits& traits() const { return traits_; }
+  const Traits& traits() const { return context_.traits; }
   // Whether the shape rule found the call a valid and ordinary one.
   bool is_vouched() const { return node_.promoted != DType::Undefined; }
   // False once a view did not fit its piece: ATen then runs the node.
@@ -71,6 +74,7 @@ class Lowerer {
   std::vector<View> tensors(ArgName arg) const;
   // An int for number(). Reading it by the next two instead ties the plan to its value.
   Quantity quantity(ArgName arg) const;
+  Quantities quantities(ArgName arg) const;
   int64_t integer(ArgName arg) const { return quantity(arg).fixed(); }
   Dims integers(ArgName arg) const;
   size_t length(ArgName arg) const;  // of a list of ints
@@ -99,10 +103,12 @@ class Lowerer {
   Value gather(const View& view, size_t dim, Value position);
   // Its two halves, for several dimensions at once.
   Value checked_offset(const View& view, size_t dim, Value position);
-  Value gather(const View& first, Value offset);
-  // The sum of each loop's index times its stride.
-  Value index(Quantities strides);
-  Value index_along(size_t dim);
+  // With `is_wanted`, the offset mostly steps by one or minus one, and may be anything where that
+  // is false.
+  Value gather(const View& first, Value offset, Value is_wanted = {});
+  // The sum of each loop's index times its stride, and `first`.
+  Value index(const Quantities& strides, Quantity first = 0);
+  Value index_along(size_t dim, Quantity first = 0);
   // A scalar argument or a device tensor, converted to `dtype`; empty for None.
   Value operand(ArgName arg, DType dtype);
   Value constant(double number, DType dtype) { return make_constant(piece(), dtype, number); }
@@ -119,6 +125,10 @@ class Lowerer {
   Value mean(Value value) { return sum(value) / reduced_count(value.dtype()); }
   void check(Value condition);
   void store(const View& view, Value value);
+  // The counterpart of gather(). An earlier piece must have checked the offset.
+  void scatter(Prim prim, const View& first, Value offset, Value value);
+  // Makes check() do nothing from here on: earlier pieces have done it, and must run first.
+  void follow_checks();
 
  private:
   Group& piece() { return pieces_.back(); }
@@ -126,18 +136,26 @@ class Lowerer {
   const c10::IValue& value(ArgName arg) const;
   View view_of(uint32_t operand) const;
   Value param(const ParamDraft& param, DType dtype);
-  Value access(Prim prim, const View& view, Value operand = {});
+  // Along each of `sizes`, to which the view is broadcast.
+  Quantities strides_in(const View& view, const Quantities& sizes);
+  // From strides along the node's own dimensions to those of the loops, and where the loops start.
+  std::pair<Quantities, Quantity> through_sight(const Quantities& strides) const;
+  Value access(Prim prim, const View& view, Value operand = {}, Value second = {});
+  Value compute_inlined(const View& view);
+  const Quantities& sizes() { return sight_ ? result_sizes_ : piece().sizes; }
 
+  const LoweringContext& context_;
   const Trace& trace_;
   Measures& measures_;
-  const Traits& traits_;
-  const std::vector<bool>& is_channels_last_;
-  const std::vector<int32_t>& casts_;
   int32_t node_index_;
   const Node& node_;
   std::span<const Arg> args_;
   std::vector<Group>& pieces_;
   bool succeeded_ = true;
+  bool follows_checks_ = false;
+  // Of an inlined node: its result, as the reader's piece sees it.
+  std::optional<Sight> sight_;
+  Quantities result_sizes_;
 };
 
 }  // namespace kiln

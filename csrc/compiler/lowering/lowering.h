@@ -13,6 +13,7 @@ struct IValue;
 namespace kiln {
 
 class Lowerer;
+class Value;
 struct Group;
 struct LoweringContext;
 struct Pointwise;
@@ -22,6 +23,8 @@ enum class Refusal : uint8_t;
 struct Lowering {
   bool (*lower)(Lowerer&) = nullptr;  // false: this case is left to ATen
   const Pointwise* pointwise = nullptr;
+  // If it only moves elements: the result's, in a piece that has begun. Empty if it cannot say.
+  Value (*element)(Lowerer&) = nullptr;
   // A scalar argument whose value selects an algorithm, as 2 does in `x ** 2`.
   int baked_arg = -1;
   std::span<const double> baked_cases;

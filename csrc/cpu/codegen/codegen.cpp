@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "cpu/codegen/accumulator.h"
+#include "cpu/codegen/moved_access.h"
 #include "cpu/codegen/primitives.h"
 #include "cpu/kernel_abi.h"
 #include "cpu/machine_code.h"
@@ -156,7 +157,7 @@ class KernelEmitter {
       return scope_.values[id] != nullptr || is_stashed_[id];
     };
     for (const int id : needed_by(spec_, roots, is_at_hand)) {
-      if ((schedule_.variation[id] & ~allowed) != 0 || spec_.body[id].prim == Prim::Store) continue;
+      if ((schedule_.variation[id] & ~allowed) != 0 || writes(spec_.body[id].prim)) continue;
       scope_.values[id] = emit_instr(id);
     }
   }
@@ -193,7 +194,7 @@ class KernelEmitter {
       case Prim::Load:
         return builder_.load(plain_line_of(instr), scope_.at);
       case Prim::Gather:
-        return emit_gather(instr, operands[0]);
+        return emit_gather(builder_, moved_line_of(instr, 0), scope_.at, operands[1]);
       case Prim::Index:
         return emit_index(instr);
       case Prim::Param:
@@ -208,14 +209,12 @@ class KernelEmitter {
     }
   }
 
-  Value* emit_gather(const Instr& instr, Value* elements) {
-    Line line = line_of(instr);
-    if ((schedule_.variation[instr.operands[0]] & kAlongInner) != 0) {
-      return builder_.load(line, scope_.at, elements);
-    }
-    line.start = builder_.offset(line.start, builder_.first_lane(elements),
-                                 builder_.getInt64(item_bytes(instr.dtype)));
-    return builder_.load(line, scope_.at);
+  // The operands from `first` on say where it is.
+  MovedLine moved_line_of(const Instr& instr, size_t first) {
+    const bool is_uniform = std::ranges::none_of(
+        std::span(instr.operands).subspan(first),
+        [&](int id) { return id >= 0 && (schedule_.variation[id] & kAlongInner) != 0; });
+    return {line_of(instr), scope_.values[instr.operands[first]], is_uniform};
   }
 
   Value* emit_index(const Instr& instr) {
@@ -244,8 +243,13 @@ class KernelEmitter {
   void store(const InstrIds& effects) {
     for (const int id : effects) {
       const Instr& instr = spec_.body[id];
-      if (instr.prim != Prim::Store) continue;
-      builder_.store(plain_line_of(instr), scope_.at, scope_.values[instr.operands[0]]);
+      if (!writes(instr.prim)) continue;
+      Value* value = scope_.values[instr.operands[0]];
+      if (is_scatter(instr.prim)) {
+        emit_scatter(builder_, instr.prim, moved_line_of(instr, 1), scope_.at, value);
+      } else {
+        builder_.store(plain_line_of(instr), scope_.at, value);
+      }
     }
   }
 

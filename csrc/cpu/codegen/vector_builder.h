@@ -51,6 +51,8 @@ class VectorBuilder : public llvm::IRBuilder<> {
   // Emits `body` twice: for whole vectors, and for the masked tail.
   void vector_loop(llvm::Value* end, llvm::function_ref<void(const Position&)> body);
 
+  // Of the first lane, if `lane` is null.
+  llvm::Value* lane_address(const Line& line, const Position& at, llvm::Value* lane);
   // `elements`, if given, moves each lane by its own number of elements.
   llvm::Value* load(const Line& line, const Position& at, llvm::Value* elements = nullptr);
   void store(const Line& line, const Position& at, llvm::Value* value);
@@ -62,7 +64,6 @@ class VectorBuilder : public llvm::IRBuilder<> {
   llvm::FixedVectorType* stored_type(DType dtype);
   llvm::Value* load_stored(const Line& line, const Position& at, llvm::Value* elements);
   void store_stored(const Line& line, const Position& at, llvm::Value* value);
-  llvm::Value* lane_address(const Line& line, const Position& at, llvm::Value* lane);
   bool moves_whole_vectors(const Line& line, const Position& at) const;
 
   llvm::Function& function_;
