@@ -94,9 +94,9 @@ def test_a_result_that_is_newly_held_is_named_as_the_cause(x):
 
 def test_what_ran_unfused_has_its_reason(x):
     with explain() as explanation:
-        _ = x.cumsum(0), x.cfloat().exp(), x[:0].sin(), x[:, 1:].add_(x[:, :-1]), sync()
+        _ = x.logcumsumexp(0), x.cfloat().exp(), x[:0].sin(), x[:, 1:].add_(x[:, :-1]), sync()
     reasons = {cost.name: cost.cause for cost in explanation.unfused}
-    assert "no kernel for this operator" in reasons["aten::cumsum"]
+    assert "no kernel for this operator" in reasons["aten::logcumsumexp"]
     assert "complex" in reasons["aten::exp"]
     assert "writes over its own input" in reasons["aten::add_.Tensor"]
     assert {cost.line for cost in explanation.unfused} == {here(-5)}
@@ -140,7 +140,7 @@ def test_the_page_stands_alone_and_keeps_names_as_text(x, tmp_path):
     name = '<script>alert("é")<&script>.py'
     with explain() as explanation:
         for _ in range(3):
-            exec(compile("y = x.cumsum(0).relu(); sync()", name, "exec"), {"x": x, "sync": sync})
+            exec(compile("y = x.logcumsumexp(0).relu(); sync()", name, "exec"), {"x": x, "sync": sync})
     explanation.html(tmp_path / "report.html")
     page = Page(tmp_path / "report.html")
     assert name in page.text
@@ -208,7 +208,7 @@ def test_kernels_have_names_in_the_profiler(x):
 
 def test_metrics(x):
     assert metrics.counter_value("KernelLaunch") is metrics.metric_data("CompileTime") is None
-    _ = x.cumsum(0).exp().sum().item(), torch_kiln.sync()
+    _ = x.sort().values.exp().sum().item(), torch_kiln.sync()
     assert {name: metrics.counter_value(name) for name in metrics.counter_names()} == {
         "RecordedOp": 3,
         "MarkStep": 1,
@@ -218,13 +218,13 @@ def test_metrics(x):
         "PlanVerify": 1,
         "KernelCompile": 1,
         "KernelLaunch": 1,
-        "unfused::cumsum": 1,
+        "unfused::sort": 1,
         "aten::_local_scalar_dense": 1,
     }
     samples, total, recent = metrics.metric_data("CompileTime")
     assert (samples, [total]) == (1, recent)
     assert len(metrics.metric_names()) == 5
-    assert "Counter: unfused::cumsum: 1\n" in metrics.metrics_report()
+    assert "Counter: unfused::sort: 1\n" in metrics.metrics_report()
     assert "unfused" not in metrics.short_metrics_report()
     assert "aten::_local_scalar_dense" in metrics.short_metrics_report()
     metrics.clear_all()

@@ -257,7 +257,7 @@ def test_the_accelerator_and_its_memory_statistics(device):
     before = accelerator.memory_allocated()
     # The second is allocated by ATen.
     x = torch.ones(2**20, device=device)
-    y = x.cumsum(0)
+    y = x.logcumsumexp(0)
     accelerator.synchronize()
     assert 2**23 <= accelerator.memory_allocated() - before < 1.1 * 2**23
     del x, y

@@ -100,7 +100,7 @@ def test_decoding_with_a_growing_cache(make_model, device):
         expected = model.generate(prompt, **options)
         assert_identical(moved.generate(prompt.to(device), **options), expected)
 
-    settle(step, [(5, 4)], [(7, 100), (20, 30)], aten={"isin", "cumsum"})
+    settle(step, [(5, 4)], [(7, 100), (20, 30)], aten={"isin"})
 
 
 def train_with(make_optimizer, make_scheduler, steps, device):

@@ -120,3 +120,12 @@ def test_transposes_of_any_side(dtype):
 
     for sizes in [(2, 131, 257), (3, 300, 2), (3, 3, 300), (7, 45, 5), (33, 9, 17)]:
         check(permute, torch.randint(-9, 9, sizes).to(dtype), **EXACT)
+
+
+@pytest.mark.parametrize(("exponent", "launches"), [(2, 1), (1.5, 2)])
+def test_a_power_for_each_row_stays_out_of_a_kernel_that_gathers(exponent, launches):
+    def function(x, picks):
+        return (x.index_select(0, picks).square().sum(-1) + 0.1) ** exponent
+
+    check(function, torch.randn(50, 3), torch.randint(50, (200,)))
+    assert count("KernelLaunch") == launches

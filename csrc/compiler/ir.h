@@ -67,6 +67,9 @@ enum class Prim : uint8_t {
   Xor,
   Not,
   Select,
+  // Of all elements so far along the kernel's reduced dimension, of which it must have only one.
+  ScanSum,
+  ScanProd,
   // Over the kernel's reduced dimensions.
   ReduceSum,
   ReduceProd,
@@ -78,6 +81,7 @@ inline bool uses_access(Prim prim) { return prim <= Prim::ScatterMax; }
 inline bool writes(Prim prim) { return prim >= Prim::Store && uses_access(prim); }
 inline bool is_scatter(Prim prim) { return prim >= Prim::Scatter && uses_access(prim); }
 inline bool is_reduction(Prim prim) { return prim >= Prim::ReduceSum; }
+inline bool is_scan(Prim prim) { return prim == Prim::ScanSum || prim == Prim::ScanProd; }
 // Worth keeping in memory rather than computing twice.
 inline bool is_costly(Prim prim) { return prim >= Prim::Exp && prim <= Prim::Random; }
 
@@ -93,7 +97,7 @@ struct Instr {
 
 // Every kernel is a nest of three loops (outer, middle, inner), vectorized along the inner one.
 enum class LoopKind : uint8_t {
-  Pointwise,  // nothing is reduced, and the middle loop is absent
+  Pointwise,  // nothing is reduced
   Rows,       // the middle and inner loops are reduced
   Columns,    // the outer and middle loops are reduced
   Total,      // one row with one pass, which threads can share

@@ -9,6 +9,10 @@
 namespace kiln {
 namespace {
 
+// In elementary functions. The limit leaves room for a cross-entropy.
+constexpr int kPowCost = 3;
+constexpr int kMaxCostPerRow = 2;
+
 // How a dimension of the merged loops steps through one group: `factor` steps of its `dim`.
 struct Part {
   int dim = -1;  // none: the group does not vary along it
@@ -122,6 +126,46 @@ std::optional<Alignment> align(const Group& early, const Access& early_link, con
   return loops;
 }
 
+// Two loops over a scan's dimension might be put in another order.
+bool keeps_scan_ordered(const Group& group, const Alignment& loops) {
+  return std::popcount(loops.reduced) == 1 || std::ranges::none_of(group.body, is_scan, &Instr::prim);
+}
+
+// The elementary functions that a group would compute once for each row of the merged loops.
+int cost_per_row(const Group& group, const Parts& parts, DimMask reduced) {
+  const auto spans_reduced = [&](const Access& access) {
+    for (size_t dim = 0; dim < parts.size(); ++dim) {
+      if (has_dim(reduced, dim) && parts[dim].dim >= 0 && access.strides[parts[dim].dim] != 0)
+        return true;
+    }
+    return false;
+  };
+  int cost = 0;
+  c10::SmallVector<bool, 64> is_per_row;
+  for (const Instr& instr : group.body) {
+    const bool moves = is_scan(instr.prim) || (uses_access(instr.prim) &&
+                                               spans_reduced(group.accesses[instr.immediate]));
+    const auto stands = [&](int operand) { return operand < 0 || is_per_row[operand]; };
+    is_per_row.push_back(is_reduction(instr.prim) ||
+                         (!moves && std::ranges::all_of(instr.operands, stands)));
+    if (is_per_row.back() && is_costly(instr.prim)) cost += instr.prim == Prim::Pow ? kPowCost : 1;
+  }
+  return cost;
+}
+
+// A row's own value is computed in every lane of a vector, where a kernel of its own would give
+// each lane a row. A target can do that for short rows too, but not in a kernel that gathers.
+bool wastes_lanes(const Group& early, const Group& late, const Alignment& loops) {
+  const auto has_rows = [](const Group& group) {
+    return group.reduced != 0 && !group.is_total && has_dim(group.reduced, group.sizes.size() - 1);
+  };
+  const auto gathers = [](const Group& group) {
+    return std::ranges::count(group.accesses, Prim::Gather, &Access::prim) > 0;
+  };
+  if (!(has_rows(early) || has_rows(late)) || !(gathers(early) || gathers(late))) return false;
+  return cost_per_row(early, loops.early, loops.reduced) + cost_per_row(late, loops.late, loops.reduced) > kMaxCostPerRow;
+}
+
 // Conflicting accesses are the same view, so a later store replaces an earlier one.
 void cancel_replaced_stores(std::span<Access> earlier, const Group& late) {
   for (const Access& store : late.accesses) {
@@ -225,6 +269,8 @@ Refusal Merger::merge_through(Group& early, Group& late, const Access& early_lin
       !keeps_product_whole(late, loops->sizes, loops->late)) {
     return Refusal::Loops;
   }
+  if (!keeps_scan_ordered(early, *loops) || !keeps_scan_ordered(late, *loops)) return Refusal::Loops;
+  if (wastes_lanes(early, late, *loops)) return Refusal::CostPerRow;
 
   const size_t reliance_count = reliances_.size();
   for (const Access& second : late.accesses) {

@@ -20,6 +20,7 @@ enum class Refusal : uint8_t {
   Loops,           // no shared view lines the loops up, or they reduce different dimensions
   Overlap,         // one writes a buffer that the other sees through a different view
   Product,         // a product takes one pointwise kernel, which must leave its factors alone
+  CostPerRow,      // costly work for each row would take a whole vector
   TooFar,          // its inputs would stay alive across too many products or calls of ATen
 };
 

@@ -13,6 +13,7 @@ constexpr int64_t kCostlyInstr = 20;
 constexpr int64_t kDivisionCost = 10;
 constexpr int64_t kLoopCost = 10;
 constexpr int64_t kMaskedStoreCost = 12;
+constexpr int64_t kScanStepCost = 6;
 constexpr int64_t kAcrossLanesCost = 15;
 
 int64_t cost_of(const Instr& instr) {
@@ -56,6 +57,9 @@ Costs estimate_costs(const KernelSpec& spec, const Schedule& schedule,
     for (const int id : needed_by(spec, roots_of(spec, pass), is_known)) {
       const Instr& instr = spec.body[id];
       costs.element += cost_of(instr);
+      if (is_scan(instr.prim) && spec.kind == LoopKind::Rows) {
+        costs.lane_by_lane += kScanStepCost * float_lanes(isa);
+      }
       if (uses_access(instr.prim)) add_inner_access(costs, accesses[instr.immediate], isa);
     }
     for (const int id : pass.stashed) is_stashed[id] = true;
@@ -92,6 +96,7 @@ KernelSummary summarize(const KernelSpec& spec, Isa isa) {
           .pass_count = std::ssize(schedule.passes),
           .takes_row_lanes = schedule.takes_row_lanes,
           .only_reduces = schedule.passes.size() == 1 && schedule.passes[0].effects.empty(),
+          .scans = !schedule.scans.empty(),
           .costs = estimate_costs(spec, schedule, accesses, isa)};
 }
 

@@ -41,6 +41,7 @@ struct KernelSummary {
   int64_t pass_count = 0;
   bool takes_row_lanes = false;
   bool only_reduces = false;  // in one pass, which stores and checks nothing
+  bool scans = false;         // so its reduced loop cannot be cut
   Costs costs;
 };
 

@@ -129,7 +129,7 @@ void run_shared_total(Nest& nest) {
 
 bool has_long_narrow_columns(const Nest& nest) {
   const Tile& whole = nest.whole();
-  return nest.summary().kind == LoopKind::Columns && nest.outer_dim() == 0 &&
+  return nest.summary().kind == LoopKind::Columns && !nest.summary().scans && nest.outer_dim() == 0 &&
          whole.inner <= kMaxColumnTile && nest.elements() >= 2 * kTotalChunk &&
          whole.outer * whole.middle >= 2 * kColumnChunk;
 }
@@ -166,7 +166,7 @@ void run_shared_columns(Nest& nest) {
 int64_t choose_folds(const Nest& nest) {
   const KernelSummary& summary = nest.summary();
   const Tile& whole = nest.whole();
-  if (summary.kind != LoopKind::Columns || !summary.only_reduces ||
+  if (summary.kind != LoopKind::Columns || !summary.only_reduces || summary.scans ||
       whole.inner > kMaxFoldedLine / 2)
     return 1;
   for (size_t access = 0; access < nest.access_count(); ++access) {

@@ -22,6 +22,7 @@ std::vector<Variation> find_variation(const KernelSpec& spec) {
     if (is_reduction(instr.prim)) {
       bits = spec.kind == LoopKind::Columns ? kPerRow | kAlongInner : kPerRow;
     }
+    if (is_scan(instr.prim)) bits = kEverywhere;
     variation.push_back(bits);
   }
   return variation;
@@ -36,6 +37,7 @@ void assign_to_passes(const KernelSpec& spec, Schedule& schedule) {
   InstrIds effects;
   for (int id = 0; std::cmp_less(id, spec.body.size()); ++id) {
     const Prim prim = spec.body[id].prim;
+    if (is_scan(prim)) schedule.scans.push_back(id);
     if (is_reduction(prim)) pass(before[id] - 1).reductions.push_back(id);
     if (!writes(prim) && prim != Prim::Check) continue;
     if (spec.kind == LoopKind::Pointwise || (schedule.variation[id] & kAlongReduced) != 0) {
@@ -123,6 +125,7 @@ Schedule make_schedule(const KernelSpec& spec) {
       schedule.slot_count += 2;
     }
   }
+  for (const int id : schedule.scans) schedule.slots[id] = schedule.slot_count++;
   stash_column_values(spec, schedule);
   return schedule;
 }

@@ -38,6 +38,7 @@ std::span<const Entry> pooling_operators();
 std::span<const Entry> product_operators();
 std::span<const Entry> rearranging_operators();
 std::span<const Entry> reduction_operators();
+std::span<const Entry> scan_operators();
 std::span<const Entry> scatter_operators();
 std::span<const Entry> unlowered_operators();
 std::span<const Entry> upsampling_operators();

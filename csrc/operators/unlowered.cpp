@@ -6,12 +6,6 @@
 namespace kiln {
 namespace {
 
-bool cumsum_rule(ShapeCall& call) {
-  const at::Tensor& input = call.tensor("self");
-  return is_plain_along(call, input) && call.value("dtype").isNone() &&
-         call.give(input.sizes(), is_real(input) ? input.scalar_type() : DType::Long);
-}
-
 bool topk_rule(ShapeCall& call) {
   const at::Tensor& input = call.tensor("self");
   const int64_t count = call.integer("k");
@@ -46,7 +40,6 @@ bool isin_rule(ShapeCall& call) {
 }
 
 constexpr auto kUnlowered = std::to_array<Entry>({
-    {"cumsum", cumsum_rule},
     {"topk", topk_rule},
     {"sort.stable", sort_rule},
     {"histc.out", histogram_rule, nullptr, CanFail},

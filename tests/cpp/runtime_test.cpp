@@ -104,7 +104,7 @@ class Runtime : public testing::Test {
 
 TEST_F(Runtime, ATargetMayRunItsLaunchesLater) {
   const auto program = [](const at::Tensor& x) {
-    return (x.mm(x).softmax(1) * 2).mm(x).flip(0).sum(0).cumsum(0) + 1;
+    return (x.mm(x).softmax(1) * 2).mm(x).flip(0).sum(0).logcumsumexp(0) + 1;
   };
   const at::Tensor x = at::arange(64, at::kFloat).view({8, 8}).sin();
   const at::Tensor result = program(ready(x));

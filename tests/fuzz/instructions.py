@@ -133,6 +133,13 @@ def reduce(m):
         m.keep(m.choose(*BINARY)(x, result))
 
 
+def scan(m):
+    """These take eager's steps in eager's order, so they give its bits."""
+    x = m.any()
+    function = m.choose(torch.cumsum, torch.cumsum, torch.cumprod)
+    m.keep(function(x, m.dim(x), dtype=m.choose(None, None, x.dtype, torch.float64)))
+
+
 def join(m):
     x = m.any()
     parts = [x, *(m.beside(x).expand_as(x) for _ in range(m.choose(1, 2)))]
@@ -250,6 +257,7 @@ INSTRUCTIONS = {
         write,
         overlap,
         reduce,
+        scan,
         join,
         index,
         product,

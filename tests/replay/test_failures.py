@@ -188,7 +188,7 @@ def test_running_out_of_memory_leaves_the_state_as_it_was():
         @torch_kiln.compile(is_fn_pure=True)
         def function(x):
             first.add_(1)
-            huge = (first + x).expand(2**12, -1).cumsum(1)
+            huge = (first + x).expand(2**12, -1).logcumsumexp(1)
             second.add_(1)
             return huge
 

@@ -13,6 +13,7 @@
 #include "cpu/codegen/accumulator.h"
 #include "cpu/codegen/moved_access.h"
 #include "cpu/codegen/primitives.h"
+#include "cpu/codegen/scan.h"
 #include "cpu/kernel_abi.h"
 #include "cpu/machine_code.h"
 #include "cpu/schedule.h"
@@ -200,6 +201,9 @@ class KernelEmitter {
       case Prim::Param:
         return builder_.splat(word(3, instr.immediate * sizeof(int64_t),
                                    builder_.type_of(instr.dtype)->getElementType()));
+      case Prim::ScanSum:
+      case Prim::ScanProd:
+        return emit_scan(id, operands[0]);
       case Prim::Check:
         return emit_check(operands[0]);
       default:
@@ -231,6 +235,21 @@ class KernelEmitter {
       first = builder_.CreateAdd(first, index);
     }
     return builder_.CreateAdd(builder_.splat(first), lane_steps_[instr.immediate]);
+  }
+
+  RunningValue running_value(int id) {
+    if (spec_.kind == LoopKind::Columns) return {builder_, spec_.body[id], stash_address(id)};
+    Value*& state = row_scans_[id];
+    if (state == nullptr) state = builder_.variable(builder_.type_of(spec_.body[id].dtype));
+    return {builder_, spec_.body[id], state};
+  }
+
+  Value* emit_scan(int id, Value* value) {
+    RunningValue running = running_value(id);
+    const auto each = [&] { return running.step_each_lane(value); };
+    const auto through = [&] { return running.step_through_lanes(value); };
+    if (spec_.kind == LoopKind::Columns) return each();
+    return schedule_.takes_row_lanes ? builder_.either(has_row_lanes(), each, through) : through();
   }
 
   Value* emit_check(Value* condition) {
@@ -309,6 +328,7 @@ class KernelEmitter {
       Value* total = builder_.variable(type);
       accumulators.emplace_back(builder_, spec_.body[id], total, builder_.variable(type)).reset();
     }
+    for (const int id : schedule_.scans) running_value(id).reset();
     const InstrIds roots = roots_of(spec_, pass);
     const auto sweep = [&] {
       inner_loop(roots, [&] {
@@ -383,9 +403,10 @@ class KernelEmitter {
 
   // It streams through whole lines, with one accumulator for each column in scratch memory.
   void emit_column_pass(const Pass& pass) {
-    if (!pass.reductions.empty() || !pass.stashed.empty()) {
+    if (!pass.reductions.empty() || !pass.stashed.empty() || !schedule_.scans.empty()) {
       inner_loop(pass.stashed, [&] {
         for (const int id : pass.reductions) column_accumulator(id).reset();
+        for (const int id : schedule_.scans) running_value(id).reset();
         stash(pass.stashed);
       });
     }
@@ -430,6 +451,7 @@ class KernelEmitter {
   Value* line_bytes_ = nullptr;
   llvm::AllocaInst* failed_ = nullptr;
   llvm::SmallDenseMap<int64_t, Value*> lane_steps_;  // of each index, by its access
+  llvm::SmallDenseMap<int, Value*> row_scans_;  // the variable of each
   std::vector<bool> is_stashed_;                     // by a pass that has been emitted
   Scope scope_;
 };

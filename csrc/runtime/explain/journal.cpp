@@ -30,6 +30,7 @@ constexpr auto kRefusals = std::to_array<Wording>({
     {"its loops differ from those of the kernel before it"},
     {"it sees the earlier kernel's memory through another view"},
     {"a matrix product fuses only with pointwise operators that leave its factors alone"},
+    {"costly work for each row would run slower in one kernel with indexing"},
     {"its input was computed too many products or calls of ATen earlier"},
 });
 static_assert(kRefusals.size() == static_cast<size_t>(Refusal::TooFar) + 1);
