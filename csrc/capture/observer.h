@@ -41,6 +41,9 @@ class Observer final : public Listener {
   const std::optional<Refusal>& refusal() const { return refusal_; }
 
   void on_node(const Trace& trace) override;
+  int64_t recent_nodes() const override {
+    return std::ssize(script_->segments.back().trace.graph.nodes);
+  }
   void on_upload(Buffer& copy, const at::Tensor& source) override;
   void on_read(const TensorView& element, const c10::Scalar& value) override;
   void on_call(const c10::OperatorHandle& op, std::span<const c10::IValue> args,

@@ -166,6 +166,8 @@ void place_buffers(const Graph& graph, const PlanOptions& options, Plan& plan) {
       plan.placements[overlay.stored].arena_offset = plan.placements[overlay.loaded].arena_offset;
       is_live[overlay.stored] = true;
       handed_on.push_back(overlay.loaded);
+      step.is_skipped =
+          step.nodes.size() == 1 && graph.nodes[step.nodes.front()].op->name == "aten::copy_";
     }
     for_each_buffer(graph, step, [&](int32_t buffer, bool) {
       if (is_live[buffer]) return;

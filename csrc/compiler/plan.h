@@ -54,6 +54,8 @@ struct Step {
   // Buffers outside the arena that no later step uses.
   c10::SmallVector<int32_t, 2> released;
   c10::SmallVector<Overlay, 2> overlays;
+  // It would copy a temporary onto itself.
+  bool is_skipped = false;
 
   // There is one node, and ATen runs it.
   bool is_call() const { return !kernel && !routine; }

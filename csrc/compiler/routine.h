@@ -74,6 +74,9 @@ struct Routine {
     // (query, key, value, mask?, seed?, output, logsumexp, grad) -> the gradients of the first
     // three
     AttentionBackward,
+    // The arrays that compiler/cell.h lists, with a parameter for the Cell.
+    Recurrence,
+    RecurrenceBackward,
     // (rows [..., width], int64 indices [...]) -> sums [any, width], with a parameter for the
     // index that is skipped. So is one outside the sums.
     SumRows,

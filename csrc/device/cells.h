@@ -1,29 +1,44 @@
-// One step of an LSTM or a GRU after its products, and the gradients, each as one operator.
+// A recurrent layer's loop over time, after its input's projection, and the gradient of that. Each
+// is one operator for both directions. compiler/cell.h gives the layouts.
 //
 // Where autograd or a transform has to see inside, they run as the operators that they are made of.
-// The gradients take the forward step's arguments, and compute its gates again.
 #pragma once
 
 #include <ATen/core/TensorBody.h>
 
-#include <tuple>
+#include <vector>
+
+#include "compiler/cell.h"
 
 namespace kiln::cells {
 
 using at::Tensor;
+using Tensors = std::vector<Tensor>;
 
 void define_operators();
 
-// The hidden vector and the cell after the step.
-std::tuple<Tensor, Tensor> lstm(const Tensor& gates, const Tensor& cell);
-// The gradients of its two arguments.
-std::tuple<Tensor, Tensor> lstm_backward(const Tensor& of_hidden, const Tensor& of_cell,
-                                         const Tensor& gates, const Tensor& cell);
+struct Loop {
+  Cell cell;
+  std::vector<int64_t> sizes;  // the rows of each step of time
+  Tensor batch_sizes;          // the same on the device, if the batch is packed
+  Tensors weights;             // of the hidden vector, for each direction
+};
 
-// `inputs` and `hiddens` are the projections of the input and of the hidden vector.
-Tensor gru(const Tensor& inputs, const Tensor& hiddens, const Tensor& hidden);
-// The gradients of its three arguments.
-std::tuple<Tensor, Tensor, Tensor> gru_backward(const Tensor& of_hidden, const Tensor& inputs,
-                                                const Tensor& hiddens, const Tensor& hidden);
+struct Advanced {
+  Tensor output;
+  Tensors states;
+  Tensor saved;
+};
+
+struct Retreated {
+  Tensor gradients;
+  Tensors of_states;
+};
+
+// `inputs` has a projection for each direction, and `biases` the hidden vector's, if it has any.
+Advanced advance(const Loop& loop, at::TensorList states, at::TensorList inputs,
+                 at::TensorList biases, bool saves);
+Retreated retreat(const Loop& loop, at::TensorList of_states, const Tensor& of_output,
+                  const Tensor& saved);
 
 }  // namespace kiln::cells

@@ -19,10 +19,8 @@ Timing& download_time() {
 Cause read_by(const char* name) { return {Cause::Kind::Read, name, &counter(name)}; }
 
 void record_copy(const Tensor& destination, const Tensor& source) {
-  const Signature& signature = made_once(
-      [] { return Signature(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "")); });
   torch::jit::Stack stack{destination, source, false};
-  record(signature, stack);
+  record(copy_signature(), stack);
 }
 
 void download(const Tensor& destination, const Tensor& source) {

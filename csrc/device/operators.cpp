@@ -8,6 +8,7 @@
 #include "device/attention.h"
 #include "device/device.h"
 #include "device/kernels.h"
+#include "device/packed_sequences.h"
 #include "record/immediate.h"
 #include "record/recorder.h"
 
@@ -158,6 +159,7 @@ void register_operators() {
   register_decompositions(aten);
   register_attention(aten);
   register_recurrent_layers(aten);
+  register_packed_sequences(aten);
   define_decoding_operators();
   register_quantized_products();
 

@@ -1,177 +1,138 @@
-// LSTM and GRU layers. ATen's loop for accelerators projects the input, and sums the gradients of
-// the weights and biases, once for each step. Here each of those is one product for the whole
-// sequence, and autograd sees one node for a layer.
-#include <ATen/TensorOperators.h>
+// LSTM, GRU and plain recurrent layers. ATen's loop for accelerators records several operators for
+// each step of time. Here a layer is one product for its input's projection, one operator for the
+// loop, and one node to autograd, so its graph is the same for every length and every packed batch.
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/gru_native.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/lstm_native.h>
-#include <ATen/ops/stack.h>
+#include <ATen/ops/rnn_relu_native.h>
+#include <ATen/ops/rnn_tanh_native.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
-#include <span>
+#include <optional>
 #include <vector>
 
 #include "capture/captured_call.h"
 #include "device/cells.h"
 #include "device/kernels.h"
+#include "device/packed_sequences.h"
 
 namespace kiln {
 namespace {
 
 using at::Tensor;
-using TensorVector = std::vector<Tensor>;
-using TensorSpan = std::span<const Tensor>;
+using cells::Tensors;
 
-// A cell's state starts with its hidden vector. `advance` saves that, and two more tensors.
-// `retreat` turns the gradient of the state after a step into that before it, except for the hidden
-// vector's path through the weight.
-constexpr size_t kSavedOfStep = 3;
+int64_t state_count(Cell cell) { return cell == Cell::Lstm ? 2 : 1; }
 
-struct GateGradients {
-  Tensor of_input;   // of the input's projection
-  Tensor of_hidden;  // of the hidden vector's
-};
-
-struct LstmCell {
-  static constexpr int64_t kGates = 4;
-  static constexpr size_t kStates = 2;
-  static constexpr bool kJoinsBiases = true;
-
-  static void advance(const Tensor& input, const Tensor& weight, const Tensor& /*bias*/,
-                      TensorVector& state, TensorVector& saved) {
-    const Tensor gates = at::addmm(input, state[0], weight);
-    saved.insert(saved.end(), {state[0], gates, state[1]});
-    std::tie(state[0], state[1]) = cells::lstm(gates, state[1]);
-  }
-
-  static GateGradients retreat(TensorSpan saved, TensorVector& of_state) {
-    auto [of_gates, of_cell] = cells::lstm_backward(of_state[0], of_state[1], saved[1], saved[2]);
-    of_state = {Tensor(), std::move(of_cell)};
-    return {of_gates, of_gates};
-  }
-};
-
-struct GruCell {
-  static constexpr int64_t kGates = 3;
-  static constexpr size_t kStates = 1;
-  static constexpr bool kJoinsBiases = false;
-
-  static void advance(const Tensor& input, const Tensor& weight, const Tensor& bias,
-                      TensorVector& state, TensorVector& saved) {
-    const Tensor hiddens = bias.defined() ? at::addmm(bias, state[0], weight) : state[0].mm(weight);
-    saved.insert(saved.end(), {state[0], input, hiddens});
-    state[0] = cells::gru(input, hiddens, state[0]);
-  }
-
-  static GateGradients retreat(TensorSpan saved, TensorVector& of_state) {
-    GateGradients gates;
-    std::tie(gates.of_input, gates.of_hidden, of_state[0]) =
-        cells::gru_backward(of_state[0], saved[1], saved[2], saved[0]);
-    return gates;
-  }
-};
-
-// One direction of one layer, after the input's projection.
-struct Sweep {
-  Tensor inputs;
-  Tensor weight;
-  std::optional<Tensor> bias;
-  TensorVector state;
-  bool is_reversed = false;
-
-  int64_t time_of(int64_t step) const { return is_reversed ? inputs.size(0) - 1 - step : step; }
-
-  // Returns the hidden vectors by time, and then the rest of the last state.
-  template <typename Cell>
-  TensorVector run(TensorVector* saved) const {
-    const TensorVector rows = inputs.unbind(0);
-    const Tensor transposed = weight.t();
-    TensorVector hiddens(rows.size());
-    TensorVector now = state;
-    TensorVector dropped;
-    for (int64_t step = 0; step < std::ssize(rows); ++step) {
-      dropped.clear();
-      Cell::advance(rows[time_of(step)], transposed, bias.value_or(Tensor()), now,
-                    saved != nullptr ? *saved : dropped);
-      hiddens[time_of(step)] = now[0];
-    }
-    now[0] = at::stack(hiddens);
-    return now;
-  }
-};
-
-template <typename Cell>
-class SweepFunction : public torch::autograd::Function<SweepFunction<Cell>> {
+// One layer's tensors, in the order that autograd gets them: the input, the states, and the
+// parameters as PyTorch lists them.
+class Layer {
  public:
-  static TensorVector forward(torch::autograd::AutogradContext* context, const Tensor& inputs,
-                              const Tensor& weight, const std::optional<Tensor>& bias,
-                              at::TensorList state, bool is_reversed) {
-    TensorVector saved{inputs, weight, bias.value_or(Tensor())};
-    saved.insert(saved.end(), state.begin(), state.end());
-    TensorVector results = Sweep{inputs, weight, bias, state.vec(), is_reversed}.run<Cell>(&saved);
-    context->save_for_backward(std::move(saved));
-    context->saved_data["is_reversed"] = is_reversed;
-    return results;
+  // The loop needs no weights yet.
+  Layer(cells::Loop loop, at::TensorList tensors)
+      : loop_(std::move(loop)),
+        input_(tensors[0]),
+        states_(tensors.slice(1, state_count(loop_.cell))),
+        parameters_(tensors.slice(1 + states_.size())),
+        directions_(states_[0].size(0)),
+        has_biases_(std::ssize(parameters_) == 4 * directions_) {
+    for (int64_t direction = 0; direction < directions_; ++direction)
+      loop_.weights.push_back(parameter(direction, kHiddenWeight));
   }
 
-  static TensorVector backward(torch::autograd::AutogradContext* context,
-                               const TensorVector& of_results) {
-    TensorVector saved = context->get_saved_variables();
-    const auto first_step = saved.begin() + 3 + Cell::kStates;
-    const Sweep sweep{saved[0],
-                      saved[1],
-                      saved[2],
-                      {saved.begin() + 3, first_step},
-                      context->saved_data["is_reversed"].toBool()};
-    saved.erase(saved.begin(), first_step);
+  cells::Advanced forward(bool saves) const {
+    Tensors inputs;
+    Tensors biases;
+    for (int64_t direction = 0; direction < directions_; ++direction) {
+      inputs.push_back(at::linear(input_, parameter(direction, kInputWeight),
+                                  has_biases_ ? parameter(direction, kInputBias) : Tensor()));
+      if (has_biases_) biases.push_back(parameter(direction, kHiddenBias));
+    }
+    return cells::advance(loop_, states_, inputs, biases, saves);
+  }
+
+  Tensors backward(const Tensor& of_output, at::TensorList of_states, const Tensor& saved) const {
+    const cells::Retreated retreated = cells::retreat(loop_, of_states, of_output, saved);
+    const CellParts parts = parts_of(loop_.cell);
+    const int64_t width = states_[0].size(2);
+    Tensors gradients{Tensor()};
+    gradients.insert(gradients.end(), retreated.of_states.begin(), retreated.of_states.end());
+    for (int64_t direction = 0; direction < directions_; ++direction) {
+      const Tensor of_gates = retreated.gradients[direction];
+      const Tensor of_given = of_gates.narrow(1, 0, parts.gates * width);
+      const Tensor of_held = of_gates.slice(1, (parts.gradients - parts.gates) * width);
+      const Tensor& weight = parameter(direction, kInputWeight);
+      gradients[0] =
+          direction == 0 ? of_given.mm(weight) : at::addmm(gradients[0], of_given, weight);
+      gradients.push_back(of_given.t().mm(input_));
+      gradients.push_back(of_held.t().mm(saved[direction].narrow(1, 0, width)));
+      if (!has_biases_) continue;
+      const Tensor of_bias = of_given.sum(0);
+      gradients.push_back(of_bias);
+      gradients.push_back(parts.gradients == parts.gates ? of_bias.clone() : of_held.sum(0));
+    }
+    return gradients;
+  }
+
+ private:
+  static constexpr int64_t kInputWeight = 0;
+  static constexpr int64_t kHiddenWeight = 1;
+  static constexpr int64_t kInputBias = 2;
+  static constexpr int64_t kHiddenBias = 3;
+
+  const Tensor& parameter(int64_t direction, int64_t role) const {
+    return parameters_[direction * (has_biases_ ? 4 : 2) + role];
+  }
+
+  cells::Loop loop_;
+  const Tensor& input_;
+  at::TensorList states_;
+  at::TensorList parameters_;
+  int64_t directions_;
+  bool has_biases_;
+};
+
+Tensors output_and_states(const cells::Advanced& advanced) {
+  Tensors results{advanced.output};
+  results.insert(results.end(), advanced.states.begin(), advanced.states.end());
+  return results;
+}
+
+class LayerFunction : public torch::autograd::Function<LayerFunction> {
+ public:
+  static Tensors forward(torch::autograd::AutogradContext* context, at::TensorList tensors,
+                         const cells::Loop& loop) {
+    const cells::Advanced advanced = Layer(loop, tensors).forward(/*saves=*/true);
+    Tensors saved{loop.batch_sizes, advanced.saved};
+    saved.insert(saved.end(), tensors.begin(), tensors.end());
+    context->save_for_backward(std::move(saved));
+    context->saved_data["cell"] = static_cast<int64_t>(loop.cell);
+    context->saved_data["sizes"] = loop.sizes;
+    return output_and_states(advanced);
+  }
+
+  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& of_results) {
+    const Tensors saved = context->get_saved_variables();
+    const Layer layer({static_cast<Cell>(context->saved_data["cell"].toInt()),
+                       context->saved_data["sizes"].toIntVector(), saved[0]},
+                      at::TensorList(saved).slice(2));
     // A second derivative needs the history of what was saved.
-    if (c10::GradMode::is_enabled()) {
-      saved.clear();
-      sweep.run<Cell>(&saved);
-    }
-
-    const TensorVector of_outputs = of_results[0].unbind(0);
-    const auto steps = std::ssize(of_outputs);
-    TensorVector of_inputs(steps);
-    TensorVector of_hiddens(steps);
-    TensorVector hiddens(steps);
-    TensorVector of_state = of_results;
-    of_state[0] = of_outputs[sweep.time_of(steps - 1)];
-    for (int64_t step = steps - 1; step >= 0; --step) {
-      const TensorSpan of_step = TensorSpan(saved).subspan(step * kSavedOfStep);
-      const int64_t time = sweep.time_of(step);
-      const GateGradients gates = Cell::retreat(of_step, of_state);
-      of_inputs[time] = gates.of_input;
-      of_hiddens[time] = gates.of_hidden;
-      hiddens[time] = of_step[0];
-      Tensor& of_hidden = of_state[0];
-      if (step > 0) {
-        const Tensor& of_output = of_outputs[sweep.time_of(step - 1)];
-        of_hidden = of_hidden.defined() ? of_hidden + of_output : of_output;
-      }
-      of_hidden = of_hidden.defined() ? at::addmm(of_hidden, gates.of_hidden, sweep.weight)
-                                      : gates.of_hidden.mm(sweep.weight);
-    }
-
-    const Tensor of_input = at::stack(of_inputs);
-    const Tensor of_products =
-        Cell::kJoinsBiases ? of_input.reshape({-1, of_input.size(2)}) : at::cat(of_hiddens);
-    const bool has_bias = sweep.bias && sweep.bias->defined();
-    TensorVector gradients{of_input, of_products.t().mm(at::cat(hiddens)),
-                           has_bias ? of_products.sum(0) : Tensor()};
-    gradients.insert(gradients.end(), of_state.begin(), of_state.end());
+    Tensors gradients = layer.backward(
+        of_results[0], at::TensorList(of_results).slice(1),
+        c10::GradMode::is_enabled() ? layer.forward(/*saves=*/true).saved : saved[1]);
     gradients.emplace_back();
     return gradients;
   }
 };
 
 struct Network {
-  Tensor input;
+  Cell cell;
   at::TensorList states;
   at::TensorList parameters;
   bool has_biases;
@@ -179,108 +140,130 @@ struct Network {
   double dropout;
   bool trains;
   bool is_bidirectional;
-  bool is_batch_first;
 
   int64_t directions() const { return is_bidirectional ? 2 : 1; }
-  int64_t parameters_of_sweep() const { return has_biases ? 4 : 2; }
+  int64_t parameters_of_layer() const { return directions() * (has_biases ? 4 : 2); }
 
   // ATen's loop takes the rest: projections, autocast, transforms, and all that it has to refuse.
-  template <typename Cell>
-  bool is_ordinary() const {
+  bool is_ordinary(const Tensor& input, int64_t batch) const {
     const auto is_simple = [&](const Tensor& tensor) {
       return tensor.defined() && is_kiln(tensor) && is_plain(tensor) && tensor.numel() > 0 &&
-             tensor.dtype() == input.dtype() && !tensor._fw_grad(0).defined();
+             tensor.scalar_type() == at::kFloat && !tensor._fw_grad(0).defined();
     };
-    if (input.dim() != 3 || input.scalar_type() != at::kFloat || !is_simple(input) ||
-        !std::ranges::all_of(states, is_simple) || !std::ranges::all_of(parameters, is_simple) ||
-        states.size() != Cell::kStates || states[0].dim() != 3 ||
-        std::ssize(parameters) != layers * directions() * parameters_of_sweep() ||
-        at::autocast::is_autocast_enabled(kKiln) ||
-        c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode)) {
+    if (!is_simple(input) || !std::ranges::all_of(states, is_simple) ||
+        !std::ranges::all_of(parameters, is_simple) || std::ssize(states) != state_count(cell) ||
+        states[0].dim() != 3 || std::ssize(parameters) != layers * parameters_of_layer() ||
+        at::autocast::is_autocast_enabled(kKiln) || is_transforming()) {
       return false;
     }
     const int64_t width = states[0].size(2);
     for (int64_t at = 0; at < std::ssize(parameters); ++at) {
-      const int64_t role = at % parameters_of_sweep();
-      const bool is_first_layer = at < directions() * parameters_of_sweep();
-      Dims sizes{Cell::kGates * width};
-      if (role == 0) sizes.push_back(is_first_layer ? input.size(2) : directions() * width);
+      const int64_t role = at % (has_biases ? 4 : 2);
+      const bool is_first_layer = at < parameters_of_layer();
+      Dims sizes{parts_of(cell).gates * width};
+      if (role == 0) sizes.push_back(is_first_layer ? input.size(-1) : directions() * width);
       if (role == 1) sizes.push_back(width);
       if (parameters[at].sizes() != IntArrayRef(sizes)) return false;
     }
-    const Dims sizes{layers * directions(), input.size(is_batch_first ? 0 : 1), width};
+    const Dims sizes{layers * directions(), batch, width};
     return std::ranges::all_of(
         states, [&](const Tensor& each) { return each.sizes() == IntArrayRef(sizes); });
   }
 
-  // Returns the hidden vectors by time, and appends the last state.
-  template <typename Cell>
-  Tensor run_sweep(const Tensor& sequence, int64_t index,
-                   std::vector<TensorVector>& last_states) const {
-    const at::TensorList own = parameters.slice(index * parameters_of_sweep());
-    Sweep sweep{.weight = own[1], .is_reversed = index % directions() == 1};
-    std::optional<Tensor> input_bias;
-    if (has_biases) input_bias = Cell::kJoinsBiases ? own[2] + own[3] : own[2];
-    if (has_biases && !Cell::kJoinsBiases) sweep.bias = own[3];
-    sweep.inputs = at::linear(sequence, own[0], input_bias);
-    for (const Tensor& state : states) sweep.state.push_back(state[index]);
-
-    const TensorVector results =
-        c10::GradMode::is_enabled()
-            ? SweepFunction<Cell>::apply(sweep.inputs, sweep.weight, sweep.bias,
-                                         at::TensorList(sweep.state), sweep.is_reversed)
-            : sweep.run<Cell>(nullptr);
-    last_states[0].push_back(results[0][sweep.time_of(sequence.size(0) - 1)]);
-    for (size_t at = 1; at < Cell::kStates; ++at) last_states[at].push_back(results[at]);
-    return results[0];
+  // Each returns the output and the last states, or nothing if the call is not an ordinary one.
+  Tensors run_padded(const Tensor& input, bool is_batch_first) const {
+    if (input.dim() != 3 || !is_ordinary(input, input.size(is_batch_first ? 0 : 1))) return {};
+    const Tensor by_time = is_batch_first ? input.transpose(0, 1) : input;
+    const int64_t steps = by_time.size(0);
+    const int64_t batch = by_time.size(1);
+    Tensors results = run(by_time.flatten(0, 1), {cell, std::vector(steps, batch)});
+    // Eager's output is no view, so it can be detached in place.
+    results[0] = at::_unsafe_view(results[0], {steps, batch, results[0].size(1)});
+    if (is_batch_first) results[0] = results[0].transpose(0, 1);
+    return results;
   }
 
-  // The output, and the last states.
-  template <typename Cell>
-  TensorVector run() const {
-    Tensor sequence = (is_batch_first ? input.transpose(0, 1) : input).contiguous();
-    std::vector<TensorVector> last_states(Cell::kStates);
+  Tensors run_packed(const Tensor& data, const Tensor& batch_sizes) const {
+    std::vector<int64_t> sizes = valid_batch_sizes(batch_sizes, data);
+    if (sizes.empty() || data.dim() != 2 || !is_ordinary(data, sizes.front())) return {};
+    return run(data, {cell, std::move(sizes), batch_sizes.contiguous().to(data.device())});
+  }
+
+ private:
+  Tensors run(Tensor sequence, const cells::Loop& loop) const {
+    std::vector<Tensors> last_states(states.size());
     for (int64_t layer = 0; layer < layers; ++layer) {
       if (layer > 0 && trains && dropout != 0)
         sequence = at::dropout(sequence, dropout, /*train=*/true);
-      const Tensor forwards = run_sweep<Cell>(sequence, layer * directions(), last_states);
-      sequence = is_bidirectional
-                     ? at::cat({forwards, run_sweep<Cell>(sequence, layer * 2 + 1, last_states)}, 2)
-                     : forwards;
+      Tensors tensors{sequence};
+      for (const Tensor& state : states)
+        tensors.push_back(state.narrow(0, layer * directions(), directions()));
+      for (int64_t at = 0; at < parameters_of_layer(); ++at)
+        tensors.push_back(parameters[layer * parameters_of_layer() + at]);
+
+      const Tensors results =
+          c10::GradMode::is_enabled() && std::ranges::any_of(tensors, &Tensor::requires_grad)
+              ? LayerFunction::apply(at::TensorList(tensors), loop)
+              : output_and_states(Layer(loop, tensors).forward(/*saves=*/false));
+      sequence = results[0];
+      for (size_t at = 0; at < states.size(); ++at) last_states[at].push_back(results[1 + at]);
     }
-    TensorVector results{is_batch_first ? sequence.transpose(0, 1) : sequence};
-    for (const TensorVector& each : last_states) results.push_back(at::stack(each));
+    Tensors results{sequence};
+    for (const Tensors& each : last_states)
+      results.push_back(layers == 1 ? each[0] : at::cat(each));
     return results;
   }
 };
 
-std::tuple<Tensor, Tensor, Tensor> run_lstm(const Tensor& input, at::TensorList states,
-                                            at::TensorList parameters, bool has_biases,
-                                            int64_t layers, double dropout, bool trains,
-                                            bool is_bidirectional, bool is_batch_first) {
-  const Network network{input,   states, parameters,       has_biases,    layers,
-                        dropout, trains, is_bidirectional, is_batch_first};
-  if (!network.is_ordinary<LstmCell>()) {
-    return at::native::lstm(input, states, parameters, has_biases, layers, dropout, trains,
-                            is_bidirectional, is_batch_first);
-  }
-  const TensorVector results = network.run<LstmCell>();
-  return {results[0], results[1], results[2]};
-}
+// The kernels of ATen's two overloads for one kind of cell.
+template <Cell kCell>
+struct RecurrentKernels {
+  static constexpr bool kIsLstm = kCell == Cell::Lstm;
+  using State = std::conditional_t<kIsLstm, at::TensorList, const Tensor&>;
+  using Results =
+      std::conditional_t<kIsLstm, std::tuple<Tensor, Tensor, Tensor>, std::tuple<Tensor, Tensor>>;
 
-std::tuple<Tensor, Tensor> run_gru(const Tensor& input, const Tensor& state,
-                                   at::TensorList parameters, bool has_biases, int64_t layers,
-                                   double dropout, bool trains, bool is_bidirectional,
-                                   bool is_batch_first) {
-  const Network network{input,   state,  parameters,       has_biases,    layers,
-                        dropout, trains, is_bidirectional, is_batch_first};
-  if (!network.is_ordinary<GruCell>()) {
-    return at::native::gru(input, state, parameters, has_biases, layers, dropout, trains,
-                           is_bidirectional, is_batch_first);
+  static Results in_aten(const auto&... args) {
+    if constexpr (kIsLstm) return at::native::lstm(args...);
+    if constexpr (kCell == Cell::Gru) return at::native::gru(args...);
+    if constexpr (kCell == Cell::Tanh) return at::native::rnn_tanh(args...);
+    if constexpr (kCell == Cell::Relu) return at::native::rnn_relu(args...);
   }
-  const TensorVector results = network.run<GruCell>();
-  return {results[0], results[1]};
-}
+
+  static Results as_tuple(const Tensors& results) {
+    if constexpr (kIsLstm)
+      return {results[0], results[1], results[2]};
+    else
+      return {results[0], results[1]};
+  }
+
+  static Results padded(const Tensor& input, State state, at::TensorList parameters,
+                        bool has_biases, int64_t layers, double dropout, bool trains,
+                        bool is_bidirectional, bool is_batch_first) {
+    const Network network{kCell,  state,   parameters, has_biases,
+                          layers, dropout, trains,     is_bidirectional};
+    const Tensors results = network.run_padded(input, is_batch_first);
+    return results.empty() ? in_aten(input, state, parameters, has_biases, layers, dropout, trains,
+                                     is_bidirectional, is_batch_first)
+                           : as_tuple(results);
+  }
+
+  static Results packed(const Tensor& data, const Tensor& batch_sizes, State state,
+                        at::TensorList parameters, bool has_biases, int64_t layers, double dropout,
+                        bool trains, bool is_bidirectional) {
+    const Network network{kCell,  state,   parameters, has_biases,
+                          layers, dropout, trains,     is_bidirectional};
+    const Tensors results = network.run_packed(data, batch_sizes);
+    return results.empty() ? in_aten(data, batch_sizes, state, parameters, has_biases, layers,
+                                     dropout, trains, is_bidirectional)
+                           : as_tuple(results);
+  }
+
+  static void add_to(torch::Library& library, const std::string& name) {
+    library.impl((name + ".input").c_str(), TORCH_FN(padded));
+    library.impl((name + ".data").c_str(), TORCH_FN(packed));
+  }
+};
 
 }  // namespace
 
@@ -288,8 +271,10 @@ void register_recurrent_layers(torch::Library& library) {
   cells::define_operators();
   for (torch::Library* level :
        {&library, &new_library("aten", c10::DispatchKey::AutogradPrivateUse1)}) {
-    level->impl("lstm.input", TORCH_FN(run_lstm));
-    level->impl("gru.input", TORCH_FN(run_gru));
+    RecurrentKernels<Cell::Lstm>::add_to(*level, "lstm");
+    RecurrentKernels<Cell::Gru>::add_to(*level, "gru");
+    RecurrentKernels<Cell::Tanh>::add_to(*level, "rnn_tanh");
+    RecurrentKernels<Cell::Relu>::add_to(*level, "rnn_relu");
   }
 }
 

@@ -78,6 +78,8 @@ struct BufferInfo {
   int64_t bytes = 0;
   bool is_input = false;  // it had contents before the trace
   int32_t first_writer = -1;
+  int32_t last_writer = -1;
+  int32_t previous_writer = -1;  // the one before the last
 
   // Its contents will be right only once the trace has run.
   bool awaits_run() const { return !is_input || first_writer >= 0; }

@@ -82,8 +82,10 @@ void Trace::add_operand(const TensorView& view, Use use) {
     for (const int64_t size : view.sizes) graph.shapes.push_back(size);
     for (const int64_t stride : view.strides) graph.shapes.push_back(stride);
     BufferInfo& info = graph.buffers[operand.buffer];
-    if (operand.writes() && info.first_writer < 0) {
-      info.first_writer = static_cast<int32_t>(graph.nodes.size() - 1);
+    if (operand.writes()) {
+      info.previous_writer =
+          std::exchange(info.last_writer, static_cast<int32_t>(graph.nodes.size() - 1));
+      if (info.first_writer < 0) info.first_writer = info.last_writer;
     }
   }
   const bool is_input = operand.defined() && graph.buffers[operand.buffer].is_input;
@@ -123,6 +125,7 @@ void Trace::clear() {
   for (int32_t slot = 0; std::cmp_less(slot, bindings.buffers.size()); ++slot) take_buffer(slot);
   lines.clear();
   last_risky = -1;
+  negative_zeros.clear();
   graph.nodes.clear();
   graph.args.clear();
   graph.operands.clear();

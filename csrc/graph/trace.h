@@ -4,6 +4,7 @@
 #include <ATen/core/ivalue.h>
 
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "graph/buffer.h"
@@ -25,6 +26,15 @@ struct TensorView {
   bool is_whole() const;
 };
 
+// Some elements of a buffer, or none.
+struct BufferPart {
+  Dims sizes;
+  Dims strides;
+  int64_t byte_offset = -1;
+
+  bool exists() const { return byte_offset >= 0; }
+};
+
 struct Bindings {
   std::vector<BufferRef> buffers;
   std::vector<int64_t> byte_offsets;  // one for each operand
@@ -42,6 +52,8 @@ class Trace {
   std::vector<SourceLine> lines;
   // The last node that can fail on its data, or is large enough to run out of memory.
   int32_t last_risky = -1;
+  // For a node that adds a slice to a sum: where that may then hold one (record/slice_sums.h).
+  std::unordered_map<int32_t, BufferPart> negative_zeros;
 
   bool empty() const { return graph.nodes.empty(); }
   // Null if no node uses the buffer.

@@ -27,7 +27,6 @@ constexpr Entry moving(std::string_view name, bool (*rule)(ShapeCall&), int effe
 }
 
 std::span<const Entry> attention_operators();
-std::span<const Entry> cell_operators();
 std::span<const Entry> convolution_operators();
 std::span<const Entry> gating_operators();
 std::span<const Entry> group_norm_operators();
@@ -37,6 +36,7 @@ std::span<const Entry> normalization_operators();
 std::span<const Entry> pooling_operators();
 std::span<const Entry> product_operators();
 std::span<const Entry> rearranging_operators();
+std::span<const Entry> recurrence_operators();
 std::span<const Entry> reduction_operators();
 std::span<const Entry> scan_operators();
 std::span<const Entry> scatter_operators();

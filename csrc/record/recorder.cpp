@@ -14,6 +14,7 @@
 #include "record/generator.h"
 #include "record/immediate.h"
 #include "record/probe.h"
+#include "record/slice_sums.h"
 #include "record/transfer.h"
 #include "runtime/context.h"
 #include "support/made_once.h"
@@ -99,6 +100,9 @@ class NodeRecorder {
     if (risks_new_state(context.trace(lock))) context.settle_new_state(lock, claims);
     Trace& trace = context.trace(lock);
     check_contents();
+    if (is_plain_sum(node) &&
+        append_slice_sum(lock, trace, view_of(results[0]), views_[0].view, views_[1].view))
+      return;
     trace.begin_node(node, Context::line(lock));
     for (size_t arg = 0; arg < args_.size(); ++arg) append_arg(trace, arg);
     trace.begin_results();
@@ -217,6 +221,15 @@ class NodeRecorder {
     return std::ranges::any_of(views_, overlaps_itself) || any_write_beside(overlap);
   }
 
+  // Of two real tensors of the device, neither of them scaled.
+  bool is_plain_sum(const Node& node) const {
+    if (!signature_.is_sum || views_.size() != 2 || !c10::isFloatingType(node.promoted) ||
+        node.is_order_dependent)
+      return false;
+    const c10::Scalar alpha = args_.back().toScalar();
+    return !alpha.isBoolean() && alpha.equal(1);
+  }
+
   void make_results(c10::SmallVector<at::Tensor, 3>& results) {
     for (size_t at = 0; at < signature_.returned_args.size(); ++at) {
       const Shape& shape = inference_.results[at];
@@ -326,6 +339,11 @@ class NodeRecorder {
 };
 
 }  // namespace
+
+const Signature& copy_signature() {
+  return made_once(
+      [] { return Signature(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "")); });
+}
 
 void append_value(Trace& trace, const c10::IValue& value, KeyedBy keyed_by) {
   if (keyed_by != KeyedBy::Nothing) {

@@ -31,6 +31,7 @@ Signature::Signature(const c10::OperatorHandle& handle) : handle(handle) {
   const std::string& name = handle.schema().name();
   op.short_name = name.substr(name.find("::") + 2);
   op.unfused_count = &counter("unfused::" + op.short_name);
+  is_sum = op.name == "aten::add.Tensor" || op.name == "aten::add_.Tensor";
   cause = {Cause::Kind::Operator, name, &counter(name)};
   for (const c10::Argument& argument : handle.schema().arguments())
     op.arg_names.push_back(argument.name());

@@ -38,7 +38,8 @@ class Signature {
   std::vector<Parameter> parameters;
   // For each return, the argument that it is, or -1 for a new tensor.
   std::vector<int> returned_args;
-  Cause cause;  // of the cut, when it runs at once
+  bool is_sum = false;  // add() or add_() of two tensors
+  Cause cause;          // of the cut, when it runs at once
 
   bool has(Effect effect) const { return (effects & effect) != 0; }
   bool has_hidden_writes() const { return hidden_writes_[0] >= 0; }

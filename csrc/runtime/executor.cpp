@@ -107,6 +107,7 @@ class Executor {
 
   void run_step(int32_t index) {
     const Step& step = job_.plan.steps[index];
+    if (step.is_skipped) return;
     if (step.is_call()) {
       // ATen's kernels know nothing of a failed check.
       if (queue_->wait().failed_step < 0) call_aten(frame_, step.nodes.front());

@@ -31,6 +31,8 @@ class Listener {
 
   // The trace's last node is new. The context's lock is held.
   virtual void on_node(const Trace& trace) = 0;
+  // How many nodes it has heard of that belong together with the next.
+  virtual int64_t recent_nodes() const = 0;
   // A new buffer got a copy of a tensor of the host.
   virtual void on_upload(Buffer& copy, const at::Tensor& source) = 0;
   virtual void on_read(const TensorView& element, const c10::Scalar& value) = 0;

@@ -217,6 +217,27 @@ def backward(m):
     ]
 
 
+def _slice_in_zeros(m, like):
+    part = zeros = m.choose(torch.zeros_like, lambda x: x.new_zeros(x.shape))(like)
+    for _ in range(min(m.choose(1, 1, 2), zeros.dim()) if zeros.numel() else 0):
+        dim = m.dim(part)
+        index = m.below(part.size(dim))
+        part = m.choose(part.select(dim, index), part.narrow(dim, index, 1))
+    source = m.new(part.shape, part.dtype)
+    part.copy_(source)
+    m.choose(*[lambda: None] * 4, source.zero_, lambda: cut(m), lambda: m.keep(zeros))()
+    return zeros
+
+
+def add_slices(m):
+    """As autograd adds up the gradients of a loop's slices."""
+    like = m.any()
+    total = m.choose(like.clone, lambda: _slice_in_zeros(m, like))()
+    for _ in range(m.choose(1, 2, 4)):
+        total = m.choose(total.add_, total.add_, total.add)(_slice_in_zeros(m, like))
+    m.keep(total)
+
+
 def tangent(m):
     """The constant's tangent is a zero tensor, which must not meet the NaN in its derivative."""
     x = m.small(m.any().float()).contiguous()
@@ -263,6 +284,7 @@ INSTRUCTIONS = {
         product,
         smooth,
         backward,
+        add_slices,
         tangent,
         *LAYERS,
         *MOVES,

@@ -6,6 +6,7 @@ instructions, and then bounded.
 
 import torch
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from tests.fuzz.machine import NARROW, REALS
 
@@ -249,9 +250,13 @@ def attend_to_cache(m):
 
 
 def recur(m):
-    """An LSTM or a GRU, with weights so small that no turn amplifies an error."""
-    function, gates, state_count = m.choose((torch.lstm, 4, 2), (torch.gru, 3, 1))
-    length, batch, width, hidden = m.size(6), m.size(5), m.size(18), m.size(18)
+    """A recurrent layer, with weights so small that no turn amplifies an error."""
+    function, gates, state_count = m.choose(
+        (torch.lstm, 4, 2), (torch.gru, 3, 1), (torch.rnn_tanh, 1, 1)
+    )
+    length, batch, width, hidden = m.size(6), m.size(9), m.size(18), m.size(18)
+    lengths = sorted((1 + m.below(length) for _ in range(batch)), reverse=True)
+    is_packed = m.choose(False, True)
     layers, directions = m.choose(1, 1, 2), m.choose(1, 1, 2)
     has_biases, is_batch_first = m.choose(True, True, False), m.choose(True, False)
     shapes = [
@@ -267,10 +272,14 @@ def recur(m):
 
     def run(x, *rest):
         state = rest[:2] if state_count == 2 else rest[0]
-        settings = has_biases, layers, 0.0, True, directions == 2, is_batch_first
-        results = function(
-            x.transpose(0, int(is_batch_first)), state, rest[state_count:], *settings
-        )
+        settings = state, rest[state_count:], has_biases, layers, 0.0, True, directions == 2
+        x = x.transpose(0, int(is_batch_first))
+        if is_packed:
+            packed = pack_padded_sequence(x, lengths, is_batch_first)
+            data, *last = function(packed.data, packed.batch_sizes, *settings)
+            results = pad_packed_sequence(packed._replace(data=data), is_batch_first)[0], *last
+        else:
+            results = function(x, *settings, is_batch_first)
         return torch.cat([each.flatten() for each in results[used]])
 
     # The layouts of eager's gradients depend on the library that it takes.

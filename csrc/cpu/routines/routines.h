@@ -98,6 +98,8 @@ bool find_maxima(const RoutineCall& call);
 bool find_maxima_gradient(const RoutineCall& call);
 bool attend(const RoutineCall& call);
 bool find_attention_gradients(const RoutineCall& call);
+bool recur(const RoutineCall& call);
+bool find_recurrence_gradients(const RoutineCall& call);
 bool sum_rows(const RoutineCall& call);
 
 }  // namespace kiln::cpu

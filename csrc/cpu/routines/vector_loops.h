@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "cpu/isa.h"
+#include "cpu/routines/cell_loops.h"
 #include "cpu/routines/resampling_loops.h"
 
 namespace kiln::cpu {
@@ -226,6 +227,8 @@ struct VectorLoops {
 
   ResamplingLoops<float> resample_floats;
   ResamplingLoops<double> resample_doubles;
+
+  const CellLoops* cells;  // for each Cell
 
   bool (*has_zero)(const float* values, int64_t count);
 

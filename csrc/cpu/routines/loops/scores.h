@@ -1,41 +1,20 @@
 // Softmax and its gradient, on rows of attention's scores.
 #pragma once
 
-#include <numbers>
-
 #include "compiler/philox.h"
-#include "cpu/polynomials.h"
 #include "cpu/routines/loops/elements.h"
+#include "cpu/routines/loops/exponential.h"
 
 namespace kiln::cpu {
 
 constexpr float kInfinity = __builtin_inff();
 
-template <size_t kPower = 0>
-static inline Vec exp_near_zero(Vec x) {
-  constexpr auto kCoefficient = static_cast<float>(polynomials::kExpFloat[kPower]);
-  constexpr bool kIsLast = kPower + 1 == polynomials::kExpFloat.size();
-  if constexpr (kIsLast)
-    return splat(kCoefficient);
-  else
-    return exp_near_zero<kPower + 1>(x) * x + kCoefficient;
-}
-
 // Only rounding can make x positive. It gives zero for weights so small that their products would
 // be denormal, which are slow on many CPUs and far below the rounding of their row's sum.
 static inline Vec exp_of_score(Vec x) {
   constexpr float kLeast = -70;
-  constexpr float kLog2E = std::numbers::log2e_v<float>;
-  // NOLINTNEXTLINE(modernize-use-std-numbers): cut short, so that its products are exact
-  constexpr float kLn2High = 0x1.62e4p-1F;
-  constexpr float kLn2Low = 0x1.7f7d1cp-20F;
-  // Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
-  constexpr float kShift = 0x1.8p23F + 127;
-  x = x > 0 ? Vec{} : x;
-  const Vec shifted = x * kLog2E + kShift;
-  const Vec whole = shifted - kShift;
-  const Vec power = __builtin_bit_cast(Vec, __builtin_bit_cast(Ints, shifted) << 23);
-  const Vec result = exp_near_zero(x - whole * kLn2High - whole * kLn2Low) * power;
+  const ReducedExp reduced = reduce_exp(at_most(x, 0));
+  const Vec result = polynomial<polynomials::kExpFloat>(reduced.rest) * reduced.power;
   return x < kLeast ? Vec{} : result;
 }
 

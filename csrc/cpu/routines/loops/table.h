@@ -4,6 +4,7 @@
 // linker could otherwise give those units a copy that their CPU cannot run.
 #pragma once
 
+#include "cpu/routines/loops/cells.h"
 #include "cpu/routines/loops/copies.h"
 #include "cpu/routines/loops/encoding.h"
 #include "cpu/routines/loops/few_rows.h"
@@ -44,6 +45,7 @@ constexpr VectorLoops kLoops{.lanes = kLanes,
                              .collect_taps = collect<collect_taps<-1>, collect_taps<1>, 3>,
                              .resample_floats = kResampling<float>,
                              .resample_doubles = kResampling<double>,
+                             .cells = kCellLoops,
                              .has_zero = has_zero,
                              .copy = copy,
                              .copy_taps = copy_taps,
