@@ -57,10 +57,39 @@ def test_products_in_every_layout(rows, depth, columns):
     assert not unfused()
 
 
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [*PRODUCT_SIZES[:-1], (2, 9000, 5), (50, 700, 2), (7, 33, 9), (40, 600, 330)],
+)
+def test_products_of_doubles_in_every_layout(rows, depth, columns):
+    """No float holds these sums."""
+
+    def linear(left, right, bias):
+        return torch.addmm(bias, view_left(left), view_right(right), beta=2**30 + 1).relu()
+
+    for make_left, make_right in itertools.product(LAYOUTS.values(), repeat=2):
+        left, view_left = make_left(rows, depth)
+        right, view_right = make_right(depth, columns)
+        inputs = left.double() * (2**26 + 1), right.double(), integers(columns).double()
+        check(linear, *inputs, **EXACT)
+    assert not unfused()
+    assert count("KernelLaunch") == len(LAYOUTS) ** 2
+
+
+def test_a_weight_of_doubles_is_packed_and_its_product_turned():
+    x, weight = integers(40, 300).double(), integers(70, 300).double()
+    check(lambda x, w: [F.linear(x + n, w).T.contiguous() for n in range(5)], x, weight, **EXACT)
+    there = on(torch_kiln.device(), (x, weight))
+    for _ in range(5):
+        assert_identical(F.linear(*there), F.linear(x, weight))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("sizes", [(5, 2, 20, 30), (3, 20, 9, 70), (300, 3, 3, 3), (2, 70, 30, 1)])
-def test_batched_products(sizes):
+def test_batched_products(sizes, dtype):
     batch, rows, depth, columns = sizes
     inputs = integers(batch, rows, depth), integers(batch, columns, depth), integers(rows, 1)
+    inputs = [each.to(dtype) for each in inputs]
     check(with_gradients(lambda a, b, c: torch.baddbmm(c, a, b.mT)), *leaves(*inputs), **EXACT)
     assert not unfused()
 
@@ -105,6 +134,9 @@ def test_what_follows_a_product(follow):
         (torch.mm, [(200, 1300), (1300, 300)]),
         (F.conv2d, [(2, 64, 40, 40), (80, 64, 3, 3)]),
         (F.conv2d, [(1, 96, 16, 16), (128, 96, 3, 3)]),
+        (lambda a, b: a.double() @ b.double(), [(200, 700), (700, 100)]),
+        (lambda x, w: F.conv2d(x, w, groups=20), [(2, 160, 30, 30), (160, 8, 3, 3)]),
+        (lambda x, w: F.conv2d(x, w, groups=160), [(2, 160, 30, 30), (160, 1, 5, 5)]),
     ],
 )
 def test_a_products_bits_do_not_depend_on_the_threads(function, sizes):
@@ -156,6 +188,8 @@ CONVOLUTIONS = [
     (8, 8, 1, 3, {"stride": 2, "padding": 1}),
     (4, 5, 6, 1, {"padding": 2}),
     (3, 9, 16, 4, {"stride": 4}),
+    (2, 7, 23, 10, {"stride": 5}),
+    (6, 5, 14, (3, 4), {"stride": (2, 4), "dilation": (3, 2), "padding": 1}),
 ]
 GROUPED = [
     (99, 120, 9, 3, {"groups": 3, "padding": 1}),
@@ -163,10 +197,20 @@ GROUPED = [
     (160, 128, 5, 1, {"groups": 4}),
     (200, 64, 8, 3, {"groups": 2, "dilation": 2}),
 ]
+NARROW = [
+    (152, 152, 14, 3, {"groups": 19, "padding": 1}),
+    (48, 48, 9, 3, {"groups": 3, "stride": 2, "padding": 1}),
+    (48, 48, 7, 3, {"groups": 2, "dilation": 2, "padding": 2}),
+    (20, 20, 7, 3, {"groups": 5, "padding": 1}),
+    (6, 12, 7, 5, {"groups": 6, "padding": 2}),
+    (9, 210, 5, 1, {"groups": 3}),
+    (80, 24, 6, (1, 2), {"groups": 2, "stride": (1, 3)}),
+    (12, 56, 6, 2, {"groups": 2}),
+]
 
 
 @pytest.mark.parametrize(
-    ("channels", "filters", "side", "taps", "settings"), CONVOLUTIONS + GROUPED
+    ("channels", "filters", "side", "taps", "settings"), CONVOLUTIONS + GROUPED + NARROW
 )
 def test_convolutions_and_their_gradients(channels, filters, side, taps, settings):
     taps, groups = nn.modules.utils._pair(taps), settings.get("groups", 1)
@@ -195,10 +239,64 @@ def test_depthwise_convolutions_and_their_gradients(channels, filters, side, tap
     assert not unfused()
 
 
-@pytest.mark.parametrize("groups", [1, 2, 70])
+@pytest.mark.parametrize("taps", [2, 3, 5, 6, 7, 9])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_windows_slide_along_lines_of_any_length(taps, stride):
+    convolve = with_gradients(lambda *x: F.conv2d(*x, None, stride, taps // 2, groups=27))
+    for width in (1, 7, 8, 9, 17, 200):
+        check(convolve, *leaves(integers(2, 27, 4, width), integers(27, 1, taps, taps)), **EXACT)
+    assert not unfused()
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 12])
+def test_a_nan_stays_in_its_group_and_window(width):
+    image, weight = integers(2, 5 * width, 9, 11), integers(5 * width, width, 3, 3)
+    image[0, width, 4, 10], image[1, -1, 0, 0] = torch.nan, torch.inf
+    convolve = with_gradients(lambda *x: F.conv2d(*x, padding=1, groups=5))
+    check(convolve, *leaves(image, weight), **EXACT)
+
+
+TRANSPOSED = [
+    # channels, filters, taps, settings
+    (20, 33, 2, {"stride": 2}),
+    (70, 3, 4, {"stride": 2, "padding": 1}),
+    (8, 9, 3, {"stride": 2, "padding": 1, "output_padding": 1}),
+    (32, 32, 6, {"stride": 2}),
+    (5, 1, 16, {"stride": 8, "padding": 4, "output_padding": 3}),
+    (4, 6, 3, {"stride": 5, "output_padding": 4}),
+    (4, 6, 3, {"dilation": 3, "padding": 2, "output_padding": 2}),
+    (4, 6, 4, {"stride": 4, "dilation": 6, "padding": 5}),
+    (64, 66, 4, {"stride": 2, "groups": 2}),
+    (12, 18, 4, {"stride": 2, "padding": 1, "groups": 3}),
+    (19, 19, 8, {"stride": 4, "padding": 2, "groups": 19}),
+]
+
+
+@pytest.mark.parametrize(("channels", "filters", "taps", "settings"), TRANSPOSED)
+@pytest.mark.parametrize("sides", [(1,), (37,), (9, 12)], ids=str)
+def test_transposed_convolutions_and_their_gradients(channels, filters, taps, settings, sides):
+    transpose = F.conv_transpose1d if len(sides) == 1 else F.conv_transpose2d
+    convolve = with_gradients(lambda *x: transpose(*x, **settings))
+    weight = integers(channels, filters // settings.get("groups", 1), *[taps] * len(sides))
+    layouts = integers(2, channels, *sides), integers(2, *sides, channels).movedim(-1, 1)
+    for image in layouts[: 1 if sides == (1,) else 2]:
+        inputs = leaves(image, weight, integers(filters))
+        result, _ = check(convolve, *inputs, **EXACT)
+        assert result.stride() == convolve(*inputs)[0].stride()
+    assert not unfused()
+
+
+@pytest.mark.parametrize(("taps", "padding", "launches"), [(16, 0, 1), (32, 8, 4)])
+def test_a_large_stride_takes_few_launches(taps, padding, launches):
+    inputs = integers(1, 4, 3, 3), integers(4, 2, taps, taps), integers(2)
+    check(lambda *x: F.conv_transpose2d(*x, 16, padding), *inputs, **EXACT)
+    assert count("KernelLaunch") == launches
+
+
+@pytest.mark.parametrize("groups", [1, 2, 5, 70])
 @pytest.mark.parametrize(
     ("length", "taps", "settings"),
-    [(700, 4, {"padding": 3}), (33, 3, {"stride": 2}), (9, 3, {"dilation": 2}), (1, 1, {})],
+    [(700, 4, {"padding": 3}), (40, 31, {"padding": 15}), (33, 3, {"stride": 2}), (9, 3, {"dilation": 2}), (1, 1, {})],
 )
 def test_convolutions_of_sequences(groups, length, taps, settings):
     convolve = with_gradients(lambda *x: F.conv1d(*x, groups=groups, **settings))

@@ -3,58 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "compiler/arena.h"
 #include "compiler/routine.h"
 #include "graph/operator.h"
 
 namespace kiln {
 namespace {
-
-// Best fit over the gaps, which are kept in order of address.
-class ArenaLayout {
- public:
-  int64_t size() const { return size_; }
-
-  int64_t take(int64_t bytes) {
-    auto best = gaps_.end();
-    for (auto gap = gaps_.begin(); gap != gaps_.end(); ++gap) {
-      if (gap->bytes >= bytes && (best == gaps_.end() || gap->bytes < best->bytes)) best = gap;
-    }
-    if (best == gaps_.end()) {
-      if (gaps_.empty() || gaps_.back().end() != size_) gaps_.push_back({size_, 0});
-      best = gaps_.end() - 1;
-      best->bytes = bytes;
-      size_ = best->end();
-    }
-    const int64_t offset = best->offset;
-    *best = {offset + bytes, best->bytes - bytes};
-    if (best->bytes == 0) gaps_.erase(best);
-    return offset;
-  }
-
-  void give_back(int64_t offset, int64_t bytes) {
-    auto gap =
-        gaps_.insert(std::ranges::lower_bound(gaps_, offset, {}, &Gap::offset), {offset, bytes});
-    join_with_next(gap);
-    if (gap != gaps_.begin()) join_with_next(gap - 1);
-  }
-
- private:
-  struct Gap {
-    int64_t offset;
-    int64_t bytes;
-    int64_t end() const { return offset + bytes; }
-  };
-
-  void join_with_next(std::vector<Gap>::iterator gap) {
-    const auto next = gap + 1;
-    if (next == gaps_.end() || gap->end() != next->offset) return;
-    gap->bytes += next->bytes;
-    gaps_.erase(next);
-  }
-
-  std::vector<Gap> gaps_;
-  int64_t size_ = 0;
-};
 
 // Calls visit(buffer, is_allocated_by_aten) for each use of a buffer.
 template <typename Visit>
@@ -87,6 +41,40 @@ bool can_overlay(const Graph& graph, const Plan& plan, int32_t step, const Overl
          stored.first_step == step &&
          graph.buffers[overlay.loaded].bytes == graph.buffers[overlay.stored].bytes &&
          is_whole(overlay.loaded) && is_whole(overlay.stored);
+}
+
+// In the order of their first steps. Also tells each step which other buffers it releases.
+std::vector<Tenancy> find_tenancies(const Graph& graph, const PlanOptions& options, Plan& plan,
+                                    std::vector<int32_t>& tenancy_of) {
+  std::vector<Tenancy> tenancies;
+  for (int32_t index = 0; std::cmp_less(index, plan.steps.size()); ++index) {
+    Step& step = plan.steps[index];
+    c10::SmallVector<int32_t, 2> handed_on;
+    for (const Overlay& overlay : step.overlays) {
+      if (tenancy_of[overlay.loaded] < 0 || tenancy_of[overlay.stored] >= 0 ||
+          std::ranges::count(handed_on, overlay.loaded) > 0 ||
+          !can_overlay(graph, plan, index, overlay))
+        continue;
+      tenancy_of[overlay.stored] = tenancy_of[overlay.loaded];
+      tenancies[tenancy_of[overlay.stored]].last_step = plan.placements[overlay.stored].last_step;
+      handed_on.push_back(overlay.loaded);
+      step.is_skipped =
+          step.nodes.size() == 1 && graph.nodes[step.nodes.front()].op->name == "aten::copy_";
+    }
+    for_each_buffer(graph, step, [&](int32_t buffer, bool) {
+      const Placement& placement = plan.placements[buffer];
+      if (placement.place != Place::Arena) {
+        if (placement.last_step == index && std::ranges::count(step.released, buffer) == 0)
+          step.released.push_back(buffer);
+      } else if (tenancy_of[buffer] < 0) {
+        tenancy_of[buffer] = static_cast<int32_t>(tenancies.size());
+        const int64_t bytes = std::max<int64_t>(graph.buffers[buffer].bytes, 1);
+        tenancies.push_back({round_up(bytes + 2 * options.guard_bytes, options.traits.alignment),
+                             index, placement.last_step});
+      }
+    });
+  }
+  return tenancies;
 }
 
 int64_t result_bytes(const Graph& graph, const Plan& plan) {
@@ -148,47 +136,22 @@ void find_lifetimes(const Graph& graph, const std::vector<bool>& kept, Plan& pla
 }
 
 void place_buffers(const Graph& graph, const PlanOptions& options, Plan& plan) {
-  const int64_t guard_bytes = options.guard_bytes;
-  const auto padded = [&](int32_t buffer) {
-    return round_up(std::max<int64_t>(graph.buffers[buffer].bytes, 1) + 2 * guard_bytes,
-                    options.traits.alignment);
-  };
-  ArenaLayout arena;
-  std::vector<bool> is_live(graph.buffers.size());
-  for (int32_t index = 0; std::cmp_less(index, plan.steps.size()); ++index) {
-    Step& step = plan.steps[index];
-    c10::SmallVector<int32_t, 2> handed_on;
-    for (const Overlay& overlay : step.overlays) {
-      if (!is_live[overlay.loaded] || is_live[overlay.stored] ||
-          std::ranges::count(handed_on, overlay.loaded) > 0 ||
-          !can_overlay(graph, plan, index, overlay))
-        continue;
-      plan.placements[overlay.stored].arena_offset = plan.placements[overlay.loaded].arena_offset;
-      is_live[overlay.stored] = true;
-      handed_on.push_back(overlay.loaded);
-      step.is_skipped =
-          step.nodes.size() == 1 && graph.nodes[step.nodes.front()].op->name == "aten::copy_";
-    }
-    for_each_buffer(graph, step, [&](int32_t buffer, bool) {
-      if (is_live[buffer]) return;
-      is_live[buffer] = true;
-      Placement& placement = plan.placements[buffer];
-      if (placement.place != Place::Arena) return;
-      placement.arena_offset = arena.take(padded(buffer)) + guard_bytes;
-    });
-    for (const int32_t buffer : handed_on) is_live[buffer] = false;
-    for_each_buffer(graph, step, [&](int32_t buffer, bool) {
-      const Placement& placement = plan.placements[buffer];
-      if (placement.last_step != index || !is_live[buffer]) return;
-      is_live[buffer] = false;
-      if (placement.place == Place::Arena) {
-        arena.give_back(placement.arena_offset - guard_bytes, padded(buffer));
-      } else {
-        step.released.push_back(buffer);
-      }
-    });
+  std::vector<int32_t> tenancy_of(graph.buffers.size(), -1);
+  std::vector<Tenancy> tenancies = find_tenancies(graph, options, plan, tenancy_of);
+  std::vector<Host> hosts;
+  for (int32_t buffer = 0; std::cmp_less(buffer, graph.buffers.size()); ++buffer) {
+    const Placement& placement = plan.placements[buffer];
+    if (placement.place != Place::Kept) continue;
+    hosts.push_back(
+        {buffer, placement.first_step, graph.buffers[buffer].bytes - options.traits.alignment});
   }
-  plan.arena_bytes = arena.size();
+  plan.arena_bytes = lay_out_arena(tenancies, std::move(hosts));
+  for (size_t buffer = 0; buffer < graph.buffers.size(); ++buffer) {
+    if (tenancy_of[buffer] < 0) continue;
+    const Tenancy& tenancy = tenancies[tenancy_of[buffer]];
+    plan.placements[buffer].host = tenancy.host;
+    plan.placements[buffer].arena_offset = tenancy.offset + options.guard_bytes;
+  }
   plan.new_bytes = plan.arena_bytes + result_bytes(graph, plan);
   find_input_writes(graph, plan);
 }

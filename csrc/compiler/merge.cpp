@@ -190,8 +190,8 @@ bool hinders_product(const Group& product, const Group& other) {
   if (!product.routine) return false;
   // A filter's gradient comes in another order than its memory has, which suits only a store.
   const Routine::Kind kind = product.routine->kind;
-  return kind == Routine::Kind::FilterGradient || kind == Routine::Kind::DepthwiseGradient ||
-         other.routine || other.reduced != 0 ||
+  return kind == Routine::Kind::FilterGradient || kind == Routine::Kind::NarrowGradient ||
+         kind == Routine::Kind::DepthwiseGradient || other.routine || other.reduced != 0 ||
          std::ranges::any_of(other.accesses, [&](const Access& access) {
            return access.prim == Prim::Store &&
                   std::ranges::any_of(product.arrays(), [&](const ArrayDraft& array) {

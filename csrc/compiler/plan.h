@@ -75,6 +75,9 @@ enum class Place : uint8_t {
 
 struct Placement {
   Place place = Place::None;
+  // A temporary may lie in a kept result that is only written later. Its offset then counts from
+  // that one's first aligned byte.
+  int32_t host = -1;
   int64_t arena_offset = 0;
   int32_t first_step = -1;
   int32_t last_step = -1;

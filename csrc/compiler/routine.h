@@ -50,13 +50,18 @@ struct Routine {
     // (left [1, rows, depth], int4 in ATen's blocks [columns, depth / 2], scales and zeros
     // [groups, columns, 2])
     ScaledNibbles,
-    // (image [n, groups * c, h, w], filter [o, c, taps..., groups]), with rows
-    // (groups, n, positions...) and columns (o)
+    // (image [n, groups * c, h, w], filter [o, c, taps..., groups, phases...]), with rows
+    // (groups, n, positions...) and columns (phases..., o)
     Convolution,
     // (image [n, groups * c, h, w], grad [n, groups * o, positions...]), with rows (groups, o) and
     // columns (c / channel_run, taps..., channel_run)
     FilterGradient,
-    // (image [n, c, h, w], filter [c, 1, taps..., 1]), with rows (n, positions...) and columns (c)
+    // As a Convolution with one phase, with rows (n, positions...) and columns (groups, o)
+    Narrow,
+    // As a FilterGradient, with columns (c, taps...)
+    NarrowGradient,
+    // (image [n, c, h, w], filter [c, 1, taps..., 1, 1, 1]), with rows (n, positions...) and
+    // columns (c)
     Depthwise,
     // (image [n, c, h, w], grad [n, c, positions...]), with rows (taps...) and columns (c)
     DepthwiseGradient,
@@ -83,7 +88,7 @@ struct Routine {
   };
 
   Kind kind = Kind::Matrices;
-  // Of the factors. Sums are floats, or int32 if this is Int.
+  // Of the factors. Sums are floats, unless this is Int or Double.
   DType dtype = DType::Float;
   std::vector<Array> arrays;
   int64_t columns = 0;  // of a product

@@ -14,11 +14,10 @@ struct Traits {
   int64_t alignment;
   // A pooling with a larger window is a routine, and is not unrolled.
   int64_t max_pooling_taps;
-  // It keeps a convolution with fewer channels or filters in each of several groups.
-  int64_t min_group_width;
-  // And the gradient of an input beyond this stride, as it takes a product for each position
-  // within.
-  int64_t max_gradient_stride;
+  // It keeps a transposed convolution, or an input's gradient, that takes more launches.
+  int64_t max_phase_launches;
+  // Groups with no more channels or no more filters each are narrow.
+  int64_t max_narrow_width;
   // A filter's gradient comes in runs of this many channels.
   int64_t channel_run;
   // Whether it knows how ATen packs int4 weights, which depends on the CPU.

@@ -91,9 +91,9 @@ class CpuTarget final : public Target {
         // A cache line: threads that write neighbouring buffers do not share one.
         .alignment = 64,
         .max_pooling_taps = 9,
-        // Below this, gathering patches costs more than ATen's whole kernel.
-        .min_group_width = 32,
-        .max_gradient_stride = 4,
+        .max_phase_launches = 64,
+        // Up to this, gathering patches costs too much beside multiplying them.
+        .max_narrow_width = 64,
         // A block of the gradient is then compact.
         .channel_run = 32,
         .reads_nibbles = nibble_block_columns() > 0,

@@ -1,10 +1,10 @@
 // Convolutions of images, as products of their patches. A sequence is an image of height 1.
-// Transposed ones are ATen's, and so are those with narrow groups.
 #include <algorithm>
 #include <array>
 #include <optional>
 #include <utility>
 
+#include "operators/phases.h"
 #include "operators/windows.h"
 
 namespace kiln {
@@ -21,19 +21,38 @@ bool are_plain_sequences(const at::Tensor& input, const at::Tensor& weight) {
          (is_row_major(input) || !input.is_contiguous());
 }
 
+std::optional<Dims> transposed_sizes(const at::Tensor& input, int64_t channels, Sliding window,
+                                     Dims extra) {
+  const size_t axes = input.sizes().size() - 2;
+  if (!window.fill_axes(axes) || !fill_axes(extra, axes)) return std::nullopt;
+  Dims sizes{input.size(0), channels};
+  for (size_t axis = 0; axis < axes; ++axis) {
+    const int64_t size = (input.sizes()[2 + axis] - 1) * window.stride[axis] + window.reach(axis) -
+                         2 * window.padding[axis] + extra[axis];
+    if (size < 1 || extra[axis] < 0 ||
+        extra[axis] >= std::max(window.stride[axis], window.dilation[axis]))
+      return std::nullopt;
+    sizes.push_back(size);
+  }
+  return sizes;
+}
+
 std::optional<Dims> convolved_sizes(const ShapeCall& call) {
   const at::Tensor& input = call.tensor("input");
   const at::Tensor& weight = call.tensor("weight");
   const int64_t groups = call.integer("groups");
   const bool are_images = is_image_batch(input) && is_image_batch(weight);
   if (!(are_images || are_plain_sequences(input, weight)) || weight.dtype() != input.dtype() ||
-      call.flag("transposed") || groups < 1 || weight.size(0) % groups != 0 ||
-      weight.size(1) * groups != input.size(1)) {
+      groups < 1 || weight.size(0) % groups != 0) {
     return std::nullopt;
   }
-  return slide(input, weight.size(0),
-               {Dims(weight.sizes().slice(2)), call.integers("stride"), call.integers("padding"),
-                call.integers("dilation")});
+  const Sliding window{Dims(weight.sizes().slice(2)), call.integers("stride"),
+                       call.integers("padding"), call.integers("dilation")};
+  const int64_t all_groups = weight.size(1) * groups;
+  if (!call.flag("transposed"))
+    return input.size(1) == all_groups ? slide(input, weight.size(0), window) : std::nullopt;
+  if (input.size(1) != weight.size(0)) return std::nullopt;
+  return transposed_sizes(input, all_groups, window, call.integers("output_padding"));
 }
 
 at::MemoryFormat convolved_format(const at::Tensor& input, const at::Tensor& weight) {
@@ -60,155 +79,189 @@ bool convolution_backward_rule(ShapeCall& call) {
     call.wants_next("output_mask") ? call.give(grad, dtype, convolved_format(input, weight))
                                    : call.give_undefined();
   }
-  return call.wants_next("output_mask") ? call.give(weight.size(0), dtype) : call.give_undefined();
+  return call.wants_next("output_mask") ? call.give((*sizes)[1], dtype) : call.give_undefined();
 }
 
-// From [batch, channels, height, width] to the order of a convolution's rows and columns.
-View channels_inside(const View& images) { return images.transposed(1, 2).transposed(2, 3); }
+View permuted(const View& view, std::initializer_list<size_t> dims) {
+  View result = view;
+  size_t at = 0;
+  for (const size_t dim : dims) {
+    result.sizes[at] = view.sizes[dim];
+    result.strides[at++] = view.strides[dim];
+  }
+  return result;
+}
 
 View as_images(const View& view) { return view.rank() == 3 ? view.unsqueezed(dim_bit(2)) : view; }
 
-// A depthwise one counts as one group, with a routine of its own.
+// Every `step`th element along `dim` from `first` on. A new last dimension has `count` neighbours.
+View with_phases(const View& view, size_t dim, int64_t first, int64_t step, int64_t count) {
+  View result = view.sliced(dim, first, step);
+  result.sizes.push_back(count);
+  result.strides.push_back(view.strides[dim]);
+  return result;
+}
+
+// A plain convolution. A transposed one is the gradient of its input.
 struct Convolution {
-  View input;
+  // Convolution, Narrow or Depthwise. The last counts as one group.
+  Routine::Kind kind;
   View filter;  // [group, filter, channel, taps...]
-  std::array<Quantity, 2> positions;
   Window window;
-  bool is_depthwise;
 
   int64_t groups() const { return filter.sizes[0].fixed(); }
 };
 
-std::optional<Convolution> find_convolution(const Lowerer& lowerer, const View& output) {
-  if (!lowerer.is_vouched()) return std::nullopt;
-  const View input = as_images(lowerer.tensor("input"));
+std::optional<Convolution> find_convolution(const Lowerer& lowerer) {
+  const View input = lowerer.tensor("input");
+  if (!lowerer.is_vouched() || !suits_routine(input)) return std::nullopt;
   const View filter = as_images(lowerer.tensor("weight"));
   const int64_t groups = lowerer.integer("groups");
-  const bool is_depthwise = groups > 1 && groups == input.sizes[1] && groups == filter.sizes[0];
-  const Quantity filters = filter.sizes[0] / (is_depthwise ? 1 : groups);
-  const bool is_narrow =
-      groups > 1 && std::min(filters, filter.sizes[1]) < lowerer.traits().min_group_width;
-  if (!suits_routine(input) || (is_narrow && !is_depthwise)) return std::nullopt;
+  Routine::Kind kind = Routine::Kind::Convolution;
+  Quantity filters = filter.sizes[0] / groups;
+  if (groups > 1 && filters == 1 && filter.sizes[1] == 1) {
+    kind = Routine::Kind::Depthwise;
+    filters = filter.sizes[0];
+  } else if (groups > 1 &&
+             std::min(filters, filter.sizes[1]) <= lowerer.traits().max_narrow_width) {
+    kind = Routine::Kind::Narrow;
+  }
   const auto pair = [&](ArgName arg, int64_t of_sequence) {
     const Window::Pair given = pair_argument(lowerer.integers(arg));
-    return lowerer.tensor("input").rank() == 3 ? Window::Pair{of_sequence, given[1]} : given;
+    return input.rank() == 3 ? Window::Pair{of_sequence, given[1]} : given;
   };
   const Window::Pair padding = pair("padding", 0);
-  return Convolution{input,
+  return Convolution{kind,
                      filter.split(0, filters),
-                     {output.sizes[2], output.sizes[3]},
                      {.taps = {filter.sizes[2].fixed(), filter.sizes[3].fixed()},
                       .stride = pair("stride", 1),
                       .origin = {-padding[0], -padding[1]},
-                      .dilation = pair("dilation", 1)},
-                     is_depthwise};
+                      .dilation = pair("dilation", 1)}};
 }
 
-void store_convolved(Lowerer& lowerer, const Convolution& call, const View& result,
-                     const View& bias) {
+// The result and the call's filter each end in two dimensions of phases.
+void store_phases(Lowerer& lowerer, const Convolution& call, const View& image, const View& result,
+                  const View& bias) {
   const Quantity filters = call.filter.sizes[1];
-  View filter = call.filter;
-  for (size_t dim = 0; dim + 1 < filter.rank(); ++dim) filter = filter.transposed(dim, dim + 1);
-  const View ordered =
-      channels_inside(result).split(3, filters).transposed(2, 3).transposed(1, 2).transposed(0, 1);
-  const Value sum = lowerer.begin_product(
-      ordered.sizes,
-      {.kind = call.is_depthwise ? Routine::Kind::Depthwise : Routine::Kind::Convolution,
-       .dtype = result.dtype,
-       .arrays = {lowerer.array(call.input), lowerer.array(filter)},
-       .columns = filters,
-       .positions = call.positions,
-       .window = call.window,
-       .groups = call.groups()});
-  const DimMask rows = dim_bit(1) | dim_bit(2) | dim_bit(3);
-  lowerer.store(ordered, bias ? sum + lowerer.load(bias.split(0, filters).unsqueezed(rows)) : sum);
+  const bool is_narrow = call.kind == Routine::Kind::Narrow;
+  // Of [batch, channels, positions..., phases...]
+  const auto ordered = [&](const View& view) {
+    const View grouped = view.split(1, filters);
+    return is_narrow ? permuted(grouped, {0, 3, 4, 5, 6, 1, 2})
+                     : permuted(grouped, {1, 0, 3, 4, 5, 6, 2});
+  };
+  const View target = ordered(result);
+  Value value;
+  if (element_count(call.filter.sizes) == 0) {
+    lowerer.begin(target.sizes);
+    value = lowerer.constant(0, DType::Float);
+  } else {
+    value = lowerer.begin_product(
+        target.sizes,
+        {.kind = call.kind,
+         .dtype = result.dtype,
+         .arrays = {lowerer.array(image),
+                    lowerer.array(permuted(call.filter, {1, 2, 3, 4, 0, 5, 6}))},
+         .columns = is_narrow ? result.sizes[1] : filters * result.sizes[4] * result.sizes[5],
+         .positions = {result.sizes[2], result.sizes[3]},
+         .window = call.window,
+         .groups = call.groups()});
+  }
+  if (bias) value = value + lowerer.load(ordered(bias.unsqueezed(first_dims(6) & ~dim_bit(1))));
+  lowerer.store(target, value);
+}
+
+void store_convolved(Lowerer& lowerer, Convolution call, const View& image, const View& result,
+                     const View& bias) {
+  call.filter = call.filter.unsqueezed(dim_bit(5) | dim_bit(6));
+  store_phases(lowerer, call, image, result.unsqueezed(dim_bit(4) | dim_bit(5)), bias);
+}
+
+// Phases that see the same pixels are columns of one product. Returns false if the rest are too
+// many.
+bool store_transposed(Lowerer& lowerer, const Convolution& call, const View& image,
+                      const View& result, const View& bias) {
+  const bool joins = call.kind == Routine::Kind::Convolution;
+  const std::vector<Phases> downs = find_phases(call.window, 0, result.sizes[2], joins);
+  const std::vector<Phases> acrosses = find_phases(call.window, 1, result.sizes[3], joins);
+  if (std::ssize(downs) * std::ssize(acrosses) > lowerer.traits().max_phase_launches) return false;
+  const View filter =
+      call.kind == Routine::Kind::Depthwise ? call.filter : call.filter.transposed(1, 2);
+  for (const Phases& down : downs) {
+    for (const Phases& across : acrosses) {
+      Convolution part{call.kind, filter, {.stride = {1, 1}}};
+      View target = result;
+      for (size_t axis = 0; axis < 2; ++axis) {
+        const Phases& run = axis == 0 ? down : across;
+        target = with_phases(target, 2 + axis, run.first, call.window.stride[axis], run.count);
+        part.filter = with_phases(part.filter, 3 + axis, run.first_tap, run.tap_step, run.count);
+        part.filter.sizes[3 + axis] = part.window.taps[axis] = run.taps;
+        part.window.origin[axis] = run.origin;
+        part.window.dilation[axis] = run.dilation;
+      }
+      store_phases(lowerer, part, image, target, bias);
+    }
+  }
+  return true;
+}
+
+// Of the call, or of its transpose.
+bool store_either(Lowerer& lowerer, const Convolution& call, bool is_transposed, const View& image,
+                  const View& bias) {
+  const View result = as_images(lowerer.result(0));
+  if (is_transposed) return store_transposed(lowerer, call, image, result, bias);
+  store_convolved(lowerer, call, image, result, bias);
+  return true;
 }
 
 bool lower_convolution(Lowerer& lowerer) {
-  const View result = as_images(lowerer.result());
-  const std::optional<Convolution> call = find_convolution(lowerer, result);
-  if (call) store_convolved(lowerer, *call, result, lowerer.tensor("bias"));
-  return call.has_value();
+  const std::optional<Convolution> call = find_convolution(lowerer);
+  return call && store_either(lowerer, *call, lowerer.flag("transposed"),
+                              as_images(lowerer.tensor("input")), lowerer.tensor("bias"));
 }
 
-// The input's positions that are `phase` past a multiple of the stride all meet the same taps,
-// which they see backwards.
-void store_input_gradient(Lowerer& lowerer, const Convolution& call, const View& grad,
-                          Window::Pair phase) {
-  const Window& forward = call.window;
-  View result = as_images(lowerer.result(0));
-  View filter = call.is_depthwise ? call.filter : call.filter.transposed(1, 2);
-  Window window;
-  for (size_t axis = 0; axis < 2; ++axis) {
-    const int64_t stride = forward.stride[axis];
-    const int64_t padded = phase[axis] - forward.origin[axis];
-    result = result.sliced(2 + axis, phase[axis], stride);
-    filter = filter.sliced(3 + axis, padded % stride, stride);
-    window.taps[axis] = filter.sizes[3 + axis].fixed();
-    window.stride[axis] = 1;
-    window.origin[axis] = padded / stride;
-    window.dilation[axis] = -forward.dilation[axis];
-  }
-  if (element_count(result.sizes) == 0) return;
-  if (element_count(filter.sizes) == 0) {
-    lowerer.begin(result.sizes);
-    lowerer.store(result, lowerer.constant(0, DType::Float));
-  } else {
-    store_convolved(lowerer,
-                    {grad, filter, {result.sizes[2], result.sizes[3]}, window, call.is_depthwise},
-                    result, {});
-  }
-}
-
-void store_filter_gradient(Lowerer& lowerer, const Convolution& call, const View& grad) {
-  const View result = as_images(lowerer.result(1));
+void store_filter_gradient(Lowerer& lowerer, const Convolution& call, const View& image,
+                           const View& grad) {
+  View result = as_images(lowerer.result(1));
   RoutineDraft routine{.dtype = result.dtype,
-                       .arrays = {lowerer.array(call.input), lowerer.array(grad)},
-                       .positions = call.positions,
+                       .arrays = {lowerer.array(image), lowerer.array(grad)},
+                       .columns = element_count(result.sizes) / result.sizes[0],
+                       .positions = {grad.sizes[2], grad.sizes[3]},
                        .window = call.window,
                        .groups = call.groups()};
-  View ordered;
-  if (call.is_depthwise) {
+  if (call.kind == Routine::Kind::Depthwise) {
     routine.kind = Routine::Kind::DepthwiseGradient;
     routine.columns = result.sizes[0];
-    ordered = channels_inside(result.transposed(0, 1));
+    result = permuted(result, {1, 2, 3, 0});
+  } else if (call.kind == Routine::Kind::Narrow) {
+    routine.kind = Routine::Kind::NarrowGradient;
   } else {
     const int64_t channels = result.sizes[1].fixed();
     const int64_t run = lowerer.traits().channel_run;
     const bool has_runs = channels % run == 0 && call.window.taps != Window::Pair{1, 1};
     routine.kind = Routine::Kind::FilterGradient;
-    routine.columns = element_count(result.sizes) / result.sizes[0];
     routine.channel_run = has_runs ? run : channels;
-    ordered = result.split(1, routine.channel_run).transposed(2, 3).transposed(3, 4);
+    result = permuted(result.split(1, routine.channel_run), {0, 1, 3, 4, 2});
   }
-  lowerer.store(ordered, lowerer.begin_product(ordered.sizes, std::move(routine)));
+  lowerer.store(result, lowerer.begin_product(result.sizes, std::move(routine)));
 }
 
 bool lower_convolution_backward(Lowerer& lowerer) {
-  const View grad = as_images(lowerer.tensor("grad_output"));
-  const std::optional<Convolution> call = find_convolution(lowerer, grad);
+  const std::optional<Convolution> call = find_convolution(lowerer);
   if (!call) return false;
-  const Window& window = call->window;
-  const auto has_phases = [&](size_t axis) {
-    return window.stride[axis] == 1 ||
-           (window.stride[axis] <= lowerer.traits().max_gradient_stride &&
-            window.dilation[axis] == 1);
-  };
-  if (lowerer.result(0) && !(has_phases(0) && has_phases(1))) return false;
+  const View grad = as_images(lowerer.tensor("grad_output"));
+  const View input = as_images(lowerer.tensor("input"));
+  const bool is_transposed = lowerer.flag("transposed");
 
   // The parameters go first, which leaves the input's gradient open to fuse with what follows.
   if (const View bias = lowerer.result(2)) {
     lowerer.begin(grad.sizes, ~dim_bit(1));
     lowerer.store(bias.unsqueezed(dim_bit(1) | dim_bit(2)), lowerer.sum(lowerer.load(grad)));
   }
-  if (lowerer.result(1)) store_filter_gradient(lowerer, *call, grad);
-  if (!lowerer.result(0)) return true;
-  for (int64_t down = 0; down < window.stride[0]; ++down) {
-    for (int64_t across = 0; across < window.stride[1]; ++across) {
-      store_input_gradient(lowerer, *call, grad, {down, across});
-    }
-  }
-  return true;
+  if (lowerer.result(1))
+    store_filter_gradient(lowerer, *call, is_transposed ? grad : input,
+                          is_transposed ? input : grad);
+  return !lowerer.result(0) || store_either(lowerer, *call, !is_transposed, grad, {});
 }
 
 constexpr auto kConvolutions = std::to_array<Entry>({

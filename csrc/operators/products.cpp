@@ -56,15 +56,18 @@ bool lower_product(Lowerer& lowerer) {
   const View left = lowerer.factor(0);
   const View right = lowerer.factor(1);
   const View result = lowerer.result();
-  if (!suits_routine(left) || !suits_routine(right)) return false;
+  const DType dtype = math_dtype(result.dtype);
+  if (!c10::isFloatingType(dtype) || element_count(left.sizes) == 0 ||
+      element_count(right.sizes) == 0)
+    return false;
   Value value = begin_matrices(lowerer, left, right);
   if (lowerer.has("beta")) {
     // A factor of zero ignores what it multiplies, NaN included.
     const auto scaled = [&](Value term, ArgName factor_arg) {
-      const Value factor = lowerer.operand(factor_arg, DType::Float);
+      const Value factor = lowerer.operand(factor_arg, dtype);
       return select(equal(factor, 0), 0, term * factor);
     };
-    const Value addend = scaled(lowerer.operand("self", DType::Float), "beta");
+    const Value addend = scaled(lowerer.operand("self", dtype), "beta");
     value = scaled(value, "alpha") + addend;
   }
   lowerer.store(result, value);

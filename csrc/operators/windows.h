@@ -14,7 +14,14 @@ struct Sliding {
   Dims padding;
   Dims dilation;
   bool rounds_up = false;
+
+  // Gives each a number for each axis. Returns false if the window is invalid.
+  bool fill_axes(size_t axes);
+  int64_t reach(size_t axis) const { return dilation[axis] * (size[axis] - 1) + 1; }
 };
+
+// Repeats a single number. Returns whether there is then one for each axis.
+bool fill_axes(Dims& numbers, size_t axes);
 
 // The sizes of the result, unless the window is invalid or does not fit.
 std::optional<Dims> slide(const at::Tensor& input, int64_t channels, Sliding window);

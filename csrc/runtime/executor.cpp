@@ -1,3 +1,4 @@
+#include "compiler/traits.h"
 #include "runtime/executor.h"
 
 #include <ATen/record_function.h>
@@ -67,11 +68,20 @@ class Executor {
     for (int32_t slot = 0; std::cmp_less(slot, plan.placements.size()); ++slot) {
       const Placement& placement = plan.placements[slot];
       if (placement.place == Place::Arena) {
-        frame_.slots[slot].address = arena + placement.arena_offset;
+        std::byte* start = placement.host < 0 ? arena : start_of_host(placement.host);
+        frame_.slots[slot].address = start + placement.arena_offset;
       } else if (placement.place == Place::Kept) {
         frame_.allocate(slot);
       }
     }
+  }
+
+  // A replay may have placed it inside another tensor.
+  std::byte* start_of_host(int32_t slot) {
+    frame_.allocate(slot);
+    std::byte* start = frame_.slots[slot].address;
+    const auto address = reinterpret_cast<intptr_t>(start);
+    return start + (round_up(address, frame_.target.traits().alignment) - address);
   }
 
   // Acts on what is known of the steps before `end`. Their inputs are released only once they have

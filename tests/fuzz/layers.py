@@ -49,22 +49,27 @@ def convolve(m):
         (1, m.size(20), m.size(20)),
         (1, m.size(20), m.size(20)),
         (m.size(20, 2), 1, 1),
-        (2, 3, 2),
+        (m.size(5, 2), m.size(9), m.size(26)),
+        (m.size(5, 2), *[m.choose(4, 8, 16)] * 2),
         (2, 32, 33),
     )
-    taps = m.choose(1, 2, 3, 3), m.choose(1, 3, 3, 4)
+    taps = m.choose(1, 2, 3, 3), m.choose(1, 3, 3, 4, 5, 7)
     settings = {
-        "stride": (m.choose(1, 1, 2), m.choose(1, 1, 2, 3)),
+        "stride": (m.choose(1, 1, 2), m.choose(1, 1, 2, 3, 5)),
         "padding": (m.choose(0, 1, 2), m.choose(0, 1)),
         "dilation": m.choose(1, 1, 1, 2),
         "groups": groups,
     }
     dtype = m.choose(torch.float32, *REALS)
-    weight = _mask(m, _whole(m, groups * filters, channels, *taps, dtype=dtype))
+    function, shape = F.conv2d, (groups * filters, channels)
+    if m.choose(True, False, False):
+        function, shape = F.conv_transpose2d, (groups * channels, filters)
+        settings["output_padding"] = [m.choose(0, each - 1) for each in settings["stride"]]
+    weight = _mask(m, _whole(m, *shape, *taps, dtype=dtype))
     bias = _whole(m, groups * filters, dtype=dtype)
-    inputs = _images(m, groups * channels, 7, dtype), weight, bias
+    inputs = _images(m, groups * channels, max(7, 2 * taps[1] - 1), dtype), weight, bias
     after = m.choose(torch.relu, torch.neg, lambda y: y)
-    for result in _with_gradients(m, lambda *x: after(F.conv2d(*x, **settings)), *inputs):
+    for result in _with_gradients(m, lambda *x: after(function(*x, **settings)), *inputs):
         m.keep(result)
 
 

@@ -1,6 +1,6 @@
-"""Instructions for products in 16, 8 and 4 bits, and for weights that are read again and again.
+"""Instructions for products in 64, 16, 8 and 4 bits, and for weights that are read again and again.
 
-The factors are such that every sum is exact in float32, so a result is rounded once at most.
+The factors are such that every sum is exact as it is added, so a result is rounded once at most.
 """
 
 import torch
@@ -50,6 +50,20 @@ def multiply_narrow(m):
         lambda: torch.addmm(m.numbers([columns], -3, 3, dtype), left.sign(), right.sign(), beta=2),
         lambda: torch.bmm(left.expand(2, -1, -1), m.numbers([2, depth, columns], -7, 7, dtype)),
         lambda: torch.bmm(m.numbers([3, depth, rows], -7, 7, dtype).mT, right.expand(3, -1, -1)),
+    )
+    _keep(m, product())
+
+
+def multiply_doubles(m):
+    rows, depth, columns = _rows(m), m.size(310), m.size(m.choose(4, 140))
+    limits = -(2**20), 2**20
+    left = _matrix(m, rows, depth, limits, torch.float64)
+    right = _matrix(m, depth, columns, limits, torch.float64)
+    product = m.choose(
+        lambda: left @ right,
+        lambda: (right.T @ left.T).T.contiguous(),
+        lambda: torch.addmm(m.numbers([columns], *limits, torch.float64), left, right, beta=2),
+        lambda: torch.bmm(left.expand(2, -1, -1), torch.stack([right, -right])),
     )
     _keep(m, product())
 
@@ -233,4 +247,4 @@ def reuse_weight(m):
             m.read.append(layer(x, weight.to(dtype)))
 
 
-PRODUCTS = (multiply_narrow, multiply_cast, multiply_groups, multiply_quantized, reuse_weight)
+PRODUCTS = (multiply_narrow, multiply_doubles, multiply_cast, multiply_groups, multiply_quantized, reuse_weight)

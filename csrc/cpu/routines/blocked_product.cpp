@@ -81,9 +81,11 @@ class BlockedProduct {
         kept_(kept),
         sizes_(factors.sizes),
         epilogue_(call),
+        floats_(floats_in(sizes_.word)),
+        panel_(loops_.panel_columns(sizes_.word)),
         steps_(divide_up(sizes_.depth, sizes_.depth_step)) {
     const int64_t work =
-        sizes_.batches * std::max(sizes_.rows, kReadCost) * sizes_.columns * sizes_.depth;
+        sizes_.batches * std::max(sizes_.rows, kReadCost) * sizes_.columns * sizes_.depth * floats_;
     threads_ = call.is_worth_threads(work) ? thread_count() : 1;
 
     // A left factor that needs no packing is cheap to read again, so narrow blocks of the right one
@@ -92,19 +94,19 @@ class BlockedProduct {
     // rows, the wait for the first is what counts.
     const int64_t kept_shares = sizes_.rows <= sizes_.group_rows ? 4 : 2;
     const int64_t shares = kept ? kept_shares : 1;
-    const int64_t budget = right_budget() * (sizes_.packs_left ? 3 : 2) / 2 / shares;
-    const bool tries_one_slab = (!sizes_.packs_left || sizes_.columns <= loops_.panel) &&
-                                steps_ <= kMaxSlabSteps && sizes_.depth * loops_.panel <= budget;
-    const int64_t panels = std::clamp<int64_t>(
-        budget / (tries_one_slab ? sizes_.depth : sizes_.depth_step) / loops_.panel, 1,
-        kMaxTaskColumns / loops_.panel);
-    Parts columns{sizes_.columns, loops_.panel, 1};
+    const int64_t budget = right_budget() * (sizes_.packs_left ? 3 : 2) / 2 / shares / floats_;
+    const bool tries_one_slab = (!sizes_.packs_left || sizes_.columns <= panel_) &&
+                                steps_ <= kMaxSlabSteps && sizes_.depth * panel_ <= budget;
+    const int64_t panels =
+        std::clamp<int64_t>(budget / (tries_one_slab ? sizes_.depth : sizes_.depth_step) / panel_,
+                            1, kMaxTaskColumns / loops_.panel);
+    Parts columns{sizes_.columns, panel_, 1};
     columns.count = divide_up(columns.units(), panels);
     slab_steps_ = tries_one_slab
                       ? steps_
-                      : std::clamp<int64_t>(budget / (round_up(columns.longest(), loops_.panel) *
-                                                      sizes_.depth_step),
-                                            1, std::min(steps_, kMaxSlabSteps));
+                      : std::clamp<int64_t>(
+                            budget / (round_up(columns.longest(), panel_) * sizes_.depth_step), 1,
+                            std::min(steps_, kMaxSlabSteps));
     const int64_t row_parts = has_one_slab() ? 1 : divide_up(sizes_.rows, kMaxHeldRows);
     split_ = balanced({{sizes_.rows, kStripRows, row_parts}, columns}, sizes_, threads_);
     tasks_ = sizes_.batches * split_.rows.count * split_.columns.count;
@@ -169,7 +171,7 @@ class BlockedProduct {
     const int64_t batch = task / split_.columns.count / split_.rows.count;
     const Range rows = rows_of(task);
     const Range columns = split_.columns[task % split_.columns.count];
-    const int64_t width = round_up(columns.count, loops_.panel);
+    const int64_t width = round_up(columns.count, panel_) * floats_;
     Census::note_size(rows.count * columns.count * sizes_.depth);
     const int64_t step_floats = sizes_.depth_step * width;
     const int64_t group_rows =
@@ -177,9 +179,9 @@ class BlockedProduct {
                  round_up(rows.count, kStripRows));
     const ScratchArrays<4> scratch(
         {kept_ ? 0 : slab_steps_ * step_floats,
-         2 * packed_left_floats(group_rows, sizes_.depth_step),
+         2 * packed_left_floats(group_rows, sizes_.depth_step * floats_),
          (has_one_slab() ? group_rows : rows.count) * width,
-         epilogue_.spare_floats(group_rows, width, sizes_.is_transposed)});
+         epilogue_.spare_floats(group_rows, columns.count, sizes_.is_transposed)});
     const auto [packed_right, packed_left, sums, spare] = scratch.arrays();
 
     const int64_t fetching_strips = kept_ ? divide_up(rows.count, kStripRows) : 0;
@@ -222,6 +224,8 @@ class BlockedProduct {
   const KeptPanels& kept_;
   const Factors::Sizes& sizes_;
   Epilogue epilogue_;
+  int64_t floats_;  // of a word
+  int64_t panel_;   // in columns
   int64_t steps_;
   int64_t slab_steps_;
   int64_t threads_;
@@ -237,12 +241,14 @@ int64_t even_depth_step(int64_t depth, int64_t longest) {
   return steps == 1 ? depth : round_up(divide_up(depth, steps), kMaxLanes);
 }
 
-bool needs_packing(const Matrix& left) {
-  return left.row_stride == 1 && left.column_stride > kPackedStripWidth;
+bool needs_packing(const Matrix& left, Word word) {
+  const int64_t floats = floats_in(word);
+  return left.row_stride == floats && left.column_stride > kPackedStripWidth * floats;
 }
 
 Strips pack_left(const VectorLoops& loops, Word word, const Matrix& left, int64_t rows,
                  int64_t depth, float* memory) {
+  if (word == Word::Double) return loops.pack_double_strips(left, rows, depth, memory);
   if (!loops.uses_tiles(word)) return loops.pack_strips(left, rows, depth, memory);
   const Block dense{memory, skewed_row_floats(depth), rows, depth};
   loops.copy(left, dense);
@@ -252,8 +258,8 @@ Strips pack_left(const VectorLoops& loops, Word word, const Matrix& left, int64_
 Strips left_block(const VectorLoops& loops, Word word, const Matrix& left, Range rows, Range depth,
                   float* memory) {
   const Matrix block = starting_at(left, rows.first, depth.first);
-  return needs_packing(left) ? pack_left(loops, word, block, rows.count, depth.count, memory)
-                             : strips_of(block);
+  return needs_packing(left, word) ? pack_left(loops, word, block, rows.count, depth.count, memory)
+                                   : strips_of(block);
 }
 
 bool multiply_in_blocks(const RoutineCall& call, const Factors& factors, const KeptPanels& kept) {

@@ -92,15 +92,22 @@ Panels fill_panels(const VectorLoops& loops, int64_t depth, Range columns, float
   return {memory, loops.panel, depth * loops.panel};
 }
 
+// Of a block of a right factor.
+inline Panels pack_right(const VectorLoops& loops, Word word, const Matrix& right, int64_t depth,
+                         int64_t columns, float* memory) {
+  const auto pack = word == Word::Double ? loops.pack_double_panels : loops.pack_panels;
+  return pack(right, depth, columns, memory);
+}
+
 // Whether a left factor lies transposed.
-bool needs_packing(const Matrix& left);
+bool needs_packing(const Matrix& left, Word word = Word::Float);
 // A block of a left factor, packed if it needs to be.
 Strips left_block(const VectorLoops& loops, Word word, const Matrix& left, Range rows, Range depth,
                   float* memory);
 // Of a matrix whose columns are dense.
 Strips pack_left(const VectorLoops& loops, Word word, const Matrix& left, int64_t rows,
                  int64_t depth, float* memory);
-// The floats that that may take.
+// The floats that that may take. Doubles count twice in `depth`.
 inline int64_t packed_left_floats(int64_t rows, int64_t depth) {
   return std::max(divide_up(rows, kStripRows) * packed_strip_floats(depth),
                   rows * skewed_row_floats(depth));

@@ -2,6 +2,7 @@
 // Its groups are the product's batches.
 #include <algorithm>
 
+#include "cpu/routines/filter.h"
 #include "cpu/routines/kept.h"
 #include "cpu/routines/patches.h"
 #include "cpu/routines/recoded.h"
@@ -29,13 +30,13 @@ class Convolution final : public Factors {
   Convolution(const RoutineCall& call, const DenseImages& images)
       : Factors({}),
         call_(call),
-        filter_(call.routine.arrays[1]),
-        patches_(call, images, channel_run(filter_)) {
+        filter_(call),
+        patches_(call, images, channel_run(call.routine.arrays[1])) {
     sizes = {.batches = call.routine.groups,
              .rows = patches_.rows(),
-             .columns = filter_.sizes[0],
+             .columns = call.routine.columns,
              .depth = patches_.columns(),
-             .depth_step = channel_run(filter_) * patches_.taps()};
+             .depth_step = channel_run(call.routine.arrays[1]) * patches_.taps()};
     sizes.packs_left = !patches_.are_pixels();
     if (sizes.packs_left) sizes.group_rows = kGatheredRows;
   }
@@ -50,43 +51,19 @@ class Convolution final : public Factors {
 
   Panels right(int64_t group, Range depth, Range columns, float* memory) const override {
     const VectorLoops& loops = call_.loops;
-    const Dims& strides = filter_.strides;
-    const int64_t taps = patches_.taps();
-    const int64_t channels = depth.count / taps;
-    const Matrix first_tap{call_.data(1) + group * strides[4] + depth.first / taps * strides[1],
-                           strides[1], strides[0]};
-    if (taps == 1)
-      return loops.pack_panels(starting_at(first_tap, 0, columns.first), channels, columns.count,
-                               memory);
-
-    const int64_t width = filter_.sizes[3];
-    const bool has_dense_taps = strides[3] == 1 && strides[2] == width;
+    const Range channels{depth.first / filter_.taps(), depth.count / filter_.taps()};
+    if (filter_.taps() == 1 && !filter_.has_phases()) {
+      return loops.pack_panels(starting_at(filter_.first_tap(group), channels.first, columns.first),
+                               channels.count, columns.count, memory);
+    }
     return fill_panels(
-        loops, depth.count, columns, memory, [&](const Block& panel, int64_t column) {
-          if (has_dense_taps && strides[1] == taps) {
-            loops.copy_taps({starting_at(first_tap, 0, column).data, 1, strides[0]}, taps, panel);
-            return;
-          }
-          if (has_dense_taps) {
-            for (int64_t channel = 0; channel < channels; ++channel) {
-              loops.copy({starting_at(first_tap, channel, column).data, 1, strides[0]},
-                         {panel.data + channel * loops.panel, channels * loops.panel, taps,
-                          panel.columns});
-            }
-            return;
-          }
-          for (int64_t tap = 0; tap < taps; ++tap) {
-            Matrix from = starting_at(first_tap, 0, column);
-            from.data += tap / width * strides[2] + tap % width * strides[3];
-            loops.copy(from, {panel.data + tap * channels * loops.panel, loops.panel, channels,
-                              panel.columns});
-          }
-        });
+        loops, depth.count, columns, memory,
+        [&](const Block& panel, int64_t column) { filter_.pack(group, channels, column, panel); });
   }
 
  private:
   const RoutineCall& call_;
-  const Array& filter_;
+  Filter filter_;
   Patches patches_;
 };
 
@@ -164,7 +141,8 @@ bool convolve(const RoutineCall& call) {
   if (!call.has_only_floats()) return convolve_as_words(call);
   const DenseImages images(call, 0);
   const Convolution plain(call, images);
-  return winograd::suits(call, plain.sizes.columns) && !winograd::may_be_masked(call)
+  return !Filter(call).has_phases() && winograd::suits(call, plain.sizes.columns) &&
+                 !winograd::may_be_masked(call)
              ? winograd::convolve(call, images, plain)
              : multiply_in_blocks(call, plain, KeptPanels(call, 1, plain));
 }

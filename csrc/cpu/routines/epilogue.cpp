@@ -29,7 +29,9 @@ int64_t advance(Words& addresses, const Geometry& geometry, size_t first, size_t
 }  // namespace
 
 Epilogue::Epilogue(const RoutineCall& call)
-    : call_(call), access_count_(call.addresses.size() - call.routine.arrays.size()) {
+    : call_(call),
+      sum_floats_(floats_in(call.word())),
+      access_count_(call.addresses.size() - call.routine.arrays.size()) {
   const Geometry& geometry = call.geometry;
   const std::span<const int64_t> strides(geometry.strides);
   const auto outer = strides.subspan((geometry.outer_dims - 1) * access_count_, access_count_);
@@ -38,7 +40,8 @@ Epilogue::Epilogue(const RoutineCall& call)
   strides_.append(access_count_, 0);
   strides_.append(inner.begin(), inner.end());
   for (size_t access = access_count_; access-- > 0 && streams_.size() < 2;) {
-    if (access != geometry.product_access && outer[access] != 0 && inner[access] == sizeof(float))
+    if (access != geometry.product_access && outer[access] != 0 &&
+        inner[access] == sum_floats_ * int64_t{sizeof(float)})
       streams_.push_back(access);
   }
 }
@@ -60,8 +63,9 @@ Neighbours Epilogue::neighbours(Corner corner, bool is_transposed) const {
 void Epilogue::finish(const Block& block, Corner corner, bool is_transposed, float* spare) {
   Block lines = block;
   if (needs_turning(is_transposed)) {
-    lines = {spare, block.rows, block.columns, block.rows};
-    call_.loops.copy(transposed(matrix_of(block)), lines);
+    lines = {spare, block.rows * sum_floats_, block.columns, block.rows};
+    const auto copy = sum_floats_ == 1 ? call_.loops.copy : call_.loops.copy_doubles;
+    copy({block.data, sum_floats_, block.row_stride}, lines);
   }
   if (call_.geometry.has_rows_inside) std::swap(corner.row, corner.column);
   run(lines, corner.row, corner.column);
@@ -86,7 +90,7 @@ void Epilogue::run(const Block& block, int64_t first_outer, int64_t first_inner)
           std::min(block.columns - inner, advance(addresses, geometry, geometry.outer_dims,
                                                   geometry.sizes.size(), first_inner + inner));
       addresses[geometry.product_access] =
-          reinterpret_cast<intptr_t>(block.data + outer * block.row_stride + inner);
+          reinterpret_cast<intptr_t>(block.data + outer * block.row_stride + inner * sum_floats_);
       if (call_.epilogue->entry()(&tile, addresses.data(), strides.data(), call_.params.data()) !=
           0)
         has_failed_ = true;

@@ -19,7 +19,7 @@ class Epilogue {
 
   // The floats of spare memory that finish() needs for such a block.
   int64_t spare_floats(int64_t rows, int64_t columns, bool is_transposed) const {
-    return needs_turning(is_transposed) ? rows * columns : 0;
+    return needs_turning(is_transposed) ? rows * columns * sum_floats_ : 0;
   }
   // With `is_transposed`, the block's rows are the product's columns.
   void finish(const Block& block, Corner corner, bool is_transposed, float* spare);
@@ -33,9 +33,10 @@ class Epilogue {
   void run(const Block& block, int64_t first_outer, int64_t first_inner);
 
   const RoutineCall& call_;
+  int64_t sum_floats_;
   size_t access_count_;
   c10::SmallVector<int64_t, 24> strides_;  // of the kernel's three loops
-  c10::SmallVector<size_t, 2> streams_;    // the last accesses that walk floats as the product does
+  c10::SmallVector<size_t, 2> streams_;    // the last accesses that walk as the product does
   std::atomic<bool> has_failed_{false};
 };
 

@@ -45,6 +45,7 @@ std::optional<Matrix> Factor::words(int64_t batch, Word word) const {
   const TypedMatrix lines = matrix(batch);
   const auto* data = reinterpret_cast<const float*>(lines.data);
   if (has_scales()) return std::nullopt;
+  if (word == Word::Double) return Matrix{data, 2 * lines.row_stride, 2 * lines.column_stride};
   if (word == Word::Float && element() == Element::Float)
     return Matrix{data, lines.row_stride, lines.column_stride};
   const int64_t steps = steps_in(word);
@@ -157,8 +158,8 @@ Panels Factor::panels(int64_t batch, Word word, Range lines, Range depth, float*
   };
   const std::optional<Matrix> ready = words(batch, word);
   const Panels packed =
-      ready ? loops.pack_panels(transposed(starting_at(*ready, lines.first, depth.first)),
-                                depth.count, lines.count, memory)
+      ready ? pack_right(loops, word, transposed(starting_at(*ready, lines.first, depth.first)),
+                         depth.count, lines.count, memory)
             : fill_panels(loops, depth.count, lines, memory, fill);
   if (word == Word::Int8Quad)
     loops.offset_bytes(memory, depth.count * round_up(lines.count, loops.panel));

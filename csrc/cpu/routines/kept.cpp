@@ -33,9 +33,10 @@ Kept::Kept(const RoutineCall& call, size_t array, Form form, IntArrayRef details
 
 KeptPanels::KeptPanels(const RoutineCall& call, size_t array, const Factors& factors,
                        c10::function_ref<void()> prepare)
-    : panel_(call.loops.panel),
+    : floats_(floats_in(factors.sizes.word)),
+      panel_(call.loops.panel),
       depth_(factors.sizes.depth),
-      width_(round_up(factors.sizes.columns, panel_)) {
+      width_(round_up(factors.sizes.columns * floats_, panel_)) {
   const Factors::Sizes& sizes = factors.sizes;
   // A factor that is shared by a batch would be copied for each of it.
   const bool is_shared = call.routine.kind == Routine::Kind::Matrices && sizes.batches > 1 &&
@@ -46,10 +47,11 @@ KeptPanels::KeptPanels(const RoutineCall& call, size_t array, const Factors& fac
     if (prepare) prepare();
     const int64_t panels = width_ / panel_;
     for_tasks(sizes.batches * panels, call.is_worth_threads(floats * kReadCost), [&](int64_t task) {
-      const int64_t column = task % panels * panel_;
+      const int64_t columns = panel_ / floats_;
+      const int64_t column = task % panels * columns;
       for (int64_t first = 0; first < depth_; first += sizes.depth_step) {
         factors.right(task / panels, {first, std::min(sizes.depth_step, depth_ - first)},
-                      {column, std::min(panel_, sizes.columns - column)},
+                      {column, std::min(columns, sizes.columns - column)},
                       memory + offset_of(task / panels, first, column));
       }
     });

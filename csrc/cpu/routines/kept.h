@@ -38,12 +38,13 @@ class KeptPanels {
 
  private:
   int64_t offset_of(int64_t batch, int64_t depth, int64_t column) const {
-    return (batch * width_ + column) * depth_ + depth * panel_;
+    return (batch * width_ + column * floats_) * depth_ + depth * panel_;
   }
 
+  int64_t floats_ = 1;  // of a word
   int64_t panel_ = 0;
   int64_t depth_ = 0;
-  int64_t width_ = 0;
+  int64_t width_ = 0;  // in floats
   Kept kept_;
 };
 

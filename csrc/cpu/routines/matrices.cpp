@@ -38,7 +38,7 @@ class Matrices final : public Factors {
         sizes.rows >= 2 * sizes.columns) {
       transpose();
     }
-    const bool is_float = right_.element() == Element::Float;
+    const bool is_float = right_.element() == Element::Float || right_.element() == Element::Double;
     if (right_.has_dense_lines() && sizes.rows <= (is_float ? kMaxStreamingRows : kMaxDottedRows))
       return run_thin(Streams);
     return run_in_blocks();
@@ -83,7 +83,7 @@ class Matrices final : public Factors {
   bool run_in_blocks() {
     sizes.word = call_.word();
     sizes.depth = divide_up(sizes.depth, steps_in(sizes.word));
-    sizes.depth_step = even_depth_step(sizes.depth);
+    sizes.depth_step = even_depth_step(sizes.depth, kMaxDepthStep / floats_in(sizes.word));
     const KeptPanels kept =
         is_worth_keeping() ? KeptPanels(call_, right_array(), *this) : KeptPanels();
     // A sum's bits are the same either way round.
@@ -91,7 +91,7 @@ class Matrices final : public Factors {
         sizes.rows <= kMaxTransposedRows && sizes.rows < sizes.columns)
       transpose();
     const std::optional<Matrix> words = left_.words(0, sizes.word);
-    sizes.packs_left = !words || needs_packing(*words);
+    sizes.packs_left = !words || needs_packing(*words, sizes.word);
     return multiply_in_blocks(call_, *this, kept);
   }
 

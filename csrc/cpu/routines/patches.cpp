@@ -14,6 +14,10 @@ constexpr int64_t kCopiedPixels = 64;
 
 }  // namespace
 
+Floats::Floats(int64_t count) {
+  if (count > 0) memory_ = MemoryPool::instance().allocate(count * int64_t{sizeof(float)});
+}
+
 DenseImages::DenseImages(const RoutineCall& call, size_t array)
     : count(call.routine.arrays[array].sizes[0]),
       channels(call.routine.arrays[array].sizes[1]),
@@ -25,8 +29,8 @@ DenseImages::DenseImages(const RoutineCall& call, size_t array)
   if (same_strides(sizes, strides, channels_last_strides(sizes))) return;
 
   const int64_t floats = element_count(sizes);
-  copy_ = MemoryPool::instance().allocate(floats * int64_t{sizeof(float)});
-  auto* const to = static_cast<float*>(copy_.get());
+  copy_ = Floats(floats);
+  float* const to = copy_.data();
   const int64_t lines = strides[2] == width * strides[3] ? 1 : height;
   const int64_t length = height * width / lines;
   const int64_t parts = divide_up(length, kCopiedPixels);
@@ -121,15 +125,11 @@ void Patches::gather_line(const Pieces& pieces, int64_t image, int64_t y, int64_
 
 void Patches::gather(int64_t group, int64_t row, int64_t column, const Block& to) const {
   const Pieces pieces = pieces_of(group, {column, to.columns});
-  const auto [height, width] = window_.positions;
-  int64_t x = row % width;
-  int64_t line = row / width;
-  for (int64_t done = 0; done < to.rows; x = 0, ++line) {
-    const int64_t count = std::min(width - x, to.rows - done);
-    gather_line(pieces, line / height, line % height, x,
-                {to.data + done * to.row_stride, to.row_stride, count, to.columns});
-    done += count;
-  }
+  for_each_line(window_, {row, to.rows}, [&](const Line& line) {
+    gather_line(
+        pieces, line.image, line.y, line.across.first,
+        {to.data + line.done * to.row_stride, to.row_stride, line.across.count, to.columns});
+  });
 }
 
 }  // namespace kiln::cpu

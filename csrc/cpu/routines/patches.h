@@ -8,6 +8,46 @@
 
 namespace kiln::cpu {
 
+// Memory that a routine's threads share. It is aligned to a cache line, and not cleared.
+class Floats {
+ public:
+  explicit Floats(int64_t count = 0);
+
+  float* data() const { return static_cast<float*>(memory_.get()); }
+
+ private:
+  c10::DataPtr memory_;
+};
+
+// Where a tap looks, along one axis of the image.
+inline int64_t place(const Window& window, size_t axis, int64_t position, int64_t tap) {
+  return position * window.stride[axis] + window.origin[axis] + tap * window.dilation[axis];
+}
+
+// Those of some positions that lie on one line.
+struct Line {
+  int64_t image;
+  int64_t y;
+  Range across;
+  int64_t done;  // the positions before them
+};
+
+// The positions are counted through all images.
+template <typename Visit>
+void for_each_line(const Window& window, Range positions, const Visit& visit) {
+  const auto [height, width] = window.positions;
+  const int64_t first = positions.first / width;
+  Line line{first / height, first % height, {positions.first % width, 0}, 0};
+  for (; line.done < positions.count; line.across.first = 0) {
+    line.across.count = std::min(width - line.across.first, positions.count - line.done);
+    visit(line);
+    line.done += line.across.count;
+    if (++line.y < height) continue;
+    line.y = 0;
+    ++line.image;
+  }
+}
+
 // Images with their channels innermost and no gaps: a copy, unless they already lie so.
 class DenseImages {
  public:
@@ -24,11 +64,8 @@ class DenseImages {
   // The pixel that one tap of a window sees from a position of the result.
   const float* tap(const Window& window, int64_t image, Window::Pair position,
                    Window::Pair tap) const {
-    const auto along = [&](size_t axis) {
-      return position[axis] * window.stride[axis] + window.origin[axis] +
-             tap[axis] * window.dilation[axis];
-    };
-    return pixel(image, along(0), along(1));
+    return pixel(image, place(window, 0, position[0], tap[0]),
+                 place(window, 1, position[1], tap[1]));
   }
 
   int64_t count;
@@ -37,7 +74,7 @@ class DenseImages {
   int64_t width;
 
  private:
-  c10::DataPtr copy_;
+  Floats copy_;
   const float* data_;
 };
 

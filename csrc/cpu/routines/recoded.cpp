@@ -162,4 +162,11 @@ void Recoded::write_back(size_t array) const {
                  });
 }
 
+bool run_on_floats(const RoutineCall& call, bool (*routine)(const RoutineCall&)) {
+  Recoded recoded(call, Word::Float);
+  recoded.convert(0);
+  recoded.convert(1);
+  return routine(recoded.call());
+}
+
 }  // namespace kiln::cpu

@@ -44,4 +44,7 @@ class Recoded {
   std::vector<Conversion> conversions_;
 };
 
+// Runs a routine on its first two arrays, widened to floats.
+bool run_on_floats(const RoutineCall& call, bool (*routine)(const RoutineCall&));
+
 }  // namespace kiln::cpu

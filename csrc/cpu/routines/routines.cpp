@@ -17,6 +17,8 @@ VectorLoops vector_loops(Isa isa, Extensions extensions) {
 
 Element RoutineCall::element(size_t array) const {
   switch (routine.arrays[array].dtype) {
+    case DType::Double:
+      return Element::Double;
     case DType::BFloat16:
       return Element::BFloat16;
     case DType::Half:
@@ -37,6 +39,7 @@ TypedMatrix RoutineCall::matrix(size_t array, size_t row_dim, size_t column_dim)
 }
 
 Word RoutineCall::word() const {
+  if (routine.dtype == DType::Double) return Word::Double;
   if (routine.dtype == DType::Int) {
     return loops.multiply_int8_quads != nullptr && element(0) == Element::Int8 ? Word::Int8Quad
                                                                                : Word::Int16Pair;
@@ -48,12 +51,13 @@ Word RoutineCall::word() const {
 
 Multiply RoutineCall::multiply(Word word) const {
   const std::array by_word{loops.multiply, loops.multiply_bfloat16_pairs,
-                           loops.multiply_int16_pairs, loops.multiply_int8_quads};
+                           loops.multiply_int16_pairs, loops.multiply_int8_quads,
+                           loops.multiply_doubles};
   return by_word[static_cast<size_t>(word)];
 }
 
 bool run_routine(const RoutineCall& call) {
-constexpr std::array kByKind{multiply_matrices, multiply_groups, multiply_matrices, multiply_matrices, convolve, find_filter_gradient, convolve_depthwise, find_depthwise_gradient, resample, resample, find_maxima, find_maxima_gradient, attend, find_attention_gradients, recur, find_recurrence_gradients, sum_rows};
+constexpr std::array kByKind{multiply_matrices, multiply_groups, multiply_matrices, multiply_matrices, convolve, find_filter_gradient, convolve_narrow, find_narrow_gradient, convolve_depthwise, find_depthwise_gradient, resample, resample, find_maxima, find_maxima_gradient, attend, find_attention_gradients, recur, find_recurrence_gradients, sum_rows};
   static_assert(kByKind.size() == static_cast<size_t>(Routine::Kind::SumRows) + 1);
   return kByKind.at(static_cast<size_t>(call.routine.kind))(call);
 }

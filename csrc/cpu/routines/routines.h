@@ -91,6 +91,8 @@ bool multiply_matrices(const RoutineCall& call);
 bool multiply_groups(const RoutineCall& call);
 bool convolve(const RoutineCall& call);
 bool find_filter_gradient(const RoutineCall& call);
+bool convolve_narrow(const RoutineCall& call);
+bool find_narrow_gradient(const RoutineCall& call);
 bool convolve_depthwise(const RoutineCall& call);
 bool find_depthwise_gradient(const RoutineCall& call);
 bool resample(const RoutineCall& call);

@@ -23,6 +23,16 @@ float add_as_int32(float total, float exact) {
                               static_cast<uint32_t>(static_cast<int32_t>(exact)));
 }
 
+// `totals` is laid out as the block is.
+template <typename Number>
+void add_block(const Block& block, float* totals, const auto& add) {
+  for (int64_t row = 0; row < block.rows; ++row) {
+    auto* to = reinterpret_cast<Number*>(totals + row * block.row_stride);
+    const auto* from = reinterpret_cast<const Number*>(block.data + row * block.row_stride);
+    std::transform(to, to + block.columns, from, to, add);
+  }
+}
+
 }  // namespace
 
 // Short runs are accurate. A float holds any sum of kMaxDepthStep products of bytes exactly.
@@ -33,22 +43,22 @@ int64_t ThinProduct::longest_run() const {
 }
 
 // Sweeps along a few rows of the right factor at a time.
-void ThinProduct::sum_float_streams(const Part& part) const {
+void ThinProduct::sum_word_streams(const Part& part, const Matrix& right) const {
   const auto& [batch, column, depth, left, sums, spare] = part;
-  const TypedMatrix lines = starting_at(right_.matrix(batch), column, depth.first);
-  const Matrix right{reinterpret_cast<const float*>(lines.data), lines.column_stride, 1};
-  const int64_t whole = sums.columns / loops_.lanes * loops_.lanes;
+  const Multiply multiply = call_.multiply(word_);
+  const int64_t lanes = loops_.lanes / floats_in(word_);
+  const int64_t whole = sums.columns / lanes * lanes;
+  const Block rest{sums.data + whole * floats_in(word_), sums.row_stride, sums.rows,
+                   sums.columns - whole};
   for (int64_t at = 0; at < depth.count; at += kStreamingStep) {
     const int64_t count = std::min(kStreamingStep, depth.count - at);
     const Strips strips = strips_of(starting_at(left, 0, at));
-    loops_.multiply(strips, {starting_at(right, at, 0).data, right.row_stride, loops_.panel}, count,
-                    {sums.data, sums.row_stride, sums.rows, whole}, at > 0, {});
-    if (whole == sums.columns) continue;
-    const Panels rest =
-        loops_.pack_panels(starting_at(right, at, whole), count, sums.columns - whole, spare);
-    loops_.multiply(strips, rest, count,
-                    {sums.data + whole, sums.row_stride, sums.rows, sums.columns - whole}, at > 0,
-                    {});
+    multiply(strips, {starting_at(right, at, 0).data, right.row_stride, loops_.panel}, count,
+             {sums.data, sums.row_stride, sums.rows, whole}, at > 0, {});
+    if (rest.columns == 0) continue;
+    multiply(strips,
+             pack_right(loops_, word_, starting_at(right, at, whole), count, rest.columns, spare),
+             count, rest, at > 0, {});
   }
 }
 
@@ -91,8 +101,8 @@ void ThinProduct::sum(const Part& part) const {
   const TypedMatrix lines = starting_at(right_.matrix(part.batch), part.column, part.depth.first);
   if (method_ == Method::Dots) {
     loops_.dots(part.left, lines, part.depth.count, part.sums);
-  } else if (lines.element == Element::Float) {
-    sum_float_streams(part);
+  } else if (const std::optional<Matrix> words = right_.words(part.batch, word_)) {
+    sum_word_streams(part, transposed(starting_at(*words, part.column, part.depth.first)));
   } else {
     for (int64_t at = 0; at < part.depth.count; at += kStreamingStep) {
       loops_.weigh_rows(starting_at(part.left, 0, at), transposed(starting_at(lines, 0, at)),
@@ -102,8 +112,8 @@ void ThinProduct::sum(const Part& part) const {
 }
 
 Matrix ThinProduct::left_floats(int64_t batch, Range depth, float* memory) const {
-  const bool takes_any_layout = method_ == Method::Streams && right_.element() == Element::Float;
-  const std::optional<Matrix> ready = left_.words(batch, Word::Float);
+  const bool takes_any_layout = method_ == Method::Streams && right_.words(batch, word_);
+  const std::optional<Matrix> ready = left_.words(batch, word_);
   if (ready && (takes_any_layout || left_.has_dense_depth()))
     return starting_at(*ready, 0, depth.first);
   const Block rows{memory, round_up(depth.count, kMaxLanes), sizes_.rows, depth.count};
@@ -114,16 +124,12 @@ Matrix ThinProduct::left_floats(int64_t batch, Range depth, float* memory) const
 
 void ThinProduct::run_task(int64_t batch, Range columns, Epilogue& epilogue) const {
   Census::note_size(sizes_.rows * columns.count * sizes_.depth);
-  const int64_t width = round_up(columns.count, kMaxLanes);
+  const int64_t width = round_up(columns.count * floats_in(word_), kMaxLanes);
   const int64_t run = std::min(longest_run(), sizes_.depth);
   const int64_t floats = sizes_.rows * width;
   const ScratchArrays<4> scratch(
       {floats, floats, sizes_.rows * round_up(run, kMaxLanes), kScaledColumns * kScaledSteps});
   const auto [totals, more, widened, spare] = scratch.arrays();
-  const auto add_more = [&](const auto& add) {
-    for (int64_t row = 0; row < floats; row += width)
-      std::transform(totals + row, totals + row + columns.count, more + row, totals + row, add);
-  };
   const bool is_integer = call_.routine.dtype == DType::Int;
   if (is_integer) std::fill_n(totals, floats, 0.0F);
   for (int64_t first = 0; first < sizes_.depth; first += run) {
@@ -131,9 +137,11 @@ void ThinProduct::run_task(int64_t batch, Range columns, Epilogue& epilogue) con
     const Block sums{first > 0 || is_integer ? more : totals, width, sizes_.rows, columns.count};
     sum({batch, columns.first, depth, left_floats(batch, depth, widened), sums, spare});
     if (is_integer) {
-      add_more(add_as_int32);
+      add_block<float>(sums, totals, add_as_int32);
+    } else if (first > 0 && word_ == Word::Double) {
+      add_block<double>(sums, totals, std::plus<>());
     } else if (first > 0) {
-      add_more(std::plus<>());
+      add_block<float>(sums, totals, std::plus<>());
     }
   }
   epilogue.finish({totals, width, sizes_.rows, columns.count},
@@ -142,8 +150,8 @@ void ThinProduct::run_task(int64_t batch, Range columns, Epilogue& epilogue) con
 
 bool ThinProduct::run() const {
   Epilogue epilogue(call_);
-  const bool in_parallel =
-      call_.is_worth_threads(sizes_.batches * sizes_.columns * sizes_.depth * kReadCost);
+  const bool in_parallel = call_.is_worth_threads(sizes_.batches * sizes_.columns * sizes_.depth *
+                                                  kReadCost * floats_in(word_));
   const int64_t parts = in_parallel ? divide_up(thread_count(), sizes_.batches) : 1;
   const int64_t fewest = in_parallel && method_ == Method::Dots ? kDottedTasksOfThread * parts : 1;
   const int64_t max_columns = method_ == Method::Dots ? kMaxDottedColumns : kMaxStreamedColumns;

@@ -20,7 +20,8 @@ class ThinProduct {
         sizes_(sizes),
         left_(left),
         right_(right),
-        method_(method) {}
+        method_(method),
+        word_(call.word() == Word::Double ? Word::Double : Word::Float) {}
 
   // Returns false if a Check failed.
   bool run() const;
@@ -40,7 +41,7 @@ class ThinProduct {
   Matrix left_floats(int64_t batch, Range depth, float* memory) const;
   void run_task(int64_t batch, Range columns, Epilogue& epilogue) const;
   void sum(const Part& part) const;
-  void sum_float_streams(const Part& part) const;
+  void sum_word_streams(const Part& part, const Matrix& right) const;
   void sum_scaled_bytes(const Part& part) const;
   void sum_nibbles(const Part& part) const;
 
@@ -50,6 +51,7 @@ class ThinProduct {
   const Factor& left_;
   const Factor& right_;
   Method method_;
+  Word word_;  // narrow numbers are widened
 };
 
 }  // namespace kiln::cpu

@@ -21,7 +21,8 @@ static constexpr int64_t packed_strip_floats(int64_t depth) {
   return depth * kPackedStripWidth + 16;
 }
 
-// Strides count floats.
+// Strides count floats. That holds for doubles too, here and below, while counts of rows, columns
+// and depth are of numbers.
 struct Matrix {
   const float* data;
   int64_t row_stride;
@@ -36,9 +37,11 @@ enum class Element : uint8_t {
   Int8,
   UInt8,
   RoundedFloat,  // a float that counts as the nearest bfloat16
+  Double,        // never read as a float
 };
 
 static constexpr int64_t bytes_of(Element element) {
+  if (element == Element::Double) return 8;
   if (element == Element::Int8 || element == Element::UInt8) return 1;
   return element == Element::BFloat16 || element == Element::Half ? 2 : 4;
 }
@@ -59,10 +62,13 @@ enum class Word : uint8_t {
   // The sums of these two are int32.
   Int16Pair,
   Int8Quad,  // 128 is added to each byte of the right factor, as VNNI wants one side unsigned
+  Double,    // takes two lanes, and so do its sums
 };
 
+static constexpr int64_t floats_in(Word word) { return word == Word::Double ? 2 : 1; }
+
 static constexpr int64_t steps_in(Word word) {
-  if (word == Word::Float) return 1;
+  if (word == Word::Float || word == Word::Double) return 1;
   return word == Word::Int8Quad ? 4 : 2;
 }
 
@@ -92,8 +98,8 @@ struct Strips {
   int64_t strip_stride;
 };
 
-// A right factor, in panels of VectorLoops::panel columns. A row of one is dense, and can be read
-// up to a whole vector.
+// A right factor, in panels that are VectorLoops::panel floats wide. A row of one is dense, and can
+// be read up to a whole vector.
 struct Panels {
   const float* data;
   int64_t depth_stride;
@@ -131,14 +137,35 @@ struct Run {
   int64_t count;
 };
 
-// The pixels that a window sees from each of some positions. A pixel's channels are dense.
+// What a window sees from neighbouring positions on one line. A pixel's channels are dense.
 struct Taps {
-  const float* first = nullptr;
-  int64_t position_stride = 0;
-  int64_t row_stride = 0;
-  int64_t column_stride = 0;
-  int64_t rows = 0;
-  int64_t columns = 0;
+  // The window's rows that lie inside the image, from the start of the first one's line.
+  const float* line;
+  int64_t rows;
+  int64_t row_stride;
+  int64_t pixel_stride;
+  // In column c, position p sees pixel start + p * stride + c * dilation, if the line has that.
+  int64_t columns;
+  int64_t start;
+  int64_t stride;
+  int64_t dilation;  // positive
+  int64_t width;
+};
+
+// The positions whose sums over one narrow group are in registers at once, at most.
+inline constexpr int64_t kNarrowRows = 12;
+
+// What a window sees of one group's channels, from any positions.
+struct GroupPixels {
+  // For each tap, a pixel for each position, and `tap_stride` in all. That is a multiple of
+  // kNarrowRows.
+  const float* const* pixels;
+  int64_t tap_stride;
+  int64_t taps;
+  int64_t first_channel;
+  int64_t channels;
+  // A filter then has two lanes, for an even channel and the next, so that few still fill a vector.
+  bool has_pairs;
 };
 
 // Small squares of floats. Element (i, j) of square n starts at data + i * down + j * across +
@@ -175,6 +202,7 @@ struct VectorLoops {
   int64_t panel;
 
   Multiply multiply;
+  Multiply multiply_doubles;
   Multiply multiply_int16_pairs;
   // Null without the CPU's extensions for them.
   Multiply multiply_bfloat16_pairs;
@@ -186,6 +214,7 @@ struct VectorLoops {
   bool uses_tiles(Word word) const {
     return has_tiles && (word == Word::BFloat16Pair || word == Word::Int8Quad);
   }
+  int64_t panel_columns(Word word) const { return panel / floats_in(word); }
 
   // For a left factor of few rows, which are dense. They read the right one once, where it lies.
   // out[i][j] is the dot product of row i of `left` and the dense row j of `right`.
@@ -209,13 +238,19 @@ struct VectorLoops {
   void (*scale_bytes)(const ScaledBytes& from, int64_t first, const Block& to);
   void (*scale_nibbles)(const ScaledNibbles& from, int64_t first, int64_t skipped, const Block& to);
 
-  // A row of `out` for each position. An element of `weights` is the first of its tap's channels.
-  // `stored` is as in Neighbours.
-  void (*weigh_taps)(const Taps& taps, const Matrix& weights, const Block& out,
-                     const Matrix& stored);
-  // For the first row of taps: adds pixel times gradient, over the positions, to each tap's row.
+  // A row of `out` for each position. An element of `weights` is the first of its tap's channels,
+  // which can be read up to a whole vector.
+  void (*weigh_taps)(const Taps& taps, const Matrix& weights, const Block& out);
+  // Adds pixel times gradient, over the positions, to each tap's row.
   void (*correlate_taps)(const Taps& taps, const Matrix& grads, int64_t positions,
                          const Block& sums);
+
+  // The same two for a narrow group. Its weights and their sums have a row of whole vectors for
+  // each tap and channel, or pair of channels. `out` can be written up to whole kNarrowRows, and
+  // `spare` has room for a row of the sums at each position.
+  void (*weigh_group)(const GroupPixels& from, const Matrix& weights, const Block& out);
+  void (*correlate_group)(const GroupPixels& from, const Matrix& grads, int64_t positions,
+                          const Block& sums, float* spare);
 
   // Winograd's transforms: to 4x4 from as many pixels, 3x3 taps and 2x2 gradients, and back from
   // 4x4 to 2x2 results and 3x3 taps.
@@ -231,9 +266,12 @@ struct VectorLoops {
   const CellLoops* cells;  // for each Cell
 
   bool (*has_zero)(const float* values, int64_t count);
+  // Of whole vectors.
+  void (*add)(const float* from, int64_t count, float* to);
 
-  // These two write nothing past the last column.
+  // These three write nothing past the last column.
   void (*copy)(const Matrix& from, const Block& to);
+  void (*copy_doubles)(const Matrix& from, const Block& to);
   // From rows that are ordered by channel and then by tap, with dense columns, to the reverse
   // order.
   void (*copy_taps)(const Matrix& from, int64_t taps, const Block& to);
@@ -242,8 +280,10 @@ struct VectorLoops {
                     int64_t run_count, const Block& to);
   // Of a matrix of `depth` rows. The last panel is padded with zeros to a whole vector.
   Panels (*pack_panels)(const Matrix& from, int64_t depth, int64_t columns, float* to);
+  Panels (*pack_double_panels)(const Matrix& from, int64_t depth, int64_t columns, float* to);
   // Of a matrix whose columns are dense.
   Strips (*pack_strips)(const Matrix& from, int64_t rows, int64_t depth, float* to);
+  Strips (*pack_double_strips)(const Matrix& from, int64_t rows, int64_t depth, float* to);
 
   // The length of a dense row of a mask, without the minus infinities that end it.
   int64_t (*unmasked_length)(const TypedMatrix& row, int64_t count);

@@ -19,53 +19,65 @@ static inline void copy_row(const float* from, float* to, int64_t count) {
   if (at < count) store(to + at, load(from + at, count - at), count - at);
 }
 
-// Up to kLanes columns, which are dense in `from`. next_row() tells where each row goes.
-template <typename NextRow>
+static void add_to(const float* from, int64_t count, float* to) {
+  for (int64_t at = 0; at < count; at += kLanes) store(to + at, load(to + at) + load(from + at));
+}
+
+// Up to a vector of columns, which are dense in `from`. next_row() tells where each row goes. Here
+// and below, a number takes kFloats floats.
+template <int64_t kFloats = 1, typename NextRow>
 static inline void copy_transposed(const float* from, int64_t from_stride, NextRow next_row,
                                    int64_t rows, int64_t columns) {
-  Vec square[kLanes];
+  constexpr int64_t kSide = kLanes / kFloats;
+  Vec square[kSide];
   int64_t row = 0;
-  for (; columns == kLanes && row + kLanes <= rows; row += kLanes) {
+  for (; columns == kSide && row + kSide <= rows; row += kSide, from += kLanes) {
 #pragma GCC unroll 16
-    for (int64_t line = 0; line < kLanes; ++line) {
-      square[line] = load(from + line * from_stride + row);
-      __builtin_prefetch(from + (line + kLanes) * from_stride + row, 0, 2);
+    for (int64_t line = 0; line < kSide; ++line) {
+      square[line] = load(from + line * from_stride);
+      __builtin_prefetch(from + (line + kSide) * from_stride, 0, 2);
     }
     transpose(square);
 #pragma GCC unroll 16
     for (const Vec& line : square) store(next_row(), line);
   }
-  for (; row < rows; row += kLanes) {
-    const int64_t count = lesser(kLanes, rows - row);
+  for (; row < rows; row += kSide, from += kLanes) {
+    const int64_t count = lesser(kSide, rows - row);
 #pragma GCC unroll 16
-    for (int64_t line = 0; line < kLanes; ++line) {
-      square[line] = line < columns ? load(from + line * from_stride + row, count) : Vec{};
+    for (int64_t line = 0; line < kSide; ++line) {
+      square[line] = line < columns ? load(from + line * from_stride, count * kFloats) : Vec{};
     }
     transpose(square);
 #pragma GCC unroll 16
-    for (int64_t line = 0; line < kLanes; ++line) {
-      if (line < count) store(next_row(), square[line], columns);
+    for (int64_t line = 0; line < kSide; ++line) {
+      if (line < count) store(next_row(), square[line], columns * kFloats);
     }
   }
 }
 
+template <int64_t kFloats>
 static void copy(const Matrix& from, const Block& to) {
-  if (from.column_stride == 1) {
+  constexpr int64_t kSide = kLanes / kFloats;
+  if (from.column_stride == kFloats) {
     for (int64_t row = 0; row < to.rows; ++row) {
-      copy_row(from.data + row * from.row_stride, to.data + row * to.row_stride, to.columns);
+      copy_row(from.data + row * from.row_stride, to.data + row * to.row_stride,
+               to.columns * kFloats);
     }
-  } else if (from.row_stride == 1) {
-    for (int64_t column = 0; column < to.columns; column += kLanes) {
-      const auto next_row = [row = to.data + column - to.row_stride,
+  } else if (from.row_stride == kFloats) {
+    for (int64_t column = 0; column < to.columns; column += kSide) {
+      const auto next_row = [row = to.data + column * kFloats - to.row_stride,
                              stride = to.row_stride]() mutable { return row += stride; };
-      copy_transposed(from.data + column * from.column_stride, from.column_stride, next_row,
-                      to.rows, lesser(kLanes, to.columns - column));
+      copy_transposed<kFloats>(from.data + column * from.column_stride, from.column_stride,
+                               next_row, to.rows, lesser(kSide, to.columns - column));
     }
   } else {
-    for (int64_t row = 0; row < to.rows; ++row) {
-      for (int64_t column = 0; column < to.columns; ++column) {
-        to.data[row * to.row_stride + column] =
-            from.data[row * from.row_stride + column * from.column_stride];
+    const Matrix source = from;
+    const Block target = to;
+    for (int64_t row = 0; row < target.rows; ++row) {
+      for (int64_t column = 0; column < target.columns; ++column) {
+        __builtin_memcpy(target.data + row * target.row_stride + column * kFloats,
+                         source.data + row * source.row_stride + column * source.column_stride,
+                         kFloats * sizeof(float));
       }
     }
   }
@@ -99,11 +111,13 @@ static void copy_runs(const float* first_pixel, int64_t pixel_stride, const Run*
   }
 }
 
+template <int64_t kFloats>
 static Panels pack_panels(const Matrix& from, int64_t depth, int64_t columns, float* to) {
+  constexpr int64_t kColumns = kPanel / kFloats;
   const int64_t panel_stride = depth * kPanel;
   int64_t column = 0;
-  if (from.column_stride == 1) {
-    const int64_t panels = columns / kPanel;
+  if (from.column_stride == kFloats) {
+    const int64_t panels = columns / kColumns;
     for (int64_t row = 0; row < depth; ++row) {
       const float* line = from.data + row * from.row_stride;
       for (int64_t panel = 0; panel < panels; ++panel, line += kPanel) {
@@ -114,42 +128,48 @@ static Panels pack_panels(const Matrix& from, int64_t depth, int64_t columns, fl
         }
       }
     }
-    column = panels * kPanel;
+    column = panels * kColumns;
   }
-  for (; column < columns; column += kPanel) {
-    const Block panel{to + column * depth, kPanel, depth, lesser(kPanel, columns - column)};
-    for (int64_t row = 0; panel.columns % kLanes != 0 && row < depth; ++row) {
-      store(panel.data + row * kPanel + panel.columns / kLanes * kLanes, Vec{});
+  for (; column < columns; column += kColumns) {
+    const Block panel{to + column * kFloats * depth, kPanel, depth,
+                      lesser(kColumns, columns - column)};
+    const int64_t width = panel.columns * kFloats;
+    for (int64_t row = 0; width % kLanes != 0 && row < depth; ++row) {
+      store(panel.data + row * kPanel + width / kLanes * kLanes, Vec{});
     }
-    copy({from.data + column * from.column_stride, from.row_stride, from.column_stride}, panel);
+    copy<kFloats>({from.data + column * from.column_stride, from.row_stride, from.column_stride},
+                  panel);
   }
   return {to, kPanel, panel_stride};
 }
 
+template <int64_t kFloats>
 static Strips pack_strips(const Matrix& from, int64_t rows, int64_t depth, float* to) {
-  constexpr int64_t kWidth = kPackedStripWidth;
-  const int64_t strip_stride = packed_strip_floats(depth);
+  // Six doubles need no padding to be moved in whole pieces.
+  constexpr int64_t kStrip = kStripRows * kFloats;
+  constexpr int64_t kWidth = kFloats == 1 ? kPackedStripWidth : kStrip;
+  const int64_t floats = rows * kFloats;
+  const int64_t strip_stride = packed_strip_floats(depth * kFloats);
   // A whole piece may be read of every strip but the last.
-  const int64_t inner_strips = rows < kWidth ? 0 : (rows - kWidth) / kStripRows + 1;
+  const int64_t inner_strips = floats < kWidth ? 0 : (floats - kWidth) / kStrip + 1;
   for (int64_t step = 0; step < depth; ++step) {
     const float* line = from.data + step * from.column_stride;
-    for (int64_t at = 0; at < rows + kLineFloats - 1; at += kLineFloats) {
-      __builtin_prefetch(line + 2 * kRowsAhead * from.column_stride + lesser(at, rows - 1), 0, 2);
+    for (int64_t at = 0; at < floats + kLineFloats - 1; at += kLineFloats) {
+      __builtin_prefetch(line + 2 * kRowsAhead * from.column_stride + lesser(at, floats - 1), 0, 2);
     }
     float* piece = to + step * kWidth;
     for (int64_t strip = 0; strip < inner_strips; ++strip, piece += strip_stride) {
-      __builtin_memcpy(piece, line + strip * kStripRows, kWidth * sizeof(float));
+      __builtin_memcpy(piece, line + strip * kStrip, kWidth * sizeof(float));
     }
-    for (int64_t row = inner_strips * kStripRows; row < rows;
-         row += kStripRows, piece += strip_stride) {
-      if (rows - row >= kStripRows) {
-        __builtin_memcpy(piece, line + row, kStripRows * sizeof(float));
+    for (int64_t at = inner_strips * kStrip; at < floats; at += kStrip, piece += strip_stride) {
+      if (floats - at >= kStrip) {
+        __builtin_memcpy(piece, line + at, kStrip * sizeof(float));
       } else {
-        copy_row(line + row, piece, rows - row);
+        copy_row(line + at, piece, floats - at);
       }
     }
   }
-  return {to, 1, kWidth, strip_stride};
+  return {to, kFloats, kWidth, strip_stride};
 }
 
 }  // namespace kiln::cpu

@@ -129,7 +129,7 @@ template <Element kElement>
   });
 }
 
-// Calls `body.operator()<element>()`.
+// Calls `body.operator()<element>()`, for one that is read as a float.
 [[gnu::always_inline]] static inline void with_element(Element element, const auto& body) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) __attribute__((always_inline)) {
     ((element == Element{kIndex} ? body.template operator()<Element{kIndex}>() : void()), ...);

@@ -2,7 +2,9 @@
 // registers.
 #pragma once
 
-#include "cpu/routines/loops/elements.h"
+#include <type_traits>
+
+#include "cpu/routines/loops/words.h"
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): see table.h
 namespace kiln::cpu {
@@ -24,14 +26,40 @@ static inline Vec four_sums(Vec first, Vec second, Vec third, Vec fourth) {
   return first;
 }
 
-// Its columns are `gap` apart, both among the rows of `right` and in `out`.
-template <Element kElement, int kRows, int kColumns>
+// Each vector's sum, as numbers that are `gap` apart.
+template <typename Products, int kColumns>
+[[gnu::always_inline]] static inline void store_totals(
+    const typename Products::Sum (&sums)[kColumns], float* out, int64_t gap) {
+  if constexpr (Products::kFloats == 2) {
+#pragma GCC unroll 4
+    for (int column = 0; column < kColumns; ++column) {
+      auto total = Vec(sums[column]);
+      total = Products::join(total, partners<2>(total, AllLanes()));
+      if constexpr (kLanes > 4)
+        total = Products::join(total, partners<4 % kLanes>(total, AllLanes()));
+      if constexpr (kLanes > 8)
+        total = Products::join(total, partners<8 % kLanes>(total, AllLanes()));
+      const double number = Doubles(total)[0];
+      __builtin_memcpy(out + 2 * column * gap, &number, sizeof(number));
+    }
+  } else if constexpr (kColumns == 1) {
+    *out = sum_of(sums[0]);
+  } else {
+    const Vec totals = four_sums(sums[0], sums[1], sums[2], sums[3]);
+#pragma GCC unroll 4
+    for (int column = 0; column < kColumns; ++column)
+      out[column * gap] = totals[column * kLanes / 4];
+  }
+}
+
+// Its columns are `gap` apart, both among the rows of `right` and in `out`. `depth` counts lanes.
+template <typename Products, Element kElement, int kRows, int kColumns>
 [[gnu::always_inline]] static inline void dot_tile(const Matrix& left, const std::byte* right,
                                                    int64_t row_bytes, int64_t depth, float* out,
                                                    int64_t out_stride, int64_t gap) {
   constexpr int64_t kBytes = bytes_of(kElement);
   constexpr int64_t kLine = kLineBytes / kBytes;
-  Vec sums[kRows][kColumns] = {};
+  typename Products::Sum sums[kRows][kColumns] = {};
   const auto add = [&] [[gnu::always_inline]] (int64_t at, int64_t count) {
     Vec lefts[kRows];
 #pragma GCC unroll 4
@@ -43,7 +71,7 @@ template <Element kElement, int kRows, int kColumns>
     for (int column = 0; column < kColumns; ++column) {
       const Vec factor = read<kElement>(right + column * gap * row_bytes + at * kBytes, count);
 #pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row) sums[row][column] += factor * lefts[row];
+      for (int row = 0; row < kRows; ++row) Products::add(sums[row][column], factor, lefts[row]);
     }
   };
   int64_t at = 0;
@@ -57,33 +85,30 @@ template <Element kElement, int kRows, int kColumns>
 #pragma GCC unroll 1
   for (; at < depth; at += kLanes) add(at, lesser(kLanes, depth - at));
 #pragma GCC unroll 4
-  for (int row = 0; row < kRows; ++row) {
-    const Vec(&line)[kColumns] = sums[row];
-    if constexpr (kColumns == 1) {
-      out[row * out_stride] = sum_of(line[0]);
-    } else {
-      const Vec totals = four_sums(line[0], line[1], line[2], line[3]);
-#pragma GCC unroll 4
-      for (int column = 0; column < kColumns; ++column)
-        out[row * out_stride + column * gap] = totals[column * kLanes / 4];
-    }
-  }
+  for (int row = 0; row < kRows; ++row)
+    store_totals<Products>(sums[row], out + row * out_stride, gap);
 }
 
 template <Element kElement, int kColumns>
 [[gnu::noinline]] static void dot_columns(const Matrix left, const TypedMatrix& right,
                                           int64_t depth, const Block out, int64_t first,
                                           int64_t gap) {
+  constexpr bool kIsDouble = kElement == Element::Double;
+  constexpr Element kRead = kIsDouble ? Element::Float : kElement;
+  using Products = std::conditional_t<kIsDouble, DoubleProducts, FloatProducts>;
   const int64_t row_bytes = right.row_stride * bytes_of(kElement);
+  const int64_t lanes = depth * Products::kFloats;
   for (int64_t column = first; column < first + gap; ++column) {
     const std::byte* line = right.data + column * row_bytes;
     for (int64_t row = 0; row < out.rows; row += 2) {
       const Matrix rows{left.data + row * left.row_stride, left.row_stride, 1};
-      float* to = out.data + row * out.row_stride + column;
+      float* to = out.data + row * out.row_stride + column * Products::kFloats;
       if (row + 1 < out.rows) {
-        dot_tile<kElement, 2, kColumns>(rows, line, row_bytes, depth, to, out.row_stride, gap);
+        dot_tile<Products, kRead, 2, kColumns>(rows, line, row_bytes, lanes, to, out.row_stride,
+                                               gap);
       } else {
-        dot_tile<kElement, 1, kColumns>(rows, line, row_bytes, depth, to, out.row_stride, gap);
+        dot_tile<Products, kRead, 1, kColumns>(rows, line, row_bytes, lanes, to, out.row_stride,
+                                               gap);
       }
     }
   }
@@ -97,10 +122,12 @@ static void dots(const Matrix& left, const TypedMatrix& right, int64_t depth, co
     for (int64_t column = 0; column < kDotColumns; ++column)
       __builtin_prefetch(right.data + column * gap_bytes + at);
   }
-  with_element(right.element, [&]<Element kElement>() {
+  const auto run = [&]<Element kElement>() {
     dot_columns<kElement, kDotColumns>(left, right, depth, out, 0, gap);
     dot_columns<kElement, 1>(left, right, depth, out, gap * kDotColumns, out.columns % kDotColumns);
-  });
+  };
+  right.element == Element::Double ? run.operator()<Element::Double>()
+                                   : with_element(right.element, run);
 }
 
 // With one vector, it has `lanes` columns.

@@ -23,15 +23,16 @@ struct TileStart {
 };
 
 template <typename Products, int kRows, int kVectors>
-[[gnu::always_inline]] static inline void store_tile_sums(const Vec (&sums)[kRows][kVectors],
-                                                          float* first, int64_t out_stride,
-                                                          bool accumulates) {
+[[gnu::always_inline]] static inline void store_tile_sums(
+    const typename Products::Sum (&sums)[kRows][kVectors], float* first, int64_t out_stride,
+    bool accumulates) {
 #pragma GCC unroll 12
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
     for (int vector = 0; vector < kVectors; ++vector) {
       float* to = first + row * out_stride + vector * kLanes;
-      store(to, accumulates ? Products::join(load(to), sums[row][vector]) : sums[row][vector]);
+      const auto sum = Vec(sums[row][vector]);
+      store(to, accumulates ? Products::join(load(to), sum) : sum);
     }
   }
 }
@@ -40,12 +41,12 @@ template <typename Products, int kRows, int kVectors>
 [[gnu::noinline]] static void multiply_tile(const Strips& left, const Panels& right, int64_t depth,
                                             const Block& out, bool accumulates,
                                             const TileStart& start) {
-  Vec sums[kRows][kVectors];
+  using Sum = Products::Sum;
+  Sum sums[kRows][kVectors];
 #pragma GCC unroll 12
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
-    for (Vec& sum : sums[row])
-      sum = kHasStarts<Products> ? from_bits(Bits{} + start.sums[row]) : Vec{};
+    for (Sum& sum : sums[row]) sum = kHasStarts<Products> ? Sum(Bits{} + start.sums[row]) : Sum{};
   }
   constexpr int kStrips = (kRows + kStripRows - 1) / kStripRows;
   const float* columns[2]{start.left, start.left + left.strip_stride};
@@ -64,7 +65,7 @@ template <typename Products, int kRows, int kVectors>
       factors[vector] = load(line + vector * kLanes);
 #pragma GCC unroll 12
     for (int row = 0; row < kRows; ++row) {
-      const Vec factor = splat_word(left_of(row));
+      const Vec factor = splat_word<Products::kFloats>(left_of(row));
 #pragma GCC unroll 4
       for (int vector = 0; vector < kVectors; ++vector)
         Products::add(sums[row][vector], factor, factors[vector]);
@@ -112,7 +113,8 @@ static inline TileFunction tile_for(int64_t rows, int64_t vectors,
 template <typename Products>
 static void multiply(const Strips& left, const Panels& right, int64_t depth, const Block& out,
                      bool accumulates, const Neighbours& neighbours) {
-  const bool is_narrow = out.columns <= kMaxTallVectors * kLanes;
+  const int64_t width = out.columns * Products::kFloats;
+  const bool is_narrow = width <= kMaxTallVectors * kLanes;
   const int64_t share = neighbours.strips == 0 ? 0 : (kPanel - 1) / neighbours.strips + 1;
   for (int64_t strip = 0, row = 0; row < out.rows; row = strip * kStripRows) {
     const int64_t strips = is_narrow && row + 2 * kStripRows <= out.rows ? 2 : 1;
@@ -128,8 +130,8 @@ static void multiply(const Strips& left, const Panels& right, int64_t depth, con
     }
     const int64_t done = (neighbours.first_strip + strip) * share;
     const int64_t lines = lesser(strips * share, kPanel - done);
-    for (int64_t panel = 0, column = 0; column < out.columns; ++panel, column += kPanel) {
-      const int64_t vectors = lesser(kPanelVectors, (out.columns - column + kLanes - 1) / kLanes);
+    for (int64_t panel = 0, column = 0; column < width; ++panel, column += kPanel) {
+      const int64_t vectors = lesser(kPanelVectors, (width - column + kLanes - 1) / kLanes);
       fetch_tile(neighbours.stored, row, rows, column, vectors);
       fetch_tile(neighbours.loaded, row, rows, column, vectors);
       const float* line = right.data + panel * right.panel_stride;

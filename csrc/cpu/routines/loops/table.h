@@ -8,6 +8,7 @@
 #include "cpu/routines/loops/copies.h"
 #include "cpu/routines/loops/encoding.h"
 #include "cpu/routines/loops/few_rows.h"
+#include "cpu/routines/loops/groups.h"
 #include "cpu/routines/loops/products.h"
 #include "cpu/routines/loops/quantized.h"
 #include "cpu/routines/loops/resampling.h"
@@ -20,6 +21,7 @@ namespace kiln::cpu {
 constexpr VectorLoops kLoops{.lanes = kLanes,
                              .panel = kPanel,
                              .multiply = multiply<FloatProducts>,
+                             .multiply_doubles = multiply<DoubleProducts>,
                              .multiply_int16_pairs = multiply<Int16Products>,
 #ifdef __AVX512F__
                              .multiply_bfloat16_pairs = multiply<BFloat16Products>,
@@ -38,6 +40,8 @@ constexpr VectorLoops kLoops{.lanes = kLanes,
                              .scale_nibbles = scale_nibbles,
                              .weigh_taps = weigh_taps,
                              .correlate_taps = correlate_taps,
+                             .weigh_group = weigh_group,
+                             .correlate_group = correlate_group,
                              .spread_pixels = spread<spread_pixels, 4>,
                              .spread_taps = spread<spread_taps, 3>,
                              .spread_grads = spread<spread_grads, 2>,
@@ -47,11 +51,15 @@ constexpr VectorLoops kLoops{.lanes = kLanes,
                              .resample_doubles = kResampling<double>,
                              .cells = kCellLoops,
                              .has_zero = has_zero,
-                             .copy = copy,
+                             .add = add_to,
+                             .copy = copy<1>,
+                             .copy_doubles = copy<2>,
                              .copy_taps = copy_taps,
                              .copy_runs = copy_runs,
-                             .pack_panels = pack_panels,
-                             .pack_strips = pack_strips,
+                             .pack_panels = pack_panels<1>,
+                             .pack_double_panels = pack_panels<2>,
+                             .pack_strips = pack_strips<1>,
+                             .pack_double_strips = pack_strips<2>,
                              .unmasked_length = unmasked_length,
                              .adjust = adjust,
                              .exponentiate = exponentiate,

@@ -33,6 +33,7 @@ constexpr int64_t kLineFloats = 16;
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Doubles = double __attribute__((vector_size(kLanes * 4)));
 using UnalignedVec = float __attribute__((vector_size(kLanes * 4), aligned(4), may_alias));
 using AllLanes = std::make_integer_sequence<int32_t, kLanes>;
 
@@ -75,6 +76,14 @@ static inline void store(float* to, Vec value, int64_t count) {
   }
   for (int64_t lane = 0; lane < count; ++lane) to[lane] = value[lane];
 #endif
+}
+
+// Keeps the compiler from loading a value again for each use.
+static inline Vec held(Vec value) {
+#ifdef __AVX2__
+  asm("" : "+v"(value));
+#endif
+  return value;
 }
 
 // Each lane's partner in a butterfly of this distance.
@@ -130,13 +139,15 @@ static inline void exchange(Vec& low, Vec& high, std::integer_sequence<int32_t, 
   low = lower;
 }
 
-template <int32_t kRun = kLanes / 2>
-[[gnu::always_inline]] static inline void transpose(Vec (&rows)[kLanes]) {
+// With half as many rows as lanes, it moves doubles.
+template <int32_t kRun = kLanes / 2, size_t kRows>
+[[gnu::always_inline]] static inline void transpose(Vec (&rows)[kRows]) {
+  constexpr size_t kApart = kRun * kRows / kLanes;
 #pragma GCC unroll 16
-  for (int32_t row = 0; row < kLanes; ++row) {
-    if ((row & kRun) == 0) exchange<kRun>(rows[row], rows[row + kRun], AllLanes());
+  for (size_t row = 0; row < kRows; ++row) {
+    if ((row & kApart) == 0) exchange<kRun>(rows[row], rows[row + kApart], AllLanes());
   }
-  if constexpr (kRun > 1) transpose<kRun / 2>(rows);
+  if constexpr (kApart > 1) transpose<kRun / 2>(rows);
 }
 
 }  // namespace kiln::cpu

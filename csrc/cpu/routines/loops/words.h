@@ -9,16 +9,35 @@
 namespace kiln::cpu {
 namespace {
 
+// Repeats the bits of one float or of two.
+template <int64_t kFloats>
 inline Vec splat_word(const float* word) {
-  return from_bits(Bits{} + load_whole<uint32_t>(reinterpret_cast<const std::byte*>(word)));
+  using Longs = uint64_t __attribute__((vector_size(kLanes * 4)));
+  const auto* bytes = reinterpret_cast<const std::byte*>(word);
+  if constexpr (kFloats == 1)
+    return from_bits(Bits{} + load_whole<uint32_t>(bytes));
+  else
+    return Vec(Longs{} + load_whole<uint64_t>(bytes));
 }
 
 struct FloatProducts {
+  using Sum = Vec;
+  static constexpr int64_t kFloats = 1;
   static void add(Vec& sum, Vec left, Vec right) { sum += left * right; }
   static Vec join(Vec sum, Vec other) { return sum + other; }
 };
 
+struct DoubleProducts {
+  // In a Vec, the compiler would keep two copies of each.
+  using Sum = Doubles;
+  static constexpr int64_t kFloats = 2;
+  static void add(Sum& sum, Vec left, Vec right) { sum += Doubles(left) * Doubles(right); }
+  static Vec join(Vec sum, Vec other) { return Vec(Doubles(sum) + Doubles(other)); }
+};
+
 struct Int16Products {
+  using Sum = Vec;
+  static constexpr int64_t kFloats = 1;
   static Vec join(Vec sum, Vec other) { return from_bits(bits_of(sum) + bits_of(other)); }
   static void add(Vec& sum, Vec left, Vec right) {
 #ifdef __AVX512F__

@@ -1,0 +1,134 @@
+#include "compiler/arena.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+#include <utility>
+
+namespace kiln {
+namespace {
+
+// Smaller temporaries are better off in the arena's few lines, which stay in the cache.
+constexpr int64_t kMinLodgedBytes = 64 << 10;
+constexpr int64_t kMinLodgingPeak = 4 << 20;
+// Lowering the peak moves it to another step.
+constexpr int kLodgingRounds = 4;
+
+// Best fit over the gaps, which are kept in order of address.
+class ArenaLayout {
+ public:
+  int64_t size() const { return size_; }
+
+  int64_t take(int64_t bytes) {
+    auto best = gaps_.end();
+    for (auto gap = gaps_.begin(); gap != gaps_.end(); ++gap) {
+      if (gap->bytes >= bytes && (best == gaps_.end() || gap->bytes < best->bytes)) best = gap;
+    }
+    if (best == gaps_.end()) {
+      if (gaps_.empty() || gaps_.back().end() != size_) gaps_.push_back({size_, 0});
+      best = gaps_.end() - 1;
+      best->bytes = bytes;
+      size_ = best->end();
+    }
+    const int64_t offset = best->offset;
+    *best = {offset + bytes, best->bytes - bytes};
+    if (best->bytes == 0) gaps_.erase(best);
+    return offset;
+  }
+
+  void give_back(int64_t offset, int64_t bytes) {
+    auto gap =
+        gaps_.insert(std::ranges::lower_bound(gaps_, offset, {}, &Gap::offset), {offset, bytes});
+    join_with_next(gap);
+    if (gap != gaps_.begin()) join_with_next(gap - 1);
+  }
+
+ private:
+  struct Gap {
+    int64_t offset;
+    int64_t bytes;
+    int64_t end() const { return offset + bytes; }
+  };
+
+  void join_with_next(std::vector<Gap>::iterator gap) {
+    const auto next = gap + 1;
+    if (next == gaps_.end() || gap->end() != next->offset) return;
+    gap->bytes += next->bytes;
+    gaps_.erase(next);
+  }
+
+  std::vector<Gap> gaps_;
+  int64_t size_ = 0;
+};
+
+struct Peak {
+  int32_t step;
+  int64_t bytes;
+};
+
+Peak find_peak(std::span<const Tenancy> tenancies) {
+  std::vector<int64_t> live(std::ranges::max(tenancies, {}, &Tenancy::last_step).last_step + 2);
+  for (const Tenancy& tenancy : tenancies) {
+    if (tenancy.host >= 0) continue;
+    live[tenancy.first_step] += tenancy.bytes;
+    live[tenancy.last_step + 1] -= tenancy.bytes;
+  }
+  std::partial_sum(live.begin(), live.end(), live.begin());
+  const auto most = std::ranges::max_element(live);
+  return {static_cast<int32_t>(most - live.begin()), *most};
+}
+
+// Moves what is live at this step into the hosts, as a layer's activations fit into the gradients
+// of the layer before. Returns whether any moved.
+bool lodge(std::span<Tenancy> tenancies, std::span<Host> hosts, int32_t step) {
+  std::vector<Tenancy*> live;
+  for (Tenancy& tenancy : tenancies) {
+    if (tenancy.host < 0 && tenancy.bytes >= kMinLodgedBytes && tenancy.first_step <= step &&
+        step <= tenancy.last_step)
+      live.push_back(&tenancy);
+  }
+  std::ranges::stable_sort(live, std::greater<>(), &Tenancy::bytes);
+  bool has_moved = false;
+  for (Tenancy* tenancy : live) {
+    // The host that is needed soonest suits fewest others.
+    const auto host = std::find_if(
+        std::ranges::upper_bound(hosts, tenancy->last_step, {}, &Host::first_step), hosts.end(),
+        [&](const Host& any) { return any.used + tenancy->bytes <= any.bytes; });
+    if (host == hosts.end()) continue;
+    tenancy->host = host->buffer;
+    tenancy->offset = std::exchange(host->used, host->used + tenancy->bytes);
+    has_moved = true;
+  }
+  return has_moved;
+}
+
+int64_t place_in_order(std::span<Tenancy> tenancies) {
+  ArenaLayout arena;
+  std::vector<const Tenancy*> live;  // a heap, with the first to end on top
+  for (Tenancy& tenancy : tenancies) {
+    if (tenancy.host >= 0) continue;
+    while (!live.empty() && live.front()->last_step < tenancy.first_step) {
+      arena.give_back(live.front()->offset, live.front()->bytes);
+      std::ranges::pop_heap(live, std::greater<>(), &Tenancy::last_step);
+      live.pop_back();
+    }
+    tenancy.offset = arena.take(tenancy.bytes);
+    live.push_back(&tenancy);
+    std::ranges::push_heap(live, std::greater<>(), &Tenancy::last_step);
+  }
+  return arena.size();
+}
+
+}  // namespace
+
+int64_t lay_out_arena(std::span<Tenancy> tenancies, std::vector<Host> hosts) {
+  std::erase_if(hosts, [](const Host& host) { return host.bytes < kMinLodgedBytes; });
+  std::ranges::stable_sort(hosts, {}, &Host::first_step);
+  for (int round = 0; round < kLodgingRounds && !hosts.empty() && !tenancies.empty(); ++round) {
+    const Peak peak = find_peak(tenancies);
+    if (peak.bytes < kMinLodgingPeak || !lodge(tenancies, hosts, peak.step)) break;
+  }
+  return place_in_order(tenancies);
+}
+
+}  // namespace kiln

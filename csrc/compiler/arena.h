@@ -1,0 +1,32 @@
+// Where temporaries lie: in one arena, or in results that are not yet written.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace kiln {
+
+// The memory of a temporary, and of those that take it over.
+struct Tenancy {
+  int64_t bytes;
+  int32_t first_step;
+  int32_t last_step;
+
+  int32_t host = -1;
+  int64_t offset = 0;
+};
+
+// A result, which has its memory from the start of a run.
+struct Host {
+  int32_t buffer;
+  int32_t first_step;
+  int64_t bytes;
+
+  int64_t used = 0;
+};
+
+// Places the tenancies, which are in the order of their first steps. Returns the arena's size.
+int64_t lay_out_arena(std::span<Tenancy> tenancies, std::vector<Host> hosts);
+
+}  // namespace kiln
