@@ -7,7 +7,17 @@ from pathlib import Path
 
 # The folders that each may include from, besides itself and support.
 BELOW = {
-    "python": {"embedding", "device", "capture", "record", "operators", "runtime", "cpu", "compiler", "graph"},
+    "python": {
+        "embedding",
+        "device",
+        "capture",
+        "record",
+        "operators",
+        "runtime",
+        "cpu",
+        "compiler",
+        "graph",
+    },
     "embedding": {"cpu"},
     "device": {"capture", "record", "operators", "runtime", "compiler", "graph"},
     "capture": {"record", "operators", "runtime", "compiler", "graph"},

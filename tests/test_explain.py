@@ -140,7 +140,10 @@ def test_the_page_stands_alone_and_keeps_names_as_text(x, tmp_path):
     name = '<script>alert("é")<&script>.py'
     with explain() as explanation:
         for _ in range(3):
-            exec(compile("y = x.logcumsumexp(0).relu(); sync()", name, "exec"), {"x": x, "sync": sync})
+            exec(
+                compile("y = x.logcumsumexp(0).relu(); sync()", name, "exec"),
+                {"x": x, "sync": sync},
+            )
     explanation.html(tmp_path / "report.html")
     page = Page(tmp_path / "report.html")
     assert name in page.text

@@ -73,7 +73,9 @@ def test_a_source_that_changes_is_not_read_again():
 def test_a_window_that_moves_is_followed():
     x = integers(6, 40)
     for first in (0, 3, 1, 3):
-        check(lambda x, first=first: x.flip(0, 1)[first : first + 3, first:][:, :30] + 1, x, **EXACT)
+        check(
+            lambda x, first=first: x.flip(0, 1)[first : first + 3, first:][:, :30] + 1, x, **EXACT
+        )
 
 
 def spread(index, like):
@@ -86,8 +88,8 @@ SCATTERS = {
     "index_put_": lambda out, to, rows: out.index_put_((to,), rows, accumulate=True),
     "scatter": lambda out, to, rows: out.scatter(0, spread(to, rows), rows),
     **{
-        f"{kind}, include_self={own}": lambda out, to, rows, kind=kind, own=own: out.scatter_reduce_(
-            0, spread(to, rows), rows, kind, include_self=own
+        f"{kind}, include_self={own}": lambda out, to, rows, kind=kind, own=own: (
+            out.scatter_reduce_(0, spread(to, rows), rows, kind, include_self=own)
         )
         for kind, own in [("amax", False), ("amin", True), ("sum", False)]
     },
@@ -144,7 +146,9 @@ def test_a_bad_edge_raises_and_writes_nothing(side, device):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
-@pytest.mark.parametrize(("name", "options"), [("GCN", {}), ("GAT", {"heads": 2}), ("GraphSAGE", {})])
+@pytest.mark.parametrize(
+    ("name", "options"), [("GCN", {}), ("GAT", {"heads": 2}), ("GraphSAGE", {})]
+)
 def test_a_graph_network_trains_fused(name, options, device):
     import torch_geometric
 

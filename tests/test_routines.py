@@ -296,7 +296,13 @@ def test_a_large_stride_takes_few_launches(taps, padding, launches):
 @pytest.mark.parametrize("groups", [1, 2, 5, 70])
 @pytest.mark.parametrize(
     ("length", "taps", "settings"),
-    [(700, 4, {"padding": 3}), (40, 31, {"padding": 15}), (33, 3, {"stride": 2}), (9, 3, {"dilation": 2}), (1, 1, {})],
+    [
+        (700, 4, {"padding": 3}),
+        (40, 31, {"padding": 15}),
+        (33, 3, {"stride": 2}),
+        (9, 3, {"dilation": 2}),
+        (1, 1, {}),
+    ],
 )
 def test_convolutions_of_sequences(groups, length, taps, settings):
     convolve = with_gradients(lambda *x: F.conv1d(*x, groups=groups, **settings))

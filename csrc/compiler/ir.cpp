@@ -8,7 +8,16 @@ namespace kiln {
 namespace {
 
 constexpr std::array kPrimNames{
-"load", "gather", "index", "product", "store", "scatter", "scatter_add", "scatter_mul", "scatter_min", "scatter_max", "param", "constant", "check", "cast", "add", "sub", "mul", "div", "rem", "muladd", "neg", "abs", "min", "max", "copysign", "sqrt", "floor", "ceil", "trunc", "round", "exp", "expm1", "log", "log1p", "tanh", "erf", "normal_cdf", "sin", "cos", "pow", "random", "eq", "ne", "lt", "le", "and", "or", "xor", "not", "select", "scan_sum", "scan_prod", "reduce_sum", "reduce_prod", "reduce_min", "reduce_max"};
+    "load",        "gather",      "index",       "product",     "store",      "scatter",
+    "scatter_add", "scatter_mul", "scatter_min", "scatter_max", "param",      "constant",
+    "check",       "cast",        "add",         "sub",         "mul",        "div",
+    "rem",         "muladd",      "neg",         "abs",         "min",        "max",
+    "copysign",    "sqrt",        "floor",       "ceil",        "trunc",      "round",
+    "exp",         "expm1",       "log",         "log1p",       "tanh",       "erf",
+    "normal_cdf",  "sin",         "cos",         "pow",         "random",     "eq",
+    "ne",          "lt",          "le",          "and",         "or",         "xor",
+    "not",         "select",      "scan_sum",    "scan_prod",   "reduce_sum", "reduce_prod",
+    "reduce_min",  "reduce_max"};
 static_assert(kPrimNames.size() == static_cast<size_t>(Prim::ReduceMax) + 1);
 
 constexpr std::array kLoopNames{"pointwise", "rows", "columns", "total"};

@@ -16,7 +16,8 @@ constexpr int kAbsent = -1;
 LoopKind choose_kind(const Group& group) {
   if (group.reduced == 0) return LoopKind::Pointwise;
   if (!has_dim(group.reduced, group.sizes.size() - 1)) return LoopKind::Columns;
-  if (!group.is_total || std::ranges::any_of(group.body, is_scan, &Instr::prim)) return LoopKind::Rows;
+  if (!group.is_total || std::ranges::any_of(group.body, is_scan, &Instr::prim))
+    return LoopKind::Rows;
 
   const std::vector<int> passes = passes_before(group.body);
   const bool stores_in_later_pass = std::ranges::any_of(group.accesses, [&](const Access& access) {

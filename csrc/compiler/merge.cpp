@@ -128,7 +128,8 @@ std::optional<Alignment> align(const Group& early, const Access& early_link, con
 
 // Two loops over a scan's dimension might be put in another order.
 bool keeps_scan_ordered(const Group& group, const Alignment& loops) {
-  return std::popcount(loops.reduced) == 1 || std::ranges::none_of(group.body, is_scan, &Instr::prim);
+  return std::popcount(loops.reduced) == 1 ||
+         std::ranges::none_of(group.body, is_scan, &Instr::prim);
 }
 
 // The elementary functions that a group would compute once for each row of the merged loops.
@@ -143,8 +144,8 @@ int cost_per_row(const Group& group, const Parts& parts, DimMask reduced) {
   int cost = 0;
   c10::SmallVector<bool, 64> is_per_row;
   for (const Instr& instr : group.body) {
-    const bool moves = is_scan(instr.prim) || (uses_access(instr.prim) &&
-                                               spans_reduced(group.accesses[instr.immediate]));
+    const bool moves = is_scan(instr.prim) ||
+                       (uses_access(instr.prim) && spans_reduced(group.accesses[instr.immediate]));
     const auto stands = [&](int operand) { return operand < 0 || is_per_row[operand]; };
     is_per_row.push_back(is_reduction(instr.prim) ||
                          (!moves && std::ranges::all_of(instr.operands, stands)));
@@ -163,7 +164,9 @@ bool wastes_lanes(const Group& early, const Group& late, const Alignment& loops)
     return std::ranges::count(group.accesses, Prim::Gather, &Access::prim) > 0;
   };
   if (!(has_rows(early) || has_rows(late)) || !(gathers(early) || gathers(late))) return false;
-  return cost_per_row(early, loops.early, loops.reduced) + cost_per_row(late, loops.late, loops.reduced) > kMaxCostPerRow;
+  return cost_per_row(early, loops.early, loops.reduced) +
+             cost_per_row(late, loops.late, loops.reduced) >
+         kMaxCostPerRow;
 }
 
 // Conflicting accesses are the same view, so a later store replaces an earlier one.
@@ -269,7 +272,8 @@ Refusal Merger::merge_through(Group& early, Group& late, const Access& early_lin
       !keeps_product_whole(late, loops->sizes, loops->late)) {
     return Refusal::Loops;
   }
-  if (!keeps_scan_ordered(early, *loops) || !keeps_scan_ordered(late, *loops)) return Refusal::Loops;
+  if (!keeps_scan_ordered(early, *loops) || !keeps_scan_ordered(late, *loops))
+    return Refusal::Loops;
   if (wastes_lanes(early, late, *loops)) return Refusal::CostPerRow;
 
   const size_t reliance_count = reliances_.size();

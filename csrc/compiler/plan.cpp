@@ -11,7 +11,10 @@ namespace kiln {
 bool Step::operator==(const Step& other) const {
   // A field that is added must be named here.
   const auto by_value = [](const Step& step) {
-const auto& [nodes, inlined, kernel, routine, refusal, geometry, addresses, params, released, overlays, is_skipped] = step; return std::tie(nodes, inlined, kernel, refusal, geometry, addresses, params, released, overlays, is_skipped);
+    const auto& [nodes, inlined, kernel, routine, refusal, geometry, addresses, params, released,
+                 overlays, is_skipped] = step;
+    return std::tie(nodes, inlined, kernel, refusal, geometry, addresses, params, released,
+                    overlays, is_skipped);
   };
   return by_value(*this) == by_value(other) &&
          (routine && other.routine ? *routine == *other.routine : routine == other.routine);

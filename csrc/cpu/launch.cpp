@@ -129,9 +129,9 @@ void run_shared_total(Nest& nest) {
 
 bool has_long_narrow_columns(const Nest& nest) {
   const Tile& whole = nest.whole();
-  return nest.summary().kind == LoopKind::Columns && !nest.summary().scans && nest.outer_dim() == 0 &&
-         whole.inner <= kMaxColumnTile && nest.elements() >= 2 * kTotalChunk &&
-         whole.outer * whole.middle >= 2 * kColumnChunk;
+  return nest.summary().kind == LoopKind::Columns && !nest.summary().scans &&
+         nest.outer_dim() == 0 && whole.inner <= kMaxColumnTile &&
+         nest.elements() >= 2 * kTotalChunk && whole.outer * whole.middle >= 2 * kColumnChunk;
 }
 
 void run_shared_columns(Nest& nest) {

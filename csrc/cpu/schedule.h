@@ -39,7 +39,8 @@ struct Schedule {
   std::vector<Pass> passes;
   InstrIds scans;        // each pass that needs one runs it again
   InstrIds row_effects;  // run once for each row, after the passes
-  // The scratch slot of a stashed value or a column's scan, or the first of a column reduction's two.
+  // The scratch slot of a stashed value or a column's scan, or the first of a column reduction's
+  // two.
   std::vector<int> slots;
   int slot_count = 0;
   bool takes_row_lanes = false;  // it can run with Tile::has_row_lanes

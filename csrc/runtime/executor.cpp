@@ -1,5 +1,5 @@
-#include "compiler/traits.h"
 #include "runtime/executor.h"
+#include "compiler/traits.h"
 
 #include <ATen/record_function.h>
 

@@ -65,7 +65,9 @@ def scatter(m):
     count = m.choose(*m.sizes)
     sources, targets = m.indices([count], size), m.indices([count], size)
     values = x.index_select(dim, sources)
-    values = m.choose(lambda: values, lambda: values * m.small(m.beside(values, x.dtype)).to(x.dtype))()
+    values = m.choose(
+        lambda: values, lambda: values * m.small(m.beside(values, x.dtype)).to(x.dtype)
+    )()
     along = [-1 if each == dim % x.dim() else 1 for each in range(x.dim())]
     index = m.choose(
         lambda: targets.view(along).expand_as(values), lambda: m.indices(values.shape, size)

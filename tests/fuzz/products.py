@@ -247,4 +247,11 @@ def reuse_weight(m):
             m.read.append(layer(x, weight.to(dtype)))
 
 
-PRODUCTS = (multiply_narrow, multiply_doubles, multiply_cast, multiply_groups, multiply_quantized, reuse_weight)
+PRODUCTS = (
+    multiply_narrow,
+    multiply_doubles,
+    multiply_cast,
+    multiply_groups,
+    multiply_quantized,
+    reuse_weight,
+)

@@ -451,7 +451,7 @@ class KernelEmitter {
   Value* line_bytes_ = nullptr;
   llvm::AllocaInst* failed_ = nullptr;
   llvm::SmallDenseMap<int64_t, Value*> lane_steps_;  // of each index, by its access
-  llvm::SmallDenseMap<int, Value*> row_scans_;  // the variable of each
+  llvm::SmallDenseMap<int, Value*> row_scans_;       // the variable of each
   std::vector<bool> is_stashed_;                     // by a pass that has been emitted
   Scope scope_;
 };

@@ -57,7 +57,25 @@ Multiply RoutineCall::multiply(Word word) const {
 }
 
 bool run_routine(const RoutineCall& call) {
-constexpr std::array kByKind{multiply_matrices, multiply_groups, multiply_matrices, multiply_matrices, convolve, find_filter_gradient, convolve_narrow, find_narrow_gradient, convolve_depthwise, find_depthwise_gradient, resample, resample, find_maxima, find_maxima_gradient, attend, find_attention_gradients, recur, find_recurrence_gradients, sum_rows};
+  constexpr std::array kByKind{multiply_matrices,
+                               multiply_groups,
+                               multiply_matrices,
+                               multiply_matrices,
+                               convolve,
+                               find_filter_gradient,
+                               convolve_narrow,
+                               find_narrow_gradient,
+                               convolve_depthwise,
+                               find_depthwise_gradient,
+                               resample,
+                               resample,
+                               find_maxima,
+                               find_maxima_gradient,
+                               attend,
+                               find_attention_gradients,
+                               recur,
+                               find_recurrence_gradients,
+                               sum_rows};
   static_assert(kByKind.size() == static_cast<size_t>(Routine::Kind::SumRows) + 1);
   return kByKind.at(static_cast<size_t>(call.routine.kind))(call);
 }
