@@ -165,8 +165,10 @@ def test_a_graph_network_trains_fused(name, options, device):
     assert not [name for name in unfused() if "scatter" in name or "index" in name]
 
 
-@pytest.mark.parametrize("name", ["rearrange", "scatter"])
-def test_the_fuzzer_reaches_them(name, device):
+@pytest.mark.parametrize(
+    ("name", "counter"), [("rearrange", "InlinedLaunch"), ("scatter", "ScatterLaunch")]
+)
+def test_the_fuzzer_reaches_them(name, counter, device):
     program = [("create", 3), *((name, choices) for choices in range(6))]
     check_program(program, Bindings((3, 20, 5), 0), device)
-    assert count("KernelLaunch") > 0
+    assert count(counter) > 0

@@ -31,8 +31,9 @@ class Verifier {
       if (!operand.writes() || element_count(graph.sizes(operand)) == 0) continue;
       Promise& promise = promised_[operand.buffer];
       if (promise.operand >= 0) continue;
+      // A scatter into a new tensor leaves what it does not hit.
       promise = {static_cast<int32_t>(&operand - graph.operands.data()),
-                 operand.is_whole ? graph.buffers[operand.buffer].bytes : 1};
+                 operand.is_whole && !operand.reads() ? graph.buffers[operand.buffer].bytes : 1};
     }
   }
 

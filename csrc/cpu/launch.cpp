@@ -7,6 +7,8 @@
 #include "cpu/row_lanes.h"
 #include "cpu/squares.h"
 #include "cpu/threads.h"
+#include "support/made_once.h"
+#include "support/metrics.h"
 
 namespace kiln::cpu {
 namespace {
@@ -79,6 +81,7 @@ void run_tiles(Nest& nest) {
 // Threads share a loop that the scatter moves along, so each element gets its values in order, from
 // one thread. They keep to their own cache lines.
 void run_scatter(Nest& nest, size_t access) {
+  made_once([] { return &counter("ScatterLaunch"); })->add();
   size_t dim = nest.inner_dim();
   int64_t grain = nest.size(dim);
   for (size_t candidate = 0; candidate <= nest.inner_dim(); ++candidate) {

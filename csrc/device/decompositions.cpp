@@ -107,11 +107,18 @@ Tensor biased(const Tensor& gates, const std::optional<Tensor>& bias) {
   return gates + bias->to(gates.scalar_type());
 }
 
+// Eager adds these in place, so a smaller batch of states is not broadcast.
+void check_gates(const Tensor& from_input, const Tensor& from_hidden) {
+  TORCH_CHECK(from_input.sizes() == from_hidden.sizes(), "the input's gates have sizes ",
+              from_input.sizes(), ", but the hidden state's have ", from_hidden.sizes());
+}
+
 // Only CUDA has kernels for these two. Their last result serves only CUDA's gradient.
 std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& from_input, const Tensor& from_hidden,
                                              const Tensor& cell,
                                              const std::optional<Tensor>& input_bias,
                                              const std::optional<Tensor>& hidden_bias) {
+  check_gates(from_input, from_hidden);
   const Tensor all = biased(from_input, input_bias) + biased(from_hidden, hidden_bias);
   const std::vector<Tensor> gates = all.chunk(4, 1);
   const Tensor next = gates[1].sigmoid() * cell + gates[0].sigmoid() * gates[2].tanh();
@@ -121,6 +128,7 @@ std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& from_input, const Ten
 std::tuple<Tensor, Tensor> gru_cell(const Tensor& from_input, const Tensor& from_hidden,
                                     const Tensor& hidden, const std::optional<Tensor>& input_bias,
                                     const std::optional<Tensor>& hidden_bias) {
+  check_gates(from_input, from_hidden);
   const std::vector<Tensor> inputs = biased(from_input, input_bias).chunk(3, 1);
   const std::vector<Tensor> hiddens = biased(from_hidden, hidden_bias).chunk(3, 1);
   const Tensor reset = (inputs[0] + hiddens[0]).sigmoid();

@@ -134,6 +134,7 @@ class Executor {
     for (const Param& param : step.params) params.push_back(bits_of(param, job_.values));
 
     made_once([] { return &counter("KernelLaunch"); })->add();
+    if (!step.inlined.empty()) made_once([] { return &counter("InlinedLaunch"); })->add();
     std::optional<at::RecordFunction> profiled;
     if (is_profiled_) {
       profiled.emplace(at::RecordScope::FUNCTION);

@@ -74,6 +74,7 @@ def main():
         f"{passed:,} programs agree with eager:"
         f" {count('KernelCompile'):,} kernels compiled, {count('KernelLaunch'):,} launched,"
         f" {count('RowLaneLaunch'):,} with a row in each lane,"
+        f" {count('InlinedLaunch'):,} reading moved elements, {count('ScatterLaunch'):,} scatters,"
         f" {count('WinogradConvolution'):,} convolutions by Winograd's method,"
         f" {count('PackedWeight'):,} weights packed, {count('PackedWeightReuse'):,} read packed,"
         f" {count('PlanVerify'):,} plans verified, {count('PlanReuse'):,} reused,"
