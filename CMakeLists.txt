@@ -34,6 +34,10 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/torch.cmake)
 include(cmake/llvm.cmake)
 include(cmake/unity.cmake)
+find_library(XXHASH xxhash)
+if(NOT XXHASH)
+  message(FATAL_ERROR "Kiln needs xxHash's development files: install the package libxxhash-dev.")
+endif()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/csrc/python/")
@@ -43,7 +47,7 @@ target_compile_options(kiln_core PUBLIC -Wall -Wextra -Wno-missing-field-initial
                        $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 # Square roots become vector instructions only without errno. No vector crosses a real call.
 set_source_files_properties(csrc/embedding/kernels.cpp PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-Wno-psabi")
-target_link_libraries(kiln_core PUBLIC kiln::torch kiln::llvm)
+target_link_libraries(kiln_core PUBLIC kiln::torch kiln::llvm ${XXHASH})
 # The routines' innermost loops are compiled once for each instruction set.
 set(loops csrc/cpu/routines/vector_loops)
 set_property(SOURCE ${loops}_baseline.cpp ${loops}_avx2.cpp ${loops}_avx512.cpp

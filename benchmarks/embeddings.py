@@ -1,11 +1,13 @@
 """Times a training step of many embedding tables: Kiln, sparse nn.EmbeddingBags, and FBGEMM.
 
+Then it times Kiln's tables in a temporary folder against the same tables in RAM.
 FBGEMM takes part if it is installed: pip install '.[bench]'.
 """
 
 import argparse
 import ctypes
 import importlib.util
+import itertools
 import statistics
 import tempfile
 import time
@@ -24,6 +26,10 @@ LR = 0.01
 EPS = 1e-8
 ZIPF_EXPONENT = 1.05
 WARM_UP_STEPS = 2
+# These fill the cache, and touch the pages of the file.
+FOLDER_WARM_UP_ROUNDS = 4
+STEPS_A_ROUND = 8
+DISTRIBUTIONS = ("uniform", "zipf")
 
 
 @dataclass
@@ -46,12 +52,14 @@ def fused_step(module: nn.Module) -> Step:
     return step
 
 
-def kiln(bags: list[nn.EmbeddingBag], **stored: str | int) -> Step:
-    return fused_step(
-        TableBatchedEmbeddingBags.from_embedding_bags(
-            bags, optimizer="rowwise_adagrad", lr=LR, eps=EPS, **stored
-        )
+def tables(bags: list[nn.EmbeddingBag], **stored: object) -> TableBatchedEmbeddingBags:
+    return TableBatchedEmbeddingBags.from_embedding_bags(
+        bags, optimizer="rowwise_adagrad", lr=LR, eps=EPS, **stored
     )
+
+
+def kiln(bags: list[nn.EmbeddingBag]) -> Step:
+    return fused_step(tables(bags))
 
 
 def fbgemm(bags: list[nn.EmbeddingBag]) -> Step:
@@ -127,27 +135,36 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     sizes = {"tables": 32, "rows": 100_000, "dim": 128, "batch": 512, "bag": 20, "rounds": 20}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--only", choices=["peers", "folder"], help="run one of the two parts")
+    parser.add_argument("--ids", choices=DISTRIBUTIONS, help="default: both")
+    parser.add_argument("--cache-rows", type=int, help="the folder's; default: a tenth of all rows")
+    parser.add_argument("--cache-policy", choices=["lru", "lfu"], default="lru")
     parser.add_argument(
-        "--cache-rows", type=int, help="also time tables in a temporary folder, with this cache"
+        "--mmap", action=argparse.BooleanOptionalAction, help="default: if the file fits in memory"
     )
     options = parser.parse_args(argv)
     for name in sizes:
         if getattr(options, name) < 1:
             parser.error(f"--{name} must be at least 1")
+    if options.cache_rows is None:
+        options.cache_rows = options.tables * options.rows // 10
+    options.distributions = [options.ids] if options.ids else DISTRIBUTIONS
     return options
 
 
-def compare(options: argparse.Namespace, folder: str) -> None:
+def random_bags(options: argparse.Namespace) -> list[nn.EmbeddingBag]:
     torch.manual_seed(0)
-    bags = [
+    return [
         nn.EmbeddingBag.from_pretrained(
             torch.rand(options.rows, options.dim), freeze=False, mode="sum", sparse=True
         )
         for _ in range(options.tables)
     ]
+
+
+def compare_peers(options: argparse.Namespace) -> None:
+    bags = random_bags(options)
     steps = {"kiln": kiln(bags), "pytorch": pytorch(bags)}
-    if options.cache_rows is not None:
-        steps["folder"] = kiln(bags, storage=folder, cache_rows=options.cache_rows)
     if importlib.util.find_spec("fbgemm_gpu") is None:
         print("FBGEMM is left out, since fbgemm-gpu-cpu is not installed.")
     elif options.dim % 4:
@@ -160,7 +177,7 @@ def compare(options: argparse.Namespace, folder: str) -> None:
     torch.testing.assert_close(results["kiln"], results["pytorch"])
 
     table = []
-    for distribution in ("uniform", "zipf"):
+    for distribution in options.distributions:
         seconds = measure(steps, batches(options, distribution), options.rounds)
         for name, times in seconds.items():
             ratios = [theirs / ours for theirs, ours in zip(times, seconds["kiln"], strict=True)]
@@ -171,10 +188,80 @@ def compare(options: argparse.Namespace, folder: str) -> None:
     print(tabulate(table, headers, floatfmt=".2f"))
 
 
+def run_round(
+    module: TableBatchedEmbeddingBags, steps: list[Batch], prefetches: bool
+) -> tuple[float, float, Tensor]:
+    """The seconds and the CPU's seconds of a step, and the last result.
+
+    The round loads all its own rows, so no background work is left for the other's turn.
+    """
+    step = fused_step(module)
+    start, cpu_start = time.perf_counter(), time.process_time()
+    for batch, coming in itertools.pairwise([None, *steps, None]):
+        if prefetches and coming is not None:
+            module.prefetch(coming.indices, coming.offsets)
+        if batch is not None:
+            result = step(batch)
+    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    return seconds / len(steps), cpu_seconds / len(steps), result.detach()
+
+
+def measure_folder(
+    modules: dict[str, TableBatchedEmbeddingBags], source: Iterator[Batch], rounds: int
+) -> list[tuple[object, ...]]:
+    timings: dict[str, list[tuple[float, float]]] = {name: [] for name in modules}
+    loads = []
+    order = list(modules)
+    for _ in trange(FOLDER_WARM_UP_ROUNDS + rounds, leave=False, disable=None):
+        steps = list(itertools.islice(source, STEPS_A_ROUND))
+        results = []
+        for name in order:
+            *timing, result = run_round(modules[name], steps, prefetches=name == "folder")
+            timings[name].append(tuple(timing))
+            results.append(result)
+        order.reverse()
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+        stats = modules["folder"].cache_stats()
+        loads.append(stats["prefetched"] + stats["misses"])
+    loaded = {"ram": 0, "folder": (loads[-1] - loads[-1 - rounds]) // (rounds * STEPS_A_ROUND)}
+    table = []
+    for name, rows in timings.items():
+        seconds, cpu_seconds = zip(*rows[-rounds:], strict=True)
+        ratios = [
+            ours / ram for ours, (ram, _) in zip(seconds, timings["ram"][-rounds:], strict=True)
+        ]
+        medians = (1e3 * statistics.median(each) for each in (seconds, cpu_seconds))
+        spread = (statistics.median(ratios), min(ratios), max(ratios))
+        table.append((name, *medians, *spread, loaded[name]))
+    return table
+
+
+def compare_folder(options: argparse.Namespace, folder: str) -> None:
+    bags = random_bags(options)
+    stored = {name: getattr(options, name) for name in ("cache_rows", "cache_policy", "mmap")}
+    modules = {"ram": tables(bags), "folder": tables(bags, storage=folder, **stored)}
+    del bags
+    table = [
+        (distribution, *row)
+        for distribution in options.distributions
+        for row in measure_folder(modules, batches(options, distribution), options.rounds)
+    ]
+    modules["folder"].close()
+    print(
+        f"{torch.get_num_threads()} threads, a cache of {options.cache_rows} rows, "
+        f"medians of {options.rounds} rounds of {STEPS_A_ROUND} steps"
+    )
+    headers = ("ids", "tables", "ms a step", "CPU ms", "times RAM's", "least", "most", "rows read")
+    print(tabulate(table, headers, floatfmt=".2f"))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse(argv)
-    with tempfile.TemporaryDirectory() as folder:
-        compare(options, folder)
+    if options.only != "folder":
+        compare_peers(options)
+    if options.only != "peers":
+        with tempfile.TemporaryDirectory() as folder:
+            compare_folder(options, folder)
 
 
 if __name__ == "__main__":

@@ -183,8 +183,9 @@ void Tables::update(const Input& input, Gradient gradient, double lr) {
   batch_.assign(config_, input.ids, input.offsets);
   if (config_.is_deferred) sums_.resize(groups_.size());
   const int64_t threads = threads_for(std::ssize(batch_.ids) * max_dim_);
+  const bool is_grouped = store_->lend_groups(batch_, groups_);
   run_tasks(std::ssize(groups_), threads, [&](int64_t table) {
-    group_by_row(config_, batch_, features_[table], groups_[table]);
+    if (!is_grouped) group_by_row(config_, batch_, features_[table], groups_[table]);
     pack_gradient(table, gradient);
     if (config_.is_deferred) sums_[table].locate(groups_[table], config_.tables[table].dim);
   });

@@ -21,10 +21,11 @@ Enum named(std::string_view name, std::initializer_list<std::string_view> in_ord
   return static_cast<Enum>(found - in_order.begin());
 }
 
-// `options` is the checked Options of torch_kiln/embeddings/_options.py.
+// `options` is the checked Options of torch_kiln/embeddings/_options.py, and `folder` is None or
+// the Opening of _folder.py.
 std::shared_ptr<Tables> open_tables(const py::object& options,
                                     const std::vector<std::array<int64_t, 4>>& shapes,
-                                    const std::optional<std::string>& folder, bool is_new) {
+                                    const py::object& folder) {
   using namespace embedding;
   const auto text = [&](const char* name) { return std::string(py::str(options.attr(name))); };
   const auto [beta1, beta2] = options.attr("betas").cast<std::pair<double, double>>();
@@ -41,9 +42,13 @@ std::shared_ptr<Tables> open_tables(const py::object& options,
   for (const auto& [rows, dim, weight_bytes, state_bytes] : shapes)
     config.tables.push_back({rows, dim, weight_bytes, state_bytes});
   std::optional<FolderOptions> stored;
-  if (folder) {
-    stored = {*folder, is_new, options.attr("cache_rows").cast<int64_t>(),
-              text("cache_policy") == "lfu"};
+  if (!folder.is_none()) {
+    stored = {.folder = folder.attr("path").cast<std::string>(),
+              .is_new = folder.attr("is_new").cast<bool>(),
+              .cache_rows = options.attr("cache_rows").cast<int64_t>(),
+              .is_lfu = text("cache_policy") == "lfu",
+              .has_checksums = folder.attr("has_checksums").cast<bool>(),
+              .is_mapped = folder.attr("is_mapped").cast<bool>()};
   }
   const py::gil_scoped_release released;
   return std::make_shared<Tables>(std::move(config), stored);

@@ -1,6 +1,8 @@
 """What a folder promises: its format, one writer, kills, a full disk, and bounded memory."""
 
 import contextlib
+import ctypes
+import itertools
 import json
 import os
 import random
@@ -22,15 +24,22 @@ from tests.support import assert_identical, run_script
 ROOT = Path(__file__).parents[2]
 SPECS = [(50, 7), (20, 2)]
 FILES = ["commit.bin", "rows.bin", "tables.json"]
+# Of the stored folders `format_1_trained` and `format_2`.
+TRAINED = {"specs": [(300, 3), (40, 5)], "optimizer": "adam", "dtype": torch.float16}
 
 
-def batch_number(step):
-    return random_batch(random.Random(step), [50, 20], 6)
+def trained_state():
+    with np.load(Path(__file__).with_name("format_1_trained.npz")) as arrays:
+        return {key: torch.tensor(array) for key, array in arrays.items()}
 
 
-def run_steps(module, steps):
+def batch_number(step, size=1):
+    return random_batch(random.Random(step), [50 * size, 20 * size], 6 * size)
+
+
+def run_steps(module, steps, size=1):
     for step in steps:
-        train(module, *batch_number(step))
+        train(module, *batch_number(step, size))
     return module
 
 
@@ -62,26 +71,77 @@ def test_a_folder_of_format_1_opens(tmp_path):
     assert (state["step"], state["seed"]) == (1, 12345)
 
 
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_folder_that_commit_1eb82ba_trained_opens_whole_and_stays_format_1(tmp_path, mmap):
+    """Never write these files again either. That commit took six steps with three flushes, saved
+    its state dict, took three more steps whose rows reached the file, and was killed."""
+    original = Path(__file__).with_name("format_1_trained")
+    folder = shutil.copytree(original, tmp_path / "copy")
+    saved = trained_state()
+    module, plain = make(**TRAINED, storage=folder, mmap=mmap), make(**TRAINED)
+    assert_identical(dict(module.state_dict()), saved)
+    plain.load_state_dict(saved)
+    for each in (module, plain):
+        train(each, *as_batch(range(300), range(40)))
+    module.close()
+    assert_same_state(make(**TRAINED, storage=folder), plain)
+    for name in FILES:
+        assert (folder / name).stat().st_size == (original / name).stat().st_size
+    assert (folder / "tables.json").read_bytes() == (original / "tables.json").read_bytes()
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_folder_of_format_1_gets_checksums_in_a_new_folder(tmp_path, mmap):
+    original = Path(__file__).with_name("format_1_trained")
+    old = make(**TRAINED, storage=shutil.copytree(original, tmp_path / "old"), mmap=mmap)
+    new = make(**TRAINED, seed=1, storage=tmp_path / "new", mmap=mmap)
+    new.load_state_dict(old.state_dict())
+    old.close(), new.close()
+    for name in FILES:
+        assert (tmp_path / "old" / name).read_bytes() == (original / name).read_bytes()
+    assert json.loads((tmp_path / "new/tables.json").read_text())["format"] == 2
+    assert_identical(dict(make(**TRAINED, storage=tmp_path / "new").state_dict()), trained_state())
+
+
+def test_a_folder_of_format_2_opens_whole(tmp_path):
+    """Never write this folder again. It is `format_1_trained`, moved to format 2 by the commit that
+    added that format. Three more steps then reached the file, and the process was killed."""
+    folder = shutil.copytree(Path(__file__).with_name("format_2"), tmp_path / "copy")
+    assert_identical(dict(make(**TRAINED, storage=folder).state_dict()), trained_state())
+
+
+def digest(data, seed=0):
+    function = ctypes.CDLL("libxxhash.so.0").XXH3_64bits_withSeed
+    function.restype = ctypes.c_uint64
+    return function(data, ctypes.c_size_t(len(data)), ctypes.c_uint64(seed))
+
+
 def test_the_files_are_as_documented(tmp_path):
     module = make(SPECS, optimizer="adam", dtype=torch.float16, storage=tmp_path)
     state = run_steps(module, range(2)).state_dict()
     assert sorted(path.name for path in tmp_path.iterdir()) == FILES
     assert json.loads((tmp_path / "tables.json").read_text()) == {
-        "format": 1,
+        "format": 2,
         "specs": [[50, 7], [20, 2]],
         "dtype": "float16",
         "optimizer": "adam",
     }
     commit = (tmp_path / "commit.bin").read_bytes()
     assert np.frombuffer(commit[:16], "<i8").tolist() == [2, state["seed"]]
-    bits = np.unpackbits(np.frombuffer(commit[16:], np.uint8), bitorder="little")
+    bits = np.unpackbits(np.frombuffer(commit[16:-8], np.uint8), bitorder="little")
+    assert int.from_bytes(commit[-8:], "little") == digest(commit[16:-8], seed=digest(commit[:16]))
+    numbers = itertools.count()
     halves = np.fromfile(tmp_path / "rows.bin", np.uint8).reshape(2, -1)
     for table, (rows, dim) in enumerate(SPECS):
         fields = [("weight", "<f2", dim), ("exp_avg", "<f4", dim), ("exp_avg_sq", "<f4", dim)]
-        record = np.dtype(fields, align=True)
+        record = np.dtype([*fields, ("checksum", "<u4")], align=True)
         first, second = (half[: rows * record.itemsize].view(record) for half in halves)
         records = np.where(bits[:rows], second, first)
-        for name in record.names:
+        raw = [half.view(np.uint8).reshape(rows, -1) for half in (second, first)]
+        for data in map(bytes, np.where(bits[:rows, None], *raw)):
+            checksum = int.from_bytes(data[-4:], "little")
+            assert checksum == (digest(data[:-4]) + next(numbers)) % 2**32
+        for name in record.names[:-1]:
             assert np.array_equal(records[name], state[f"tables.{table}.{name}"])
         halves, bits = halves[:, rows * record.itemsize :], bits[rows:]
     assert halves.size == 0
@@ -152,7 +212,7 @@ def test_other_tables_are_refused(tmp_path, options, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("tables.json", b'{"format": 2}', "has format 2, and this release of Kiln reads format 1"),
+        ("tables.json", b'{"format": 3}', "has format 3, and this release of Kiln reads formats 1"),
         ("tables.json", b"{", "tables.json is damaged"),
         ("tables.json", b"[]", "names no format"),
         ("tables.json", None, "has rows.bin but no tables.json"),
@@ -180,45 +240,56 @@ def test_a_folder_whose_making_was_killed_is_made_again(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == FILES
 
 
+def killable(size, **options):
+    return make([(rows * size, dim) for rows, dim in SPECS], optimizer="adam", **options)
+
+
 TRAINER = """
 import itertools, sys
 from tests.embeddings.test_folder import *
 for folder in sys.stdin:
     if os.fork() == 0:
-        module = make(SPECS, optimizer="adam", storage=folder.strip(), cache_rows=15)
+        size = int(Path(folder.strip()).name)
+        module = killable(size, storage=folder.strip(), cache_rows=15 * size, mmap=True)
         for step in itertools.count(int(module.state_dict()["step"]), 5):
             os.write(1, f"{os.getpid()} {step}\\n".encode())
-            module.prefetch(*batch_number(step))
-            run_steps(module, range(step, step + 5)).flush()
+            module.prefetch(*batch_number(step, size))
+            run_steps(module, range(step, step + 5), size).flush()
     os.wait()
     os.write(1, b"ended\\n")
 """
 
 
-def test_after_a_kill_the_folder_is_exactly_a_flush(tmp_path):
+def kill_and_check(trainer, folder, size, times):
     rng = random.Random(0)
-    expected, done = make(SPECS, optimizer="adam"), 0
+    expected, done = killable(size), 0
+    for _ in range(times):
+        print(folder, file=trainer.stdin, flush=True)
+        child, flushed = map(int, trainer.stdout.readline().split())
+        try:
+            child, flushed = map(int, trainer.stdout.readline().split())
+            with pytest.raises(RuntimeError, match="is in use"):
+                killable(size, storage=folder)
+            time.sleep(rng.uniform(0, 0.02))
+        finally:
+            os.kill(child, signal.SIGKILL)
+        for line in iter(trainer.stdout.readline, "ended\n"):
+            flushed = int(line.split()[1])
+
+        with contextlib.closing(killable(size, storage=folder)) as module:
+            step = int(module.state_dict()["step"])
+            assert step in (flushed, flushed + 5)
+            assert_same_state(module, run_steps(expected, range(done, step), size))
+            done = step
+    assert done >= 5 * times
+
+
+def test_after_a_kill_the_folder_is_exactly_a_flush(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", TRAINER], cwd=ROOT, **pipes) as trainer:
-        for _ in range(15):
-            print(tmp_path, file=trainer.stdin, flush=True)
-            child, flushed = map(int, trainer.stdout.readline().split())
-            try:
-                child, flushed = map(int, trainer.stdout.readline().split())
-                with pytest.raises(RuntimeError, match="is in use"):
-                    make(SPECS, optimizer="adam", storage=tmp_path)
-                time.sleep(rng.uniform(0, 0.02))
-            finally:
-                os.kill(child, signal.SIGKILL)
-            for line in iter(trainer.stdout.readline, "ended\n"):
-                flushed = int(line.split()[1])
-
-            with contextlib.closing(make(SPECS, optimizer="adam", storage=tmp_path)) as module:
-                step = int(module.state_dict()["step"])
-                assert step in (flushed, flushed + 5)
-                assert_same_state(module, run_steps(expected, range(done, step)))
-                done = step
-    assert done >= 75
+        # Only the larger batches go through the mapping.
+        for size, times in [(1, 15), (30, 8)]:
+            kill_and_check(trainer, tmp_path / str(size), size, times)
 
 
 def test_making_tables_on_a_full_disk_raises_and_leaves_nothing(tmp_path):

@@ -5,10 +5,13 @@ import fcntl
 import json
 import os
 from pathlib import Path
+from typing import NamedTuple
 
+from torch_kiln.embeddings._memory import fits_in_memory
 from torch_kiln.embeddings._options import Options
 
-FORMAT = 1
+# New folders have the last. A folder keeps its format, so the release that made it still opens it.
+FORMATS = (1, 2)
 DESCRIPTION = "tables.json"
 # The description has this name until the other files are whole.
 _UNFINISHED = DESCRIPTION + ".new"
@@ -24,6 +27,15 @@ def _forget_locks() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_locks)
+
+
+class Opening(NamedTuple):
+    """csrc/python/embedding.cpp reads these by name."""
+
+    path: bytes
+    is_new: bool
+    has_checksums: bool
+    is_mapped: bool
 
 
 class Folder:
@@ -50,28 +62,33 @@ class Folder:
     def is_inherited(self) -> bool:
         return self._owner != os.getpid()
 
-    def prepare(self, options: Options) -> bool:
-        """Return whether the tables are new. Raises if the folder holds others."""
-        wanted = {
-            "format": FORMAT,
+    def prepare(self, options: Options, table_bytes: int) -> Opening:
+        """Begin new tables, or check those that are there. Raises if the folder holds others."""
+        wanted: dict[str, object] = {
             "specs": [list(spec) for spec in options.specs],
             "dtype": str(options.dtype).removeprefix("torch."),
             "optimizer": options.optimizer,
         }
-        if (self.path / DESCRIPTION).exists():
-            self._check(wanted)
-            return False
+        is_new = not (self.path / DESCRIPTION).exists()
+        if is_new:
+            self._begin({"format": FORMATS[-1], **wanted})
+        has_checksums = is_new or self._check(wanted) >= 2
+        # The file has two places for each row.
+        is_mapped = fits_in_memory(2 * table_bytes) if options.mmap is None else options.mmap
+        return Opening(bytes(self.path), is_new, has_checksums, is_mapped)
+
+    def _begin(self, description: dict[str, object]) -> None:
         strays = [name for name in _ROW_FILES if (self.path / name).exists()]
         if strays and not (self.path / _UNFINISHED).exists():
             raise ValueError(f"{self.path} is damaged: it has {strays[0]} but no {DESCRIPTION}")
         self._is_making = True
         with (self.path / _UNFINISHED).open("w") as file:
-            print(json.dumps(wanted), file=file, flush=True)
+            print(json.dumps(description), file=file, flush=True)
             os.fsync(file.fileno())
         os.fsync(self._descriptor)
-        return True
 
-    def _check(self, wanted: dict[str, object]) -> None:
+    def _check(self, wanted: dict[str, object]) -> int:
+        """Return the folder's format."""
         path = self.path / DESCRIPTION
         try:
             found = json.loads(path.read_bytes())
@@ -79,16 +96,17 @@ class Folder:
             raise ValueError(f"{path} is damaged: {error}") from None
         if not isinstance(found, dict) or "format" not in found:
             raise ValueError(f"{path} is damaged: it names no format")
-        if found["format"] != FORMAT:
+        if found["format"] not in FORMATS:
             raise ValueError(
                 f"{self.path} has format {found['format']!r}, and this release of Kiln reads "
-                f"format {FORMAT}"
+                f"formats {FORMATS[0]} to {FORMATS[-1]}"
             )
         for name, value in wanted.items():
             if found.get(name) != value:
                 raise ValueError(
                     f"{self.path} holds tables with {name}={found.get(name)!r}, not {value!r}"
                 )
+        return int(found["format"])
 
     def finish_making(self) -> None:
         self._is_making = False

@@ -45,6 +45,8 @@ class TableBatchedEmbeddingBags(nn.Module):
         storage: a folder for the tables. If it already holds them, they are opened.
         cache_rows: how many of a folder's rows stay in RAM between calls.
         cache_policy: "lru" or "lfu".
+        mmap: whether rows move through a mapping of the folder's file, which is faster than system
+            calls. By default they do if the file fits in half the memory.
         bounds_check: "error" raises on an id outside its table, and "warn" drops it.
     """
 
@@ -64,6 +66,7 @@ class TableBatchedEmbeddingBags(nn.Module):
         storage: str | os.PathLike[str] | None = None,
         cache_rows: int | None = None,
         cache_policy: str = "lru",
+        mmap: bool | None = None,
         bounds_check: str = "error",
     ) -> None:
         super().__init__()
@@ -83,6 +86,7 @@ class TableBatchedEmbeddingBags(nn.Module):
             0 if cache_rows is None else cache_rows,
             cache_policy,
             bounds_check,
+            mmap,
         )
         self.lr = lr
         # It makes results require a gradient, and is how `requires_grad_()` and `to()` on a whole
@@ -109,9 +113,10 @@ class TableBatchedEmbeddingBags(nn.Module):
         shapes = [layout.for_core for layout in self._layouts]
         self._folder = folder = None if storage is None else Folder(storage)
         try:
-            is_new = folder is None or folder.prepare(options)
-            path = None if folder is None else bytes(folder.path)
-            self._tables = core.open_tables(options, shapes, path, is_new)
+            size = sum(layout.rows * layout.record_bytes for layout in self._layouts)
+            opening = None if folder is None else folder.prepare(options, size)
+            is_new = opening is None or opening.is_new
+            self._tables = core.open_tables(options, shapes, opening)
             if is_new:
                 fill()
             if is_new and folder is not None:

@@ -52,6 +52,8 @@ class Options:
     cache_rows: int
     cache_policy: str
     bounds_check: str
+    # Older pickles lack the rest.
+    mmap: bool | None = None
 
     def __post_init__(self) -> None:
         self._check_tables()
@@ -60,6 +62,7 @@ class Options:
         _one_of("dtype", self.dtype, [torch.float32, torch.float16, torch.bfloat16])
         _one_of("cache_policy", self.cache_policy, ["lru", "lfu"])
         _one_of("bounds_check", self.bounds_check, ["error", "warn"])
+        _one_of("mmap", self.mmap, [None, True, False])
         self.eps = not_negative("eps", self.eps)
         self.weight_decay = not_negative("weight_decay", self.weight_decay)
         if len(self.betas) != 2:

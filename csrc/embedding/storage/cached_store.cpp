@@ -2,21 +2,69 @@
 //
 // The calling thread makes every decision, so none depends on timing. The background thread only
 // moves records, in the order of those decisions, and the caller uses the file only while that
-// thread has nothing to do. So a read always follows the last write of its row.
+// thread has nothing to do. So a read always follows the last write of its row, and the memory of a
+// row that waits to be written can already be promised to the next.
 #include <algorithm>
 #include <limits>
 
 #include "embedding/parallel.h"
+#include "embedding/storage/eviction_order.h"
 #include "embedding/storage/job_queue.h"
-#include "embedding/storage/row_cache.h"
+#include "embedding/storage/row_file.h"
+#include "embedding/storage/row_index.h"
 #include "embedding/storage/store.h"
 
 namespace kiln::embedding {
 namespace {
 
-// Jobs keep the rows that they are to write, so their number bounds the memory.
 constexpr int64_t kMaxPendingJobs = 4;
-constexpr int64_t kReadsPerTask = 1024;
+constexpr int64_t kMaxKeptBatches = 8;
+constexpr int64_t kRowsAhead = 16;
+// What finding a row and moving a row cost, in the numbers that threads_for() counts.
+constexpr int64_t kWorkToFind = 16;
+constexpr int64_t kWorkToMove = 256;
+
+// A row for each group of each table.
+using Rows = std::vector<std::vector<CachedRow*>>;
+
+// A batch with its rows. The prefetch finds them, and the lookup and the update need not again.
+struct FoundBatch {
+  bool is_of(const Batch& batch) const { return ids == batch.ids && offsets == batch.offsets; }
+
+  std::vector<int64_t> ids;
+  std::vector<int64_t> offsets;
+  std::vector<Groups> groups;
+  Rows rows;
+  int64_t lookup = 0;
+  int64_t used_at = 0;
+  // The last job that fills one of the rows.
+  int64_t job = 0;
+  // Whether the cache holds all the rows.
+  bool is_cached = false;
+};
+
+struct Victim {
+  CachedRow* row;
+  int64_t id;
+  bool is_dirty;
+};
+
+struct CachedTable {
+  int64_t weight_bytes;
+  RowPool* pool;
+  RowIndex index;
+  // The rest belongs to the call under way. These are the groups whose rows are not cached.
+  std::vector<uint32_t> absent;
+  std::vector<Victim> victims;
+};
+
+template <typename Action>
+void for_rows(std::span<CachedRow* const> rows, const Action& action) {
+  for (int64_t at = 0; at < std::ssize(rows); ++at) {
+    if (at + kRowsAhead < std::ssize(rows)) __builtin_prefetch(rows[at + kRowsAhead]);
+    if (rows[at] != nullptr) action(at, rows[at]);
+  }
+}
 
 class CachedStore final : public Store {
  public:
@@ -25,106 +73,144 @@ class CachedStore final : public Store {
         features_(features_by_table(config)),
         capacity_(options.cache_rows),
         rank_per_use_(options.is_lfu ? 1 : 0),
-        groups_(config.tables.size()),
-        file_(config, options.folder, options.is_new) {}
+        uses_(config.tables.size()),
+        file_(config, options) {
+    for (const TableShape& shape : config.tables) {
+      const int64_t bytes = shape.record_bytes();
+      tables_.push_back({shape.weight_bytes, &pools_.try_emplace(bytes, bytes).first->second});
+    }
+  }
 
   void look_up(const Batch& batch, std::span<const std::byte*> addresses,
                c10::function_ref<void()> work) override {
-    group(batch);
-    RowList missing;
-    const std::vector<RowCache::Handle> rows = fetch(groups_, missing);
+    const bool is_prefetched = make_latest(batch);
+    const int64_t misses = fetch(latest_.groups, latest_.rows, is_prefetched);
     ++lookups_;
-    stats_.misses += std::ssize(missing);
-    stats_.hits += std::ssize(rows) - std::ssize(missing);
-    for (const auto row : rows) {
-      row->needed_by = std::max(row->needed_by, lookups_);
-      if (!missing.empty() && &*row == &missing.front()) {
-        row->rank = rank_per_use_;
-        cache_.insert(missing, row);
-      } else {
-        cache_.touch(row, row->rank + rank_per_use_);
-      }
-    }
+    stats_.misses += misses;
+    stats_.hits += count_rows(latest_.groups) - misses;
+    size_ += misses;
 
-    std::ranges::fill(addresses, nullptr);
-    for (const Groups& groups : groups_) {
-      for (size_t group = 0; group < groups.ids.size(); ++group) {
+    const int64_t now = ++clock_;
+    if (batch.dropped > 0) std::ranges::fill(addresses, nullptr);
+    for_tables(std::ssize(batch.ids), [&](int64_t index, CachedTable& table) {
+      const Groups& groups = latest_.groups[index];
+      admit(index, groups, latest_.rows[index], {});
+      for_rows(latest_.rows[index], [&](int64_t group, CachedRow* row) {
+        row->rank += rank_per_use_;
+        row->used_at = now;
+        row->needed_by = std::max(row->needed_by, lookups_);
+        uses_[index].add(row);
+        const std::byte* record = table.pool->record_of(row);
         for (size_t use = groups.starts[group]; use < groups.starts[group + 1]; ++use)
-          addresses[groups.uses[use].position] = groups.rows[group].weights;
-      }
-    }
+          addresses[groups.uses[use].position] = record;
+      });
+      table.absent.clear();
+    });
+    if (is_prefetched) order_.forget(latest_.used_at);
+    order_.append(uses_, now, size_);
+    latest_.is_cached = true;
     work();
 
-    RowList victims;
-    cache_.evict(cache_.size() - capacity_, lookups_, victims);
-    cache_.evict(cache_.size() - capacity_, std::numeric_limits<int64_t>::max(), victims);
-    stats_.evictions += std::ssize(victims);
-    transfer_later(std::move(victims), {});
+    if (size_ <= capacity_) return;
+    evict(size_ - capacity_, lookups_);
+    if (size_ > capacity_) {
+      evict(size_ - capacity_, std::numeric_limits<int64_t>::max());
+      latest_.is_cached = false;
+      for (FoundBatch& coming : coming_) coming.is_cached = false;
+    }
+    send(replace_victims(latest_, {}));
+  }
+
+  bool lend_groups(const Batch& batch, std::vector<Groups>& groups) override {
+    has_lent_ = latest_.is_of(batch);
+    if (!has_lent_) return false;
+    std::swap(groups, latest_.groups);
+    latest_.offsets.clear();
+    return true;
   }
 
   // Rows that have left the cache since their lookup pass it by.
   void update(std::span<Groups> tables, c10::function_ref<void()> work) override {
-    RowList missing;
-    for (const auto row : fetch(tables, missing)) row->is_dirty = true;
+    const bool is_found =
+        std::exchange(has_lent_, false) && !config_.is_deferred && latest_.is_cached;
+    Rows& rows = is_found ? latest_.rows : other_rows_;
+    fetch(tables, rows, is_found);
+    for_tables(count_rows(tables), [&](int64_t index, CachedTable& table) {
+      tables[index].rows.resize(rows[index].size());
+      for_rows(rows[index], [&](int64_t group, CachedRow* row) {
+        row->is_dirty = true;
+        std::byte* record = table.pool->record_of(row);
+        tables[index].rows[group] = {record, reinterpret_cast<float*>(record + table.weight_bytes)};
+      });
+    });
+    std::vector<Swap> writes = absent_as_swaps(tables, rows);
+    for (Swap& swap : writes) std::swap(swap.leaving, swap.coming);
+    give_back_absent(rows);
     work();
-    transfer_later(std::move(missing), {});
+    send(std::move(writes));
   }
 
   void prefetch(const Batch& batch) override {
-    jobs_.wait(jobs_.last() - kMaxPendingJobs);
-    group(batch);
-    // Batches are taken to be looked up in the order in which they are prefetched.
-    announced_ = std::max(announced_, lookups_) + 1;
-    std::vector<std::pair<Key, int64_t>> wanted;
-    for (int64_t table = 0; table < std::ssize(groups_); ++table) {
-      for (const int64_t id : groups_[table].ids) {
-        const Key key = file_.key(table, id);
-        if (const RowCache::Handle* row = cache_.find(key)) {
-          (*row)->needed_by = announced_;
-          cache_.touch(*row, (*row)->rank);
-        } else {
-          wanted.emplace_back(key, config_.tables[table].record_bytes());
-        }
-      }
-    }
-    // All that can run out of memory comes before a row leaves the cache.
-    RowList coming;
-    std::vector<Transfer> reads;
-    wanted.resize(std::min(std::ssize(wanted), capacity_));
-    for (const auto& [key, bytes] : wanted) {
-      coming.push_back({key, std::vector<std::byte>(bytes), 0, announced_, jobs_.last() + 1});
-      reads.push_back({key, coming.back().record});
-    }
+    jobs_.wait(jobs_.last() - (file_.is_resident() ? 0 : kMaxPendingJobs));
+    FoundBatch found = std::exchange(spare_, {});
+    group(batch, found);
+    const int64_t absent = find(found.groups, found.rows);
+    const int64_t wanted = limit_absent(capacity_);
+    // The rows' memory is there before a row leaves the cache.
+    reserve_absent();
 
-    RowList victims;
-    cache_.evict(cache_.size() + std::ssize(coming) - capacity_, lookups_, victims);
-    reads.resize(std::clamp<int64_t>(capacity_ - cache_.size(), 0, std::ssize(reads)));
-    const int64_t count = std::ssize(reads);
-    stats_.evictions += std::ssize(victims);
+    // Batches are taken to be looked up in the order in which they are prefetched.
+    found.lookup = announced_ = std::max(announced_, lookups_) + 1;
+    found.used_at = ++clock_;
+    for_tables(count_rows(found.groups), [&](int64_t index, CachedTable& /*table*/) {
+      for_rows(found.rows[index], [&](int64_t /*group*/, CachedRow* row) {
+        row->used_at = found.used_at;
+        row->needed_by = found.lookup;
+        uses_[index].add(row);
+      });
+    });
+    order_.append(uses_, found.used_at, size_);
+    evict(size_ + wanted - capacity_, lookups_);
+    const int64_t count = limit_absent(capacity_ - size_);
+    size_ += count;
     stats_.prefetched += count;
-    for (int64_t row = 0; row < count; ++row) cache_.insert(coming, coming.begin());
-    transfer_later(std::move(victims), std::move(reads));
+    send(replace_victims(
+        found, {.used_at = found.used_at, .needed_by = found.lookup, .job = jobs_.last() + 1}));
+    order_.append(uses_, found.used_at, size_);
+    found.job = jobs_.last();
+    found.is_cached = count == absent;
+    if (std::ssize(coming_) < kMaxKeptBatches) coming_.push_back(std::move(found));
   }
 
   void read(int64_t table, int64_t first, std::span<std::byte> records) override {
     finish_jobs();
-    file_.read(file_.key(table, first), records);
-    for_cached(table, first, records,
-               [](CachedRow& row, auto record) { std::ranges::copy(row.record, record.begin()); });
+    file_.read(key_of(table, first), records);
+    for_cached(table, first, records, [](CachedRow& /*row*/, std::byte* cached, auto record) {
+      std::copy_n(cached, record.size(), record.begin());
+    });
   }
 
   void write(int64_t table, int64_t first, std::span<const std::byte> records) override {
     finish_jobs();
-    for_cached(table, first, records, [](CachedRow& row, auto record) {
-      std::ranges::copy(record, row.record.begin());
+    for_cached(table, first, records, [](CachedRow& row, std::byte* cached, auto record) {
+      std::ranges::copy(record, cached);
       row.is_dirty = true;
     });
-    file_.write(file_.key(table, first), records);
+    file_.write(key_of(table, first), records);
   }
 
   void flush(Progress progress) override {
     finish_jobs();
-    write_back(cache_.dirty_rows());
+    std::vector<Swap> writes;
+    for (const CachedTable& table : tables_) {
+      table.index.for_each([&](CachedRow* row) {
+        if (row->is_dirty) writes.push_back({table.pool->record_of(row), row->key, kNoKey});
+      });
+    }
+    std::ranges::sort(writes, {}, &Swap::leaving);
+    file_.swap_by_calls(writes, 1);
+    for (const CachedTable& table : tables_)
+      table.index.for_each([](CachedRow* row) { row->is_dirty = false; });
     file_.commit(progress);
   }
 
@@ -134,73 +220,225 @@ class CachedStore final : public Store {
  private:
   void finish_jobs() { jobs_.wait(jobs_.last()); }
 
-  void group(const Batch& batch) {
-    run_tasks(std::ssize(groups_), threads_for(8 * std::ssize(batch.ids)), [&](int64_t table) {
-      group_by_row(config_, batch, features_[table], groups_[table]);
-    });
+  static int64_t count_rows(std::span<const Groups> tables) {
+    int64_t count = 0;
+    for (const Groups& groups : tables) count += std::ssize(groups.ids);
+    return count;
   }
 
-  // Finds all the groups' rows, and returns them in order. Those that the cache lacks are read into
-  // `missing`. The cache does not change, so neither does it if this fails.
-  std::vector<RowCache::Handle> fetch(std::span<Groups> tables, RowList& missing) {
-    std::vector<RowCache::Handle> rows;
-    std::vector<Transfer> reads;
+  void for_tables(int64_t rows, c10::function_ref<void(int64_t, CachedTable&)> action) {
+    run_tasks(std::ssize(tables_), threads_for(rows * kWorkToFind),
+              [&](int64_t index) { action(index, tables_[index]); });
+  }
+
+  void group(const Batch& batch, FoundBatch& found) {
+    found.offsets.clear();
+    found.groups.resize(tables_.size());
+    for_tables(std::ssize(batch.ids), [&](int64_t index, CachedTable& /*table*/) {
+      group_by_row(config_, batch, features_[index], found.groups[index]);
+    });
+    found.ids = batch.ids;
+    found.offsets = batch.offsets;
+  }
+
+  // Returns whether a prefetch has brought in all the batch's rows.
+  bool make_latest(const Batch& batch) {
+    latest_.is_cached = false;
+    if (!coming_.empty() && coming_.front().lookup == lookups_ + 1) {
+      spare_ = std::exchange(latest_, std::move(coming_.front()));
+      coming_.pop_front();
+      const bool is_cached = std::exchange(latest_.is_cached, false);
+      if (latest_.is_of(batch)) return is_cached;
+    }
+    latest_.job = 0;
+    group(batch, latest_);
+    return false;
+  }
+
+  // Leaves null for the absent rows, and returns their number.
+  int64_t find(std::span<const Groups> groups, Rows& rows) {
+    rows.resize(tables_.size());
+    std::atomic<int64_t> absent = 0;
+    for_tables(count_rows(groups), [&](int64_t index, CachedTable& table) {
+      const std::span<const int64_t> ids = groups[index].ids;
+      rows[index].resize(ids.size());
+      table.absent.resize(ids.size());
+      int64_t count = 0;
+      for (int64_t at = 0; at < std::ssize(ids); ++at) {
+        if (at + kRowsAhead < std::ssize(ids)) table.index.prefetch(ids[at + kRowsAhead]);
+        rows[index][at] = table.index.find(ids[at]);
+        table.absent[count] = at;
+        count += rows[index][at] == nullptr ? 1 : 0;
+      }
+      table.absent.resize(count);
+      absent += count;
+    });
+    return absent;
+  }
+
+  // Keeps the first of the absent rows, and returns how many.
+  int64_t limit_absent(int64_t most) {
+    int64_t count = 0;
+    for (CachedTable& table : tables_) {
+      table.absent.resize(std::clamp<int64_t>(most - count, 0, std::ssize(table.absent)));
+      count += std::ssize(table.absent);
+    }
+    return count;
+  }
+
+  void reserve_absent() {
+    std::map<RowPool*, int64_t> counts;
+    for (CachedTable& table : tables_) {
+      table.index.reserve(std::ssize(table.absent));
+      counts[table.pool] += std::ssize(table.absent);
+    }
+    for (const auto& [pool, count] : counts) pool->reserve(count);
+  }
+
+  std::vector<Swap> absent_as_swaps(std::span<const Groups> groups, const Rows& rows) const {
+    std::vector<Swap> swaps;
+    for (int64_t index = 0; index < std::ssize(tables_); ++index) {
+      for (const uint32_t group : tables_[index].absent) {
+        swaps.push_back({tables_[index].pool->record_of(rows[index][group]), kNoKey,
+                         key_of(index, groups[index].ids[group])});
+      }
+    }
+    return swaps;
+  }
+
+  void give_back_absent(const Rows& rows) {
+    for (size_t index = 0; index < tables_.size(); ++index) {
+      for (const uint32_t group : tables_[index].absent)
+        tables_[index].pool->give_back(rows[index][group]);
+    }
+  }
+
+  int64_t last_job_of(const Rows& rows) const {
     int64_t job = 0;
-    for (int64_t table = 0; table < std::ssize(tables); ++table) {
-      const TableShape& shape = config_.tables[table];
-      tables[table].rows.clear();
-      for (const int64_t id : tables[table].ids) {
-        const Key key = file_.key(table, id);
-        if (const RowCache::Handle* found = cache_.find(key)) {
-          rows.push_back(*found);
-        } else {
-          missing.push_back({key, std::vector<std::byte>(shape.record_bytes())});
-          rows.push_back(std::prev(missing.end()));
-          reads.push_back({key, missing.back().record});
-        }
-        job = std::max(job, rows.back()->job);
-        std::byte* record = rows.back()->record.data();
-        tables[table].rows.push_back(
-            {record, reinterpret_cast<float*>(record + shape.weight_bytes)});
-      }
-    }
-    jobs_.wait(reads.empty() ? job : jobs_.last());
-    const int64_t count = std::ssize(reads);
-    run_tasks((count + kReadsPerTask - 1) / kReadsPerTask, threads_for(count * 1024),
-              [&](int64_t task) {
-                const int64_t first = task * kReadsPerTask;
-                file_.read(std::span(reads).subspan(first, std::min(kReadsPerTask, count - first)));
-              });
-    return rows;
+    for (const auto& some : rows)
+      for_rows(some, [&](int64_t /*group*/, CachedRow* row) { job = std::max(job, row->job); });
+    // A prefetch that swapped at once added no job.
+    return std::min(job, jobs_.last());
   }
 
-  // The job owns clean rows too, since an earlier job may still be filling them.
-  void transfer_later(RowList leaving, std::vector<Transfer> reads) {
-    if (leaving.empty() && reads.empty()) return;
-    jobs_.add([this, leaving = std::move(leaving), reads = std::move(reads)]() mutable {
-      std::vector<CachedRow*> dirty;
-      for (CachedRow& row : leaving) {
-        if (row.is_dirty) dirty.push_back(&row);
+  // Makes all the groups' rows ready for use, and returns how many of them it had to read. Those
+  // are the absent ones. The cache does not change, so neither does it if this fails.
+  int64_t fetch(std::span<const Groups> groups, Rows& rows, bool is_found) {
+    limit_absent(0);
+    const int64_t count = is_found ? 0 : find(groups, rows);
+    if (count == 0) {
+      if (!jobs_.is_idle()) jobs_.wait(is_found ? latest_.job : last_job_of(rows));
+      file_.check_rows(groups);
+      return 0;
+    }
+    finish_jobs();
+    reserve_absent();
+    for (size_t index = 0; index < tables_.size(); ++index) {
+      for (const uint32_t group : tables_[index].absent)
+        rows[index][group] = tables_[index].pool->take();
+    }
+    try {
+      std::vector<Swap> reads = absent_as_swaps(groups, rows);
+      file_.swap(reads, threads_for(count * kWorkToMove));
+      file_.check_rows(groups);
+    } catch (...) {
+      give_back_absent(rows);
+      throw;
+    }
+    return count;
+  }
+
+  // Enters a table's absent rows, which have their memory, as copies of `fresh`.
+  void admit(int64_t index, const Groups& groups, std::span<CachedRow* const> rows,
+             CachedRow fresh) {
+    CachedTable& table = tables_[index];
+    for (int64_t at = 0; at < std::ssize(table.absent); ++at) {
+      if (at + kRowsAhead < std::ssize(table.absent)) {
+        table.index.prefetch(groups.ids[table.absent[at + kRowsAhead]]);
+        __builtin_prefetch(rows[table.absent[at + kRowsAhead]]);
       }
-      write_back(std::move(dirty));
-      file_.read(reads);
+      const uint32_t group = table.absent[at];
+      fresh.key = key_of(index, groups.ids[group]);
+      *rows[group] = fresh;
+      table.index.insert(groups.ids[group], rows[group]);
+    }
+  }
+
+  // Chooses victims, for replace_victims().
+  void evict(int64_t count, int64_t lookup) {
+    const int64_t evicted = order_.evict(count, lookup, [&](CachedRow* row) {
+      tables_[table_of(row->key)].victims.push_back({row, id_of(row->key), row->is_dirty});
     });
+    size_ -= evicted;
+    stats_.evictions += evicted;
   }
 
-  void write_back(std::vector<CachedRow*> rows) {
-    std::ranges::sort(rows, {}, &CachedRow::key);
-    for (CachedRow* row : rows) {
-      file_.write(row->key, row->record);
-      row->is_dirty = false;
+  // An absent row takes a victim's memory where it can, so that one visit to it serves both.
+  void replace_victims_of(int64_t index, FoundBatch& found, CachedRow fresh, Swap* swaps) {
+    CachedTable& table = tables_[index];
+    std::vector<CachedRow*>& rows = found.rows[index];
+    for (int64_t at = 0; at < std::ssize(table.victims); ++at) {
+      if (at + kRowsAhead < std::ssize(table.victims))
+        table.index.prefetch(table.victims[at + kRowsAhead].id);
+      const auto [row, id, is_dirty] = table.victims[at];
+      table.index.erase(id);
+      swaps[at] = {table.pool->record_of(row), is_dirty ? key_of(index, id) : kNoKey, kNoKey};
+      if (at < std::ssize(table.absent)) rows[table.absent[at]] = row;
     }
+    admit(index, found.groups[index], rows, fresh);
+    for (size_t at = 0; at < table.absent.size(); ++at) {
+      CachedRow* row = rows[table.absent[at]];
+      swaps[at].record = table.pool->record_of(row);
+      swaps[at].coming = row->key;
+      uses_[index].add(row);
+    }
+  }
+
+  // Takes the victims out of the cache and puts the absent rows in. Returns what the file must do.
+  std::vector<Swap> replace_victims(FoundBatch& found, CachedRow fresh) {
+    std::vector<int64_t> starts{0};
+    for (size_t index = 0; index < tables_.size(); ++index) {
+      const CachedTable& table = tables_[index];
+      for (size_t at = table.victims.size(); at < table.absent.size(); ++at)
+        found.rows[index][table.absent[at]] = table.pool->take();
+      starts.push_back(starts.back() +
+                       std::max(std::ssize(table.victims), std::ssize(table.absent)));
+    }
+    std::vector<Swap> swaps(starts.back(), {nullptr, kNoKey, kNoKey});
+    for_tables(std::ssize(swaps), [&](int64_t index, CachedTable& /*table*/) {
+      replace_victims_of(index, found, fresh, swaps.data() + starts[index]);
+    });
+    for (CachedTable& table : tables_) {
+      for (size_t at = table.absent.size(); at < table.victims.size(); ++at)
+        table.pool->give_back(table.victims[at].row);
+      table.victims.clear();
+    }
+    std::erase_if(swaps,
+                  [](const Swap& swap) { return swap.leaving == kNoKey && swap.coming == kNoKey; });
+    return swaps;
+  }
+
+  // The background thread is for waiting on the disk. Mere copying goes faster on all the caller's
+  // threads than on one that competes with them.
+  void send(std::vector<Swap> swaps) {
+    if (swaps.empty()) return;
+    if (file_.is_resident() && file_.maps(std::ssize(swaps)) && jobs_.is_idle()) {
+      try {
+        file_.swap(swaps, threads_for(std::ssize(swaps) * kWorkToMove));
+        return;
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+        // The cache has changed by now. The job tries again, and reports to whoever needs it.
+      }
+    }
+    jobs_.add([this, swaps = std::move(swaps)]() mutable { file_.swap(swaps, 1); });
   }
 
   template <typename Byte, typename Action>
   void for_cached(int64_t table, int64_t first, std::span<Byte> records, const Action& action) {
     const int64_t bytes = config_.tables[table].record_bytes();
     for (int64_t at = 0; at * bytes < std::ssize(records); ++at) {
-      if (const RowCache::Handle* row = cache_.find(file_.key(table, first + at)))
-        action(**row, records.subspan(at * bytes, bytes));
+      if (CachedRow* row = tables_[table].index.find(first + at))
+        action(*row, tables_[table].pool->record_of(row), records.subspan(at * bytes, bytes));
     }
   }
 
@@ -208,13 +446,26 @@ class CachedStore final : public Store {
   std::vector<std::vector<int64_t>> features_;
   int64_t capacity_;
   int64_t rank_per_use_;
-  std::vector<Groups> groups_;
+  // By the records' size.
+  std::map<int64_t, RowPool> pools_;
+  std::vector<CachedTable> tables_;
+  std::vector<Uses> uses_;
+  EvictionOrder order_;
+  int64_t size_ = 0;
+  int64_t clock_ = 0;
   int64_t lookups_ = 0;
   // The lookup that the last prefetch was for.
   int64_t announced_ = 0;
   CacheStats stats_;
+
+  std::deque<FoundBatch> coming_;
+  FoundBatch latest_;
+  bool has_lent_ = false;
+  // Kept for their memory.
+  FoundBatch spare_;
+  Rows other_rows_;
+
   RowFile file_;
-  RowCache cache_;
   // Last, so that its thread ends before what it uses does.
   JobQueue jobs_;
 };

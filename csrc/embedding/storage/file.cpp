@@ -3,7 +3,6 @@
 #include <c10/util/Exception.h>
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include <system_error>
@@ -39,13 +38,6 @@ void File::read(int64_t offset, std::span<std::byte> bytes) const {
   }
 }
 
-bool File::read_or_request(int64_t offset, std::span<std::byte> bytes) const {
-  const iovec part{bytes.data(), bytes.size()};
-  if (preadv2(descriptor_, &part, 1, offset, RWF_NOWAIT) == std::ssize(bytes)) return true;
-  posix_fadvise(descriptor_, offset, std::ssize(bytes), POSIX_FADV_WILLNEED);
-  return false;
-}
-
 void File::write(int64_t offset, std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
     const ssize_t done =
@@ -54,6 +46,18 @@ void File::write(int64_t offset, std::span<const std::byte> bytes) const {
     offset += done;
     bytes = bytes.subspan(done);
   }
+}
+
+// What a submission leaves undone goes through the plain calls, which tell why if they fail too.
+void File::read(std::span<const Piece> pieces) const {
+  const std::vector<Piece> requested = submit(descriptor_, Request::ReadCached, pieces);
+  for (const auto& [offset, bytes] : submit(descriptor_, Request::Read, requested))
+    read(offset, bytes);
+}
+
+void File::write(std::span<const Piece> pieces) const {
+  for (const auto& [offset, bytes] : submit(descriptor_, Request::Write, pieces))
+    write(offset, bytes);
 }
 
 void File::reserve(int64_t bytes) const {

@@ -4,6 +4,8 @@
 #include <filesystem>
 #include <span>
 
+#include "embedding/storage/submission.h"
+
 namespace kiln::embedding {
 
 // An open file or folder. A call does all that it is asked to, or throws an error that names it.
@@ -16,10 +18,14 @@ class File {
   File(const File&) = delete;
   File& operator=(const File&) = delete;
 
+  const std::filesystem::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
+
   void read(int64_t offset, std::span<std::byte> bytes) const;
-  // Reads what is in the system's cache. Otherwise it asks the disk for it, and returns false.
-  bool read_or_request(int64_t offset, std::span<std::byte> bytes) const;
   void write(int64_t offset, std::span<const std::byte> bytes) const;
+  // The disk may fetch the pieces at the same time.
+  void read(std::span<const Piece> pieces) const;
+  void write(std::span<const Piece> pieces) const;
   void reserve(int64_t bytes) const;
   void expect_size(int64_t bytes) const;
   void sync() const;

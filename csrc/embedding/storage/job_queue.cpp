@@ -13,6 +13,11 @@ JobQueue::~JobQueue() {
   thread_.join();
 }
 
+bool JobQueue::is_idle() {
+  const std::scoped_lock lock(mutex_);
+  return done_ == last_;
+}
+
 void JobQueue::add(std::function<void()> job) {
   const std::scoped_lock lock(mutex_);
   jobs_.push_back(std::move(job));

@@ -22,6 +22,7 @@ class JobQueue {
 
   // Jobs are numbered from 1.
   int64_t last() const { return last_; }
+  bool is_idle();
   void add(std::function<void()> job);
 
   // Returns when the jobs up to that one are done, or throws the error of one that is not.

@@ -1,36 +1,12 @@
 // Tables that lie in RAM as a whole.
-#include <c10/util/Exception.h>
-#include <sys/mman.h>
-
 #include <algorithm>
 
 #include "embedding/parallel.h"
+#include "embedding/storage/pages.h"
 #include "embedding/storage/store.h"
 
 namespace kiln::embedding {
 namespace {
-
-// Zeroed memory, on huge pages where the system allows: with small ones, nearly every row misses
-// the TLB.
-class Pages {
- public:
-  explicit Pages(size_t bytes)
-      : bytes_(bytes),
-        start_(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
-    TORCH_CHECK_WITH(OutOfMemoryError, start_ != MAP_FAILED, "embeddings: cannot allocate ", bytes,
-                     " bytes for the tables. Give them a folder, with storage=");
-    madvise(start_, bytes, MADV_HUGEPAGE);
-  }
-  ~Pages() { munmap(start_, bytes_); }
-  Pages(const Pages&) = delete;
-  Pages& operator=(const Pages&) = delete;
-
-  std::byte* start() const { return static_cast<std::byte*>(start_); }
-
- private:
-  size_t bytes_;
-  void* start_;
-};
 
 int64_t whole_lines(int64_t bytes) { return (bytes + 63) / 64 * 64; }
 
@@ -44,7 +20,9 @@ int64_t total_bytes(const Config& config) {
 
 class MemoryStore final : public Store {
  public:
-  explicit MemoryStore(const Config& config) : config_(config), pages_(total_bytes(config)) {
+  explicit MemoryStore(const Config& config)
+      : config_(config),
+        pages_(total_bytes(config), "the tables. Give them a folder, with storage=") {
     std::byte* next = pages_.start();
     for (const TableShape& shape : config.tables) {
       std::byte* states = next + whole_lines(shape.rows * shape.weight_bytes);

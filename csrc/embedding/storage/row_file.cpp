@@ -1,10 +1,20 @@
 #include "embedding/storage/row_file.h"
 
 #include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 #include <fcntl.h>
+#include <sys/resource.h>
+#include <xxhash.h>
+#ifdef __x86_64__
+// Makes XXH3_64bits use the widest vectors that the CPU has.
+#include <xxh_x86dispatch.h>
+#endif
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
+
+#include "embedding/parallel.h"
 
 namespace kiln::embedding {
 namespace {
@@ -16,49 +26,121 @@ constexpr const char* kRows = "rows.bin";
 constexpr const char* kCommit = "commit.bin";
 constexpr const char* kNextCommit = "commit.bin.new";
 
-bool bit(const std::vector<uint8_t>& bits, Key key) { return (bits[key / 8] >> key % 8 & 1) != 0; }
+constexpr int64_t kSwapsPerTask = 1024;
+// Fewer rows than this do not pay for the mapping's page faults, which return after each flush.
+constexpr int64_t kLeastMappedSwaps = 256;
+constexpr int64_t kSwapsAhead = 6;
 
-// Calls action(first key, its bit, bytes) for each stretch of the records whose bits are equal.
-template <typename Byte, typename Action>
-void for_stretches(const std::vector<uint8_t>& bits, Key first, std::span<Byte> records,
-                   int64_t record_bytes, const Action& action) {
-  const Key last = first + std::ssize(records) / record_bytes;
+bool bit(const std::vector<uint8_t>& bits, int64_t row) {
+  return (bits[row / 8] >> row % 8 & 1) != 0;
+}
+
+// Splits the records of consecutive rows where they are not neighbours in the file.
+template <typename Offset>
+std::vector<Piece> stretches(Key first, std::span<std::byte> stored, int64_t bytes,
+                             const Offset& offset_of) {
+  std::vector<Piece> pieces;
+  const Key last = first + std::ssize(stored) / bytes;
   for (Key begin = first, end = first; begin < last; begin = end) {
-    while (end < last && bit(bits, end) == bit(bits, begin)) ++end;
-    action(begin, bit(bits, begin),
-           records.subspan((begin - first) * record_bytes, (end - begin) * record_bytes));
+    const int64_t offset = offset_of(begin);
+    while (end < last && offset_of(end) == offset + (end - begin) * bytes) ++end;
+    pieces.push_back({offset, stored.subspan((begin - first) * bytes, (end - begin) * bytes)});
   }
+  return pieces;
+}
+
+void request_lines(const std::byte* start, int64_t bytes) {
+  constexpr int64_t kLine = 64;
+  bytes = std::min(bytes, 16 * kLine);
+  for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(start + at, 0, 1);
+  __builtin_prefetch(start + bytes - 1, 0, 1);
+  // GCC removes the calls of a function that does nothing but prefetch.
+  asm volatile("");
+}
+
+int64_t waits_for_pages() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_majflt;
+}
+
+uint64_t commit_checksum(Progress progress, const std::vector<uint8_t>& bits) {
+  return XXH3_64bits_withSeed(bits.data(), bits.size(), XXH3_64bits(&progress, sizeof progress));
 }
 
 }  // namespace
 
-RowFile::RowFile(const Config& config, const std::filesystem::path& folder, bool is_new)
-    : config_(config),
-      folder_(folder, O_RDONLY | O_DIRECTORY),
-      rows_(folder_, kRows, is_new ? O_RDWR | O_CREAT | O_TRUNC : O_RDWR),
-      has_changed_(is_new) {
+RowFile::RowFile(const Config& config, const FolderOptions& options)
+    : checksum_bytes_(options.has_checksums ? kChecksumBytes : 0),
+      folder_(options.folder, O_RDONLY | O_DIRECTORY),
+      rows_(folder_, kRows, options.is_new ? O_RDWR | O_CREAT | O_TRUNC : O_RDWR),
+      has_changed_(options.is_new) {
+  int64_t rows = 0;
   for (const TableShape& table : config.tables) {
-    first_keys_.push_back(first_keys_.back() + table.rows);
-    first_bytes_.push_back(first_bytes_.back() + table.rows * table.record_bytes());
+    tables_.push_back({rows, half_bytes_, table.record_bytes()});
+    rows += table.rows;
+    half_bytes_ += table.rows * (table.record_bytes() + checksum_bytes_);
   }
-  if (is_new) rows_.reserve(2 * first_bytes_.back());
-  rows_.expect_size(2 * first_bytes_.back());
+  if (options.is_new) rows_.reserve(2 * half_bytes_);
+  rows_.expect_size(2 * half_bytes_);
   // New rows are written to their first places.
-  committed_.assign((first_keys_.back() + 7) / 8, 0xff);
-  if (!is_new) {
-    const File commit(folder_, kCommit, O_RDONLY);
-    commit.expect_size(int64_t{sizeof progress_} + std::ssize(committed_));
-    commit.read(0, std::as_writable_bytes(std::span(&progress_, 1)));
-    commit.read(sizeof progress_, std::as_writable_bytes(std::span(committed_)));
-  }
+  committed_.assign((rows + 7) / 8, 0xff);
+  if (!options.is_new) read_commit();
   current_ = committed_;
+  if (options.is_mapped && mapping_.emplace(rows_.descriptor(), 2 * half_bytes_).start() == nullptr)
+    mapping_.reset();
 }
 
-RowFile::Place RowFile::place(Key key, bool is_second) const {
-  const auto table = std::ranges::upper_bound(first_keys_, key) - first_keys_.begin() - 1;
-  const int64_t record_bytes = config_.tables[table].record_bytes();
-  const int64_t start = first_bytes_[table] + (is_second ? first_bytes_.back() : 0);
-  return {start + (key - first_keys_[table]) * record_bytes, record_bytes};
+int64_t RowFile::offset_of(Key key, bool is_second) const {
+  return tables_[table_of(key)].first_byte + id_of(key) * stored_bytes(key) +
+         (is_second ? half_bytes_ : 0);
+}
+
+int64_t RowFile::source_of(Key key) const { return offset_of(key, bit(current_, number_of(key))); }
+
+int64_t RowFile::target_of(Key key) const {
+  return offset_of(key, !bit(committed_, number_of(key)));
+}
+
+void RowFile::mark_written(Key key) {
+  const int64_t row = number_of(key);
+  const int mask = 1 << row % 8;
+  current_[row / 8] = (current_[row / 8] & ~mask) | (~committed_[row / 8] & mask);
+  has_changed_ = true;
+}
+
+// With the row's number in it, a whole record in another's place is damage too.
+uint32_t RowFile::checksum(Key key, const std::byte* record) const {
+  return static_cast<uint32_t>(XXH3_64bits(record, record_bytes(key)) + number_of(key));
+}
+
+void RowFile::seal(Key key, const std::byte* record, std::byte* stored) const {
+  if (checksum_bytes_ == 0) return;
+  const uint32_t sum = checksum(key, record);
+  std::memcpy(stored + record_bytes(key), &sum, sizeof sum);
+}
+
+bool RowFile::is_sound(Key key, const std::byte* stored) const {
+  if (checksum_bytes_ == 0) return true;
+  const uint32_t sum = checksum(key, stored);
+  return std::memcmp(stored + record_bytes(key), &sum, sizeof sum) == 0;
+}
+
+void RowFile::note_damage(Key key) {
+  const std::scoped_lock lock(damage_mutex_);
+  damaged_.insert(key);
+}
+
+void RowFile::report_damage(Key key) const {
+  TORCH_CHECK(false, "embeddings: ", rows_.path(), " is damaged: row ", id_of(key), " of table ",
+              table_of(key), " does not match its checksum. Load a checkpoint to replace it");
+}
+
+void RowFile::check_rows(std::span<const Groups> tables) const {
+  const std::scoped_lock lock(damage_mutex_);
+  for (const Key key : damaged_) {
+    if (std::ranges::binary_search(tables[table_of(key)].ids, id_of(key))) report_damage(key);
+  }
 }
 
 void RowFile::check_usable() const {
@@ -69,33 +151,134 @@ void RowFile::check_usable() const {
 
 void RowFile::read(Key first, std::span<std::byte> records) const {
   check_usable();
-  for_stretches(current_, first, records, place(first, false).record_bytes,
-                [&](Key key, bool is_second, std::span<std::byte> bytes) {
-                  rows_.read(place(key, is_second).offset, bytes);
-                });
-}
-
-void RowFile::read(std::span<const Transfer> transfers) const {
-  check_usable();
-  std::vector<Transfer> requested;
-  for (const auto& [key, record] : transfers) {
-    if (!rows_.read_or_request(place(key, bit(current_, key)).offset, record))
-      requested.push_back({key, record});
+  const int64_t bytes = record_bytes(first);
+  const int64_t count = std::ssize(records) / bytes;
+  std::vector<std::byte> stored(count * stored_bytes(first));
+  rows_.read(
+      stretches(first, stored, stored_bytes(first), [&](Key key) { return source_of(key); }));
+  for (int64_t at = 0; at < count; ++at) {
+    const std::byte* from = &stored[at * stored_bytes(first)];
+    if (!is_sound(first + at, from)) report_damage(first + at);
+    std::copy_n(from, bytes, &records[at * bytes]);
   }
-  for (const auto& [key, record] : requested) read(key, record);
 }
 
 void RowFile::write(Key first, std::span<const std::byte> records) {
   check_usable();
-  has_changed_ = true;
-  const int64_t record_bytes = place(first, false).record_bytes;
-  for_stretches(committed_, first, records, record_bytes,
-                [&](Key begin, bool was_second, std::span<const std::byte> bytes) {
-                  rows_.write(place(begin, !was_second).offset, bytes);
-                  for (Key key = begin; key < begin + std::ssize(bytes) / record_bytes; ++key) {
-                    if (bit(current_, key) == was_second) current_[key / 8] ^= 1 << key % 8;
-                  }
-                });
+  const int64_t bytes = record_bytes(first);
+  const int64_t count = std::ssize(records) / bytes;
+  std::vector<std::byte> stored(count * stored_bytes(first));
+  for (int64_t at = 0; at < count; ++at) {
+    std::byte* to = &stored[at * stored_bytes(first)];
+    std::copy_n(&records[at * bytes], bytes, to);
+    seal(first + at, &records[at * bytes], to);
+  }
+  rows_.write(
+      stretches(first, stored, stored_bytes(first), [&](Key key) { return target_of(key); }));
+  for (Key key = first; key < first + count; ++key) mark_written(key);
+  const std::scoped_lock lock(damage_mutex_);
+  damaged_.erase(damaged_.lower_bound(first), damaged_.lower_bound(first + count));
+}
+
+// Returns whether all went well.
+bool RowFile::copy_mapped(std::span<Swap> swaps) const {
+  std::byte* const file = mapping_->start();
+  const auto request = [&](const Swap& swap) {
+    if (swap.leaving != kNoKey)
+      request_lines(file + target_of(swap.leaving), stored_bytes(swap.leaving));
+    if (swap.coming != kNoKey)
+      request_lines(file + source_of(swap.coming), stored_bytes(swap.coming));
+    request_lines(swap.record, record_bytes(std::max(swap.leaving, swap.coming)));
+  };
+  bool are_sound = true;
+  const bool has_ended = Mapping::attempt([&] {
+    for (int64_t at = 0; at < std::ssize(swaps); ++at) {
+      if (at + kSwapsAhead < std::ssize(swaps)) request(swaps[at + kSwapsAhead]);
+      Swap& swap = swaps[at];
+      if (swap.leaving != kNoKey && !swap.has_left) {
+        std::byte* stored = file + target_of(swap.leaving);
+        std::memcpy(stored, swap.record, record_bytes(swap.leaving));
+        seal(swap.leaving, swap.record, stored);
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+        swap.has_left = true;
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+      }
+      if (swap.coming == kNoKey) continue;
+      const std::byte* stored = file + source_of(swap.coming);
+      std::memcpy(swap.record, stored, record_bytes(swap.coming));
+      are_sound &= is_sound(swap.coming, stored);
+    }
+  });
+  return has_ended && are_sound;
+}
+
+void RowFile::transfer(std::span<Swap> swaps) {
+  const auto whole = [&](const Swap& swap, Key key) {
+    return std::span(swap.record, stored_bytes(key));
+  };
+  std::vector<Piece> writes;
+  std::vector<Piece> reads;
+  for (const Swap& swap : swaps) {
+    if (swap.leaving != kNoKey && !swap.has_left) {
+      seal(swap.leaving, swap.record, swap.record);
+      writes.push_back({target_of(swap.leaving), whole(swap, swap.leaving)});
+    }
+    if (swap.coming != kNoKey) reads.push_back({source_of(swap.coming), whole(swap, swap.coming)});
+  }
+  rows_.write(writes);
+  for (Swap& swap : swaps) swap.has_left = swap.leaving != kNoKey;
+  rows_.read(reads);
+  for (const Swap& swap : swaps) {
+    if (swap.coming != kNoKey && !is_sound(swap.coming, swap.record)) note_damage(swap.coming);
+  }
+}
+
+void RowFile::run_swaps(std::span<Swap> swaps, int64_t threads, bool is_mapped) {
+  check_usable();
+  // Afterwards, since rows of different tasks share a byte of the bits.
+  const auto marking = c10::make_scope_exit([&] {
+    for (const Swap& swap : swaps) {
+      if (swap.has_left) mark_written(swap.leaving);
+    }
+  });
+  const int64_t count = std::ssize(swaps);
+  run_tasks((count + kSwapsPerTask - 1) / kSwapsPerTask, threads, [&](int64_t task) {
+    const int64_t first = task * kSwapsPerTask;
+    const std::span<Swap> some = swaps.subspan(first, std::min(kSwapsPerTask, count - first));
+    // System calls tell what went wrong, where the mapping can only say that something did.
+    if (!is_mapped || !copy_mapped(some)) transfer(some);
+  });
+}
+
+bool RowFile::maps(int64_t swaps) const { return mapping_ && swaps >= kLeastMappedSwaps; }
+
+void RowFile::swap(std::span<Swap> swaps, int64_t threads) {
+  if (!maps(std::ssize(swaps))) {
+    swap_by_calls(swaps, threads);
+    return;
+  }
+  Mapping::watch();
+  const int64_t waits = waits_for_pages();
+  is_resident_ = false;
+  run_swaps(swaps, threads, /*is_mapped=*/true);
+  is_resident_ = waits == waits_for_pages();
+}
+
+void RowFile::swap_by_calls(std::span<Swap> swaps, int64_t threads) {
+  run_swaps(swaps, threads, /*is_mapped=*/false);
+}
+
+void RowFile::read_commit() {
+  const File commit(folder_, kCommit, O_RDONLY);
+  const int64_t end = int64_t{sizeof progress_} + std::ssize(committed_);
+  uint64_t sum = 0;
+  commit.expect_size(end + (checksum_bytes_ > 0 ? int64_t{sizeof sum} : 0));
+  commit.read(0, std::as_writable_bytes(std::span(&progress_, 1)));
+  commit.read(sizeof progress_, std::as_writable_bytes(std::span(committed_)));
+  if (checksum_bytes_ == 0) return;
+  commit.read(end, std::as_writable_bytes(std::span(&sum, 1)));
+  TORCH_CHECK(sum == commit_checksum(progress_, committed_), "embeddings: ", commit.path(),
+              " is damaged: it does not match its checksum");
 }
 
 void RowFile::commit(Progress progress) {
@@ -104,6 +287,10 @@ void RowFile::commit(Progress progress) {
   const File next(folder_, kNextCommit, O_WRONLY | O_CREAT | O_TRUNC);
   next.write(0, std::as_bytes(std::span(&progress, 1)));
   next.write(sizeof progress, std::as_bytes(std::span(current_)));
+  if (checksum_bytes_ > 0) {
+    const uint64_t sum = commit_checksum(progress, current_);
+    next.write(int64_t{sizeof progress} + std::ssize(current_), std::as_bytes(std::span(&sum, 1)));
+  }
   next.sync();
 
   is_in_doubt_ = true;

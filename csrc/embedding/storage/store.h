@@ -25,6 +25,12 @@ class Store {
   virtual void look_up(const Batch& batch, std::span<const std::byte*> addresses,
                        c10::function_ref<void()> work) = 0;
 
+  // If the batch is that of the latest lookup, the store may have its groups. Returns whether it
+  // has swapped them into `groups`.
+  virtual bool lend_groups(const Batch& /*batch*/, std::vector<Groups>& /*groups*/) {
+    return false;
+  }
+
   // Sets the rows of each table's groups, and calls `work` to change them. If the store fails, it
   // does so before that.
   virtual void update(std::span<Groups> tables, c10::function_ref<void()> work) = 0;
@@ -44,6 +50,9 @@ struct FolderOptions {
   bool is_new;
   int64_t cache_rows;
   bool is_lfu;
+  // Format 1 has none.
+  bool has_checksums = true;
+  bool is_mapped = false;
 };
 
 // New rows are zeros. `config` must outlive the store.
