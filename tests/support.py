@@ -95,6 +95,13 @@ def fusion(is_on):
         core.set_fusion(True)
 
 
+@contextlib.contextmanager
+def onednn(is_on):
+    """PyTorch's test helpers forbid assigning to the flag, once they are imported."""
+    with torch.backends.mkldnn.flags(is_on, None, None, None):
+        yield
+
+
 def run_python(*arguments, **environment):
     return subprocess.run(
         [sys.executable, *arguments],

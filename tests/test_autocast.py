@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 
-from tests.support import assert_same
+from tests.support import assert_same, onednn
 
 DEEP = {"num_layers": 2, "bidirectional": True}
 CELLS = [nn.RNNCell, nn.GRUCell, nn.LSTMCell, functools.partial(nn.LSTMCell, bias=False)]
@@ -51,12 +51,12 @@ def test_cells(kind, is_narrow, dtype):
 @pytest.mark.parametrize("is_narrow", [False, True], ids=["float32", "narrow"])
 @pytest.mark.parametrize("is_packed", [False, True], ids=["padded", "packed"])
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers(name, is_packed, is_narrow, dtype, monkeypatch):
-    # oneDNN's LSTM takes narrow floats only on some CPUs. The next test covers it.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", name != "LSTM" or is_packed)
+def test_layers(name, is_packed, is_narrow, dtype):
     x = torch.randn(4, 3, 8).to(dtype if is_narrow else torch.float32)
     pack = functools.partial(pack_padded_sequence, lengths=[4, 2, 1])
-    compare(LAYERS[name](8, 6), x, dtype, prepare=pack if is_packed else lambda x: x)
+    # oneDNN's LSTM takes narrow floats only on some CPUs. The next test covers it.
+    with onednn(name != "LSTM" or is_packed):
+        compare(LAYERS[name](8, 6), x, dtype, prepare=pack if is_packed else lambda x: x)
 
 
 def test_an_lstm_that_eager_gives_to_onednn_is_narrow_throughout(dtype):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import torch_kiln
-from tests.support import assert_identical, assert_same, count, fusion, on, unfused
+from tests.support import assert_identical, assert_same, count, fusion, on, onednn, unfused
 
 KINDS = {
     "lstm": nn.LSTM,
@@ -24,9 +24,10 @@ pytestmark = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
 @pytest.fixture(autouse=True)
-def _without_onednn(monkeypatch):
+def _without_onednn():
     """Its LSTM has no second derivative and no tangent."""
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with onednn(False):
+        yield
 
 
 def compare(function, layer, *inputs):

@@ -13,6 +13,7 @@
 #include "compiler/lowering/lowering.h"
 #include "record/generator.h"
 #include "record/immediate.h"
+#include "record/known_masks.h"
 #include "record/probe.h"
 #include "record/slice_sums.h"
 #include "record/transfer.h"
@@ -62,10 +63,7 @@ class NodeRecorder {
 
   // False if the operator has to run at once.
   bool infer() {
-    if (signature_.has(Indexes) && !prepare_indices(args_) &&
-        signature_.parameters[0].use == Use::Read) {
-      return false;
-    }
+    if (signature_.has(Indexes) && !prepare_indices(args_) && !can_defer_masks()) return false;
     for (c10::IValue& value : args_) {
       if (value.isDevice()) value = Context::instance().target().native_device();
     }
@@ -131,6 +129,13 @@ class NodeRecorder {
     // Braces would make a list of the pointer and the size.
     const Args all(args_.data(), args_.size());
     return all;
+  }
+
+  bool can_defer_masks() {
+    // One value can be written through any mask.
+    const bool writes = signature_.parameters[0].use != Use::Read;
+    if (writes && args_[2].toTensor().numel() == 1) return true;
+    return replace_known_masks(args_[0].toTensor(), args_[1]) || writes;
   }
 
   static bool is_real(DType dtype) {

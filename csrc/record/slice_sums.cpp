@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "record/recorded_view.h"
 #include "record/recorder.h"
 #include "runtime/listener.h"
 #include "support/made_once.h"
@@ -85,16 +86,7 @@ class SliceSum {
   }
   Region region_of(const BufferPart& part) const { return view_in(result_.buffer, part).region(); }
 
-  TensorView view_at(uint32_t index) const {
-    const Operand& operand = graph_.operands[index];
-    return {trace_.bindings.buffers[operand.buffer].get(),
-            operand.dtype,
-            graph_.sizes(operand),
-            graph_.strides(operand),
-            trace_.bindings.byte_offsets[index],
-            operand.is_conj,
-            operand.is_neg};
-  }
+  TensorView view_at(uint32_t index) const { return recorded_view(trace_, index); }
 
   bool has_plain_elements(const TensorView& view) const {
     return view.dtype == result_.dtype && !view.is_conj && !view.is_neg;

@@ -112,10 +112,7 @@ class AtenCall {
       case ArgKind::WrappedNumber:
         break;
     }
-    at::Tensor scalar =
-        at::detail::scalar_tensor_static(values[arg.index].toScalar(), arg.dtype, at::kCPU);
-    scalar.unsafeGetTensorImpl()->set_wrapped_number(arg.kind == ArgKind::WrappedNumber);
-    return scalar;
+    return scalar_argument(arg, values[arg.index]);
   }
 
   void deliver_results(const torch::jit::Stack& results) {
@@ -159,6 +156,12 @@ class AtenCall {
 };
 
 }  // namespace
+
+at::Tensor scalar_argument(const Arg& arg, const c10::IValue& value) {
+  at::Tensor scalar = at::detail::scalar_tensor_static(value.toScalar(), arg.dtype, at::kCPU);
+  scalar.unsafeGetTensorImpl()->set_wrapped_number(arg.kind == ArgKind::WrappedNumber);
+  return scalar;
+}
 
 void call_aten(Frame& frame, int32_t node_index) {
   const Node& node = frame.job.graph.nodes[node_index];

@@ -87,4 +87,28 @@ def scatter(m):
     m.keep(getattr(out, name + m.choose("", "_"))(*arguments, **options))
 
 
-MOVES = (rearrange, scatter)
+def pick_by_mask(m):
+    """Masks of inputs, of pending results, and of tensors that change before the mask is used."""
+    x = m.any()
+    if x.dim() == 0:
+        return
+    first = m.below(x.dim())
+    sizes = x.shape[first : first + 1 + m.below(2)]
+    source = m.choose(lambda: m.new(sizes), lambda: m.new(sizes) + 1)()
+    mask = m.choose(
+        lambda: m.new(sizes, torch.bool),
+        lambda: source > 0,
+        lambda: ~((source != m.new(sizes)) & (source < 1)),
+        lambda: (source > 0).flip(0),
+    )()
+    if m.choose(True, False, False):
+        m.choose(source, mask).fill_(1)
+    index = (slice(None),) * first + (mask,)
+    m.read.append(x[index] * 2)
+    if m.choose(True, False):
+        written = x.clone()
+        written[index] = m.read[-1]
+        m.keep(written)
+
+
+MOVES = (rearrange, scatter, pick_by_mask)
