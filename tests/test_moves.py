@@ -167,7 +167,12 @@ def test_a_graph_network_trains_fused(name, options, device):
 
 @pytest.mark.parametrize(
     ("name", "counter"),
-    [("rearrange", "InlinedLaunch"), ("scatter", "ScatterLaunch"), ("pick_by_mask", "KnownMask")],
+    [
+        ("rearrange", "InlinedLaunch"),
+        ("scatter", "ScatterLaunch"),
+        ("pick_by_mask", "KnownMask"),
+        ("score_edges", "InterchangedLaunch"),
+    ],
 )
 def test_the_fuzzer_reaches_them(name, counter, device):
     program = [("create", 3), *((name, choices) for choices in range(6))]

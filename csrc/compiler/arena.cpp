@@ -13,6 +13,10 @@ constexpr int64_t kMinLodgedBytes = 64 << 10;
 constexpr int64_t kMinLodgingPeak = 4 << 20;
 // Lowering the peak moves it to another step.
 constexpr int kLodgingRounds = 4;
+// Each new size lays the arena out again, which must take far less time than filling it.
+constexpr int64_t kBytesOfComparison = 128;
+// One part in this many.
+constexpr int64_t kToleratedGaps = 100;
 
 // Best fit over the gaps, which are kept in order of address.
 class ArenaLayout {
@@ -119,6 +123,35 @@ int64_t place_in_order(std::span<Tenancy> tenancies) {
   return arena.size();
 }
 
+// Leaves fewer gaps, but takes quadratic time. Each lies as low as those before it allow.
+int64_t place_largest_first(std::span<Tenancy> tenancies) {
+  std::vector<Tenancy*> order;
+  for (Tenancy& tenancy : tenancies) {
+    if (tenancy.host < 0) order.push_back(&tenancy);
+  }
+  std::ranges::stable_sort(order, std::greater<>(), &Tenancy::bytes);
+  std::vector<Tenancy> placed;  // in order of address
+  int64_t size = 0;
+  for (Tenancy* tenancy : order) {
+    int64_t offset = 0;
+    for (const Tenancy& other : placed) {
+      if (other.offset >= offset + tenancy->bytes) break;
+      if (other.first_step <= tenancy->last_step && tenancy->first_step <= other.last_step)
+        offset = std::max(offset, other.offset + other.bytes);
+    }
+    tenancy->offset = offset;
+    placed.insert(std::ranges::upper_bound(placed, offset, {}, &Tenancy::offset), *tenancy);
+    size = std::max(size, offset + tenancy->bytes);
+  }
+  return size;
+}
+
+bool is_worth_packing(std::span<const Tenancy> tenancies, int64_t size) {
+  const int64_t count = std::ssize(tenancies);
+  return size >= kMinLodgingPeak && count * count * kBytesOfComparison <= size &&
+         size - find_peak(tenancies).bytes > size / kToleratedGaps;
+}
+
 }  // namespace
 
 int64_t lay_out_arena(std::span<Tenancy> tenancies, std::vector<Host> hosts) {
@@ -128,7 +161,12 @@ int64_t lay_out_arena(std::span<Tenancy> tenancies, std::vector<Host> hosts) {
     const Peak peak = find_peak(tenancies);
     if (peak.bytes < kMinLodgingPeak || !lodge(tenancies, hosts, peak.step)) break;
   }
-  return place_in_order(tenancies);
+  const int64_t size = place_in_order(tenancies);
+  if (!is_worth_packing(tenancies, size)) return size;
+  std::vector<Tenancy> packed(tenancies.begin(), tenancies.end());
+  const int64_t packed_size = place_largest_first(packed);
+  if (packed_size < size) std::ranges::copy(packed, tenancies.begin());
+  return std::min(size, packed_size);
 }
 
 }  // namespace kiln

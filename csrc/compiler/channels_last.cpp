@@ -1,5 +1,7 @@
 #include "compiler/channels_last.h"
 
+#include <algorithm>
+#include <span>
 #include <utility>
 
 #include "compiler/measures.h"
@@ -10,21 +12,30 @@ namespace {
 
 // Its lowering does, and so must ATen, which may yet run the node. ATen's attention does not, and
 // its upsampling only where the shape rule found that every kernel takes the same pixels.
-bool takes_any_layout(const Node& node) {
-  if (node.op->role == Role::Upsampling) return node.promoted != DType::Undefined;
+bool takes_any_layout(const Node& node, const Operand& operand) {
+  if (node.op->role == Role::Upsampling)
+    return node.promoted != DType::Undefined && operand.rank == 4;
   return node.op->lowering != nullptr && node.op->role != Role::Product;
 }
 
-// Calls visit(operand) for each that may hold a batch of images.
+// A sequence is an image with one axis.
+bool has_image_rank(const Operand& operand) { return operand.rank == 3 || operand.rank == 4; }
+
+// Calls visit(operand) for each that may hold a batch of images. Those of a lower rank than the
+// node's others are broadcast.
 template <typename Visit>
 void for_each_image(const Graph& graph, const Node& node, const Visit& visit) {
+  const std::span<const Operand> operands = graph.operands_of(node);
+  if (operands.empty()) return;
+  const uint16_t rank = std::ranges::max(operands, {}, &Operand::rank).rank;
   for (uint32_t index = node.first_operand; index < node.end_operand; ++index) {
     // A filter's gradient is the second result.
     const bool is_filter =
         node.op->role == Role::Convolution &&
         (index == graph.args_of(node)[node.op->factors[0]].index || index == node.first_result + 1);
     const Operand& operand = graph.operands[index];
-    if (!is_filter && operand.defined() && operand.rank == 4) visit(operand);
+    if (!is_filter && operand.defined() && has_image_rank(operand) && operand.rank == rank)
+      visit(operand);
   }
 }
 
@@ -47,15 +58,15 @@ std::vector<bool> find_movable(const Graph& graph, Measures& measures,
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     if (!live[index]) continue;
     const Node& node = graph.nodes[index];
-    const bool is_indifferent = takes_any_layout(node);
     for (const Operand& operand : graph.operands_of(node)) {
       if (!operand.defined() || !is_movable[operand.buffer]) continue;
       const Operand*& first = first_seen[operand.buffer];
       if (first == nullptr) first = &operand;
-      is_movable[operand.buffer] =
-          is_indifferent && !node.is_order_dependent && operand.rank == 4 && operand.is_whole &&
-          measures.sizes(operand) == measures.sizes(*first) && measures.has_elements(operand) &&
-          is_row_major(measures.sizes(operand), measures.strides(operand));
+      is_movable[operand.buffer] = takes_any_layout(node, operand) && !node.is_order_dependent &&
+                                   has_image_rank(operand) && operand.is_whole &&
+                                   measures.sizes(operand) == measures.sizes(*first) &&
+                                   measures.has_elements(operand) &&
+                                   is_row_major(measures.sizes(operand), measures.strides(operand));
     }
   }
   return is_movable;

@@ -169,6 +169,23 @@ bool wastes_lanes(const Group& early, const Group& late, const Alignment& loops)
          kMaxCostPerRow;
 }
 
+// Gathered rows are mostly short, as an attention head's features are. What `other` computes once
+// for each is then most of the work, and storing it costs little.
+bool slows_gathered_rows(const Group& rows, const Group& other, const Parts& parts,
+                         DimMask reduced) {
+  const auto gathers_rows = [&](const Access& access) {
+    return access.prim == Prim::Gather && rows.spans_reduced(access);
+  };
+  const auto is_slow = [](Prim prim) {
+    return prim == Prim::Gather || prim == Prim::Div || prim == Prim::Sqrt || is_costly(prim);
+  };
+  for (size_t dim = 0; dim < parts.size(); ++dim) {
+    if (has_dim(reduced, dim) && parts[dim].dim >= 0) return false;
+  }
+  return !rows.is_total && std::ranges::any_of(rows.accesses, gathers_rows) &&
+         std::ranges::any_of(other.body, is_slow, &Instr::prim);
+}
+
 // Conflicting accesses are the same view, so a later store replaces an earlier one.
 void cancel_replaced_stores(std::span<Access> earlier, const Group& late) {
   for (const Access& store : late.accesses) {
@@ -274,7 +291,10 @@ Refusal Merger::merge_through(Group& early, Group& late, const Access& early_lin
   }
   if (!keeps_scan_ordered(early, *loops) || !keeps_scan_ordered(late, *loops))
     return Refusal::Loops;
-  if (wastes_lanes(early, late, *loops)) return Refusal::CostPerRow;
+  if (wastes_lanes(early, late, *loops) ||
+      slows_gathered_rows(early, late, loops->late, loops->reduced) ||
+      slows_gathered_rows(late, early, loops->early, loops->reduced))
+    return Refusal::CostPerRow;
 
   const size_t reliance_count = reliances_.size();
   for (const Access& second : late.accesses) {

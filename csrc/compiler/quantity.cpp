@@ -35,6 +35,7 @@ Quantities row_major_strides(const Quantities& sizes) {
 }
 
 Quantities channels_last_strides(const Quantities& sizes) {
+  if (sizes.size() == 3) return {sizes[1] * sizes[2], 1, sizes[1]};
   return {sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]};
 }
 

@@ -22,6 +22,9 @@ constexpr int64_t kMaxChunks = 32;
 constexpr int64_t kColumnChunk = 256;
 // Narrower lines of columns are folded: several make one, of at most twice this width.
 constexpr int64_t kMaxFoldedLine = 128;
+// In elements.
+constexpr int64_t kShortCall = 1024;
+constexpr int64_t kInterchangedRows = 64;
 
 // A lone part runs outside any parallel loop, so it may start one.
 void for_parts(int64_t count, c10::function_ref<void(int64_t)> body, bool in_parallel = true) {
@@ -76,6 +79,34 @@ void run_tiles(Nest& nest) {
       nest.call(tile, addresses);
     }
   });
+}
+
+// A kernel has one loop over rows, which may be over a few heads. It then gets a block of the loop
+// around that instead, and a call is worth its cost again.
+bool has_short_calls(const Nest& nest) {
+  const Tile& whole = nest.whole();
+  return nest.summary().kind == LoopKind::Rows && nest.outer_dim() > 0 &&
+         whole.outer * whole.middle * whole.inner <= kShortCall &&
+         nest.size(nest.outer_dim() - 1) >= 2 * whole.outer;
+}
+
+void run_interchanged(Nest& nest) {
+  made_once([] { return &counter("InterchangedLaunch"); })->add();
+  const size_t dim = nest.outer_dim() - 1;
+  c10::SmallVector<int64_t, 32> strides(nest.kernel_strides().begin(), nest.kernel_strides().end());
+  for (size_t access = 0; access < nest.access_count(); ++access)
+    strides[access] = nest.stride(dim, access);
+  for_ranges(nest.block_count(dim, kInterchangedRows), nest.is_worth_threads(),
+             [&](int64_t block, int64_t end) {
+               Tile tile = nest.whole();
+               const Scratch scratch(nest.kernel().lay_out_scratch(tile));
+               tile.scratch = scratch.data();
+               for (; block < end; ++block) {
+                 Addresses addresses = nest.start();
+                 tile.outer = nest.advance_to_block(addresses, block, dim, kInterchangedRows);
+                 nest.call(tile, addresses, strides.data());
+               }
+             });
 }
 
 // Threads share a loop that the scatter moves along, so each element gets its values in order, from
@@ -260,7 +291,7 @@ bool CpuKernel::launch(const Geometry& geometry, std::span<const int64_t> addres
   } else if (has_long_narrow_columns(nest)) {
     run_shared_columns(nest);
   } else if (!run_in_squares(nest) && !run_with_row_lanes(nest)) {
-    run_tiles(nest);
+    (has_short_calls(nest) ? run_interchanged : run_tiles)(nest);
   }
   return nest.passed_checks();
 }

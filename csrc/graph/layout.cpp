@@ -62,6 +62,7 @@ Dims row_major_strides(IntArrayRef sizes) {
 }
 
 Dims channels_last_strides(IntArrayRef sizes) {
+  if (sizes.size() == 3) return {sizes[1] * sizes[2], 1, sizes[1]};
   return {sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]};
 }
 

@@ -82,6 +82,9 @@ class AtenCall {
     if (!operand.defined()) return {};
     Dims strides;
     at::Tensor tensor = native_tensor(storage(operand.buffer), view_of(index, strides));
+    // ATen has no such format for sequences, and some of its kernels take only those that it has.
+    if (job_.plan.is_channels_last[operand.buffer] && operand.rank == 3)
+      tensor = tensor.contiguous();
     if (operand.writes()) written_.emplace_back(index, tensor);
     return tensor;
   }

@@ -174,6 +174,42 @@ def normalize(m):
     m.checked += [*results[:2], *(each / inputs[0].numel() ** 0.5 for each in results[2:])]
 
 
+# Each with whether it is exact.
+BETWEEN_SEQUENCES = {
+    "relu": (torch.relu, True),
+    "in place": (lambda y: y.mul_(2).add_(y.detach().sign()), True),
+    "pad": (lambda y: F.pad(y, (2, 1), "reflect"), True),
+    "roll": (lambda y: y.roll(3) + y.flip(1), True),
+    "cat": (lambda y: torch.cat([y, -y], 2), True),
+    "cumsum": (lambda y: y.cumsum(2), True),
+    "sort": (lambda y: y.sort(dim=2, stable=True).values * 2, True),
+    "gather": (lambda y: y.gather(2, y.detach().long().remainder(3)), True),
+    "pool": (lambda y: F.max_pool1d(y, 2), True),
+    "upsample": (lambda y: F.interpolate(y, scale_factor=2), True),
+    "group norm": (lambda y: F.gelu(F.group_norm(y, 2, eps=0.5)), False),
+    "batch norm": (lambda y: F.batch_norm(y, None, None, training=True, eps=0.5), False),
+    "layer norm": (lambda y: F.layer_norm(y, y.shape[1:], eps=0.5), False),
+    "softmax": (lambda y: (y / 8).softmax(1), False),
+}
+
+
+def through_sequences(between):
+    return lambda x, first, last: F.conv1d(between(F.conv1d(x, first)), last)
+
+
+def convolve_sequences(m):
+    """An operator where the layout pass finds it between two convolutions of one axis."""
+    between, is_exact = m.choose(*BETWEEN_SEQUENCES.values())
+    channels = m.choose(2, 4, 18)
+    x = _whole(m, m.size(3), 2, m.size(40, 8))
+    weights = _whole(m, channels, 2, 3), _whole(m, 3, channels, 2)
+    results = _with_gradients(m, through_sequences(between), x, *weights)
+    if is_exact:
+        m.read += results
+    else:
+        m.checked += [each / (4 * x.numel() ** 0.5) for each in results]
+
+
 def _attention_mask(m, batch, queries, keys, has_dropout):
     shape = m.choose((batch, 1, 1, keys), (queries, keys), (batch, 1, queries, 1))
     is_seen = m.numbers(shape, 0, m.choose(1, 3)) > 0
@@ -291,4 +327,13 @@ def recur(m):
     m.checked += [each.flatten() / 4 for each in _with_gradients(m, run, x, *states, *weights)]
 
 
-LAYERS = (convolve, convolve_by_tiles, resample, normalize, attend, attend_to_cache, recur)
+LAYERS = (
+    convolve,
+    convolve_by_tiles,
+    convolve_sequences,
+    resample,
+    normalize,
+    attend,
+    attend_to_cache,
+    recur,
+)

@@ -111,4 +111,13 @@ def pick_by_mask(m):
         m.keep(written)
 
 
-MOVES = (rearrange, scatter, pick_by_mask)
+def score_edges(m):
+    """A few short rows for each edge, as in a graph network's attention."""
+    nodes, heads, edges = m.size(9), m.size(4, 2), m.size(150, 8)
+    x, y = m.numbers((2, nodes, heads, m.size(20, 2)), -3, 3)
+    sources, targets = m.indices([edges], nodes), m.indices([edges], nodes)
+    scores = (x[sources] * y.index_select(0, targets)).sum(-1)
+    m.keep(m.choose(lambda: scores, lambda: scores / (x[..., 0].abs() + 1)[sources])())
+
+
+MOVES = (rearrange, scatter, pick_by_mask, score_edges)
