@@ -1,6 +1,7 @@
 """Times a training step of many embedding tables: Kiln, sparse nn.EmbeddingBags, and FBGEMM.
 
-Then it times Kiln's tables in a temporary folder against the same tables in RAM.
+Then it times Kiln's tables in a temporary folder against the same tables in RAM, and lookups
+in int8 and int4 rows against those in float32.
 FBGEMM takes part if it is installed: pip install '.[bench]'.
 """
 
@@ -135,7 +136,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     sizes = {"tables": 32, "rows": 100_000, "dim": 128, "batch": 512, "bag": 20, "rounds": 20}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-    parser.add_argument("--only", choices=["peers", "folder"], help="run one of the two parts")
+    parser.add_argument("--only", choices=["peers", "folder", "serving"], help="run one part")
     parser.add_argument("--ids", choices=DISTRIBUTIONS, help="default: both")
     parser.add_argument("--cache-rows", type=int, help="the folder's; default: a tenth of all rows")
     parser.add_argument("--cache-policy", choices=["lru", "lfu"], default="lru")
@@ -255,13 +256,39 @@ def compare_folder(options: argparse.Namespace, folder: str) -> None:
     print(tabulate(table, headers, floatfmt=".2f"))
 
 
+def compare_serving(options: argparse.Namespace) -> None:
+    floats = tables(random_bags(options)).requires_grad_(False)
+    modules = {"float32": floats, "int8": floats.quantize(), "int4": floats.quantize(torch.int4)}
+    steps = {
+        name: lambda batch, module=module: module(batch.indices, batch.offsets)
+        for name, module in modules.items()
+    }
+    # The weights lie between 0 and 1, and each is off by half a step at most.
+    first = next(batches(options, "uniform"))
+    for name, levels in [("int8", 255), ("int4", 15)]:
+        bound = options.bag / levels / 2
+        torch.testing.assert_close(steps[name](first), steps["float32"](first), rtol=0, atol=bound)
+    table = []
+    for distribution in options.distributions:
+        seconds = measure(steps, batches(options, distribution), options.rounds)
+        for name, times in seconds.items():
+            ratios = [ours / full for ours, full in zip(times, seconds["float32"], strict=True)]
+            spread = (statistics.median(ratios), min(ratios), max(ratios))
+            table.append((distribution, name, 1e3 * statistics.median(times), *spread))
+    print(f"{torch.get_num_threads()} threads, medians of {options.rounds} lookups")
+    headers = ("ids", "rows", "ms a lookup", "times float32's", "least", "most")
+    print(tabulate(table, headers, floatfmt=".2f"))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse(argv)
-    if options.only != "folder":
+    if options.only in (None, "peers"):
         compare_peers(options)
-    if options.only != "peers":
+    if options.only in (None, "folder"):
         with tempfile.TemporaryDirectory() as folder:
             compare_folder(options, folder)
+    if options.only in (None, "serving"):
+        compare_serving(options)
 
 
 if __name__ == "__main__":

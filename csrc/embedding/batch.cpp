@@ -51,18 +51,21 @@ bool copy_ids(const Config& config, Batch& batch, std::span<const Id> ids) {
   return all_fit;
 }
 
-void drop_bad_ids(const Config& config, Batch& batch) {
+void replace_bad_ids(const Config& config, Batch& batch) {
+  const bool drops = config.bad_ids == BadIds::Drop;
   for (int64_t bag = 0; bag + 1 < std::ssize(batch.offsets); ++bag) {
     const int64_t rows = config.tables[config.feature_tables[bag / batch.samples]].rows;
     for (int64_t at = batch.offsets[bag]; at < batch.offsets[bag + 1]; ++at) {
       int64_t& id = batch.ids[at];
       if (id >= 0 && id < rows) continue;
-      if (batch.dropped++ == 0) {
+      // To FBGEMM, -1 is a pruned row and not a stray id.
+      const bool raises = config.bad_ids == BadIds::Raise || (id == -1 && !drops);
+      if (batch.dropped++ == 0 || raises) {
         batch.complaint = c10::str("embeddings: ", name_bag(config, batch, bag), " has the id ", id,
                                    ", but the table has ", rows, " rows");
-        TORCH_CHECK_INDEX(config.drops_bad_ids, batch.complaint);
+        TORCH_CHECK_INDEX(!raises, batch.complaint);
       }
-      id = kDropped;
+      id = drops ? kDropped : 0;
     }
   }
 }
@@ -85,7 +88,7 @@ void Batch::assign(const Config& config, Integers new_ids, Integers new_offsets)
   ids.resize(count);
   dropped = 0;
   if (!std::visit([&](auto values) { return copy_ids(config, *this, values); }, new_ids))
-    drop_bad_ids(config, *this);
+    replace_bad_ids(config, *this);
 }
 
 }  // namespace kiln::embedding

@@ -15,7 +15,7 @@ using Integers = std::variant<std::span<const int32_t>, std::span<const int64_t>
 constexpr int64_t kDropped = -1;
 
 struct Batch {
-  // Throws on bad offsets, and on a bad id unless the tables drop those.
+  // Throws on bad offsets, and on a bad id unless the tables drop or redirect those.
   void assign(const Config& config, Integers new_ids, Integers new_offsets);
 
   // The offsets of a feature's bags: one more than there are samples.
@@ -26,6 +26,7 @@ struct Batch {
   std::vector<int64_t> ids;
   std::vector<int64_t> offsets;
   int64_t samples = 0;
+  // Or redirected.
   int64_t dropped = 0;
   // Describes the first id that was dropped.
   std::string complaint;

@@ -8,8 +8,10 @@
 namespace kiln::embedding {
 
 enum class Pooling : uint8_t { Sum, Mean, None };
-enum class Precision : uint8_t { Float32, Float16, BFloat16 };
+enum class Precision : uint8_t { Float32, Float16, BFloat16, Int8, Int4 };
 enum class Optimizer : uint8_t { Sgd, Adagrad, RowwiseAdagrad, Adam };
+// What becomes of an id outside its table. Redirected ids read row 0, as FBGEMM's do.
+enum class BadIds : uint8_t { Raise, Drop, Redirect, RedirectQuietly };
 
 // A row's *record* is its weights, padded to a multiple of four bytes, and then its optimizer
 // state.
@@ -28,6 +30,8 @@ struct Rule {
   double weight_decay = 0;
   double beta1 = 0;
   double beta2 = 0;
+  bool decouples_decay = false;
+  bool rounds_to_nearest = false;
 };
 
 struct Config {
@@ -37,7 +41,9 @@ struct Config {
   Precision precision;
   Rule rule;
   bool is_deferred;
-  bool drops_bad_ids;
+  BadIds bad_ids;
+  // If set, it gives the number of ranks in the job, and an update refuses more than one.
+  int64_t (*count_ranks)() = nullptr;
 };
 
 // What a run needs, besides the records, to go on with the same bits.

@@ -64,7 +64,7 @@ template <typename Format>
 void pool(const PoolTask& given) {
   // A copy, which no store can be taken to change.
   const PoolTask task = given;
-  const int64_t row_bytes = task.dim * Format::kBytes;
+  const int64_t row_bytes = Format::bytes(task.dim);
   const int64_t ahead = lookahead(row_bytes);
   const int64_t last = task.offsets.back() - 1;
   const auto term = [&](int64_t at, int64_t column) {
@@ -88,7 +88,7 @@ void pool(const PoolTask& given) {
 
 template <typename Format>
 void gather(const GatherTask& task) {
-  const int64_t row_bytes = task.dim * Format::kBytes;
+  const int64_t row_bytes = Format::bytes(task.dim);
   const int64_t ahead = lookahead(row_bytes);
   const int64_t count = std::ssize(task.rows);
   for (int64_t at = 0; at < count; ++at) {
@@ -125,7 +125,10 @@ class Stepper {
         optimizer_(task.rule.optimizer),
         lr_(static_cast<float>(task.lr)),
         eps_(static_cast<float>(task.rule.eps)),
-        decay_(static_cast<float>(task.rule.weight_decay)),
+        decay_(task.rule.decouples_decay ? 0 : static_cast<float>(task.rule.weight_decay)),
+        keep_(task.rule.decouples_decay ? static_cast<float>(1 - task.lr * task.rule.weight_decay)
+                                        : 1),
+        rounds_to_nearest_(task.rule.rounds_to_nearest),
         mean_(task.rule.beta1, task.progress.step),
         square_(task.rule.beta2, task.progress.step),
         key_(scramble(scramble(scramble(task.progress.seed) + task.progress.step) + task.table)) {}
@@ -148,12 +151,13 @@ class Stepper {
       gradient = scratch;
     }
     // change(column, gradient) gives what to take from the weights.
-    const auto descend = [&, key = scramble(key_ + id)](const auto& change) {
+    const auto descend = [&, key = rounds_to_nearest_ ? kNoNoise
+                                                      : scramble(key_ + id)](const auto& change) {
       for_columns(dim_, [&]<int N>(int64_t column) {
         const Floats<N> by =
             change.template operator()<N>(column, load<Floats<N>>(gradient + column));
         const Floats<N> weights = Format::template read<N>(row.weights, column);
-        Format::template write<N>(row.weights, column, weights - by, key);
+        Format::template write<N>(row.weights, column, keep_ * weights - by, key);
       });
     };
 
@@ -206,6 +210,9 @@ class Stepper {
   float lr_;
   float eps_;
   float decay_;
+  // What decoupled decay leaves of a weight.
+  float keep_;
+  bool rounds_to_nearest_;
   Average mean_;
   Average square_;
   uint64_t key_;
@@ -217,7 +224,7 @@ void update(const UpdateTask& given) {
   const Stepper<Format> stepper(task);
   const Groups& groups = *task.groups;
   const Use* uses = groups.uses.data();
-  const int64_t row_bytes = task.dim * Format::kBytes;
+  const int64_t row_bytes = Format::bytes(task.dim);
   const int64_t ahead = lookahead(row_bytes);
   std::vector<float> sum(task.dim);
   const auto gradient_of = [&](int64_t at) { return task.gradients + uses[at].result * task.dim; };
@@ -257,11 +264,16 @@ struct Avx2 {
 };
 #endif
 
+template <template <auto> typename Isa, typename Format>
+Kernels kernels_of() {
+  Kernels kernels{Isa<pool<Format>>::run, Isa<gather<Format>>::run, nullptr};
+  if constexpr (requires { &Format::template write<1>; }) kernels.update = Isa<update<Format>>::run;
+  return kernels;
+}
+
 template <template <auto> typename Isa, typename... Formats>
 Kernels kernels_for(Precision precision) {
-  const std::array table{
-      Kernels{Isa<pool<Formats>>::run, Isa<gather<Formats>>::run, Isa<update<Formats>>::run}...};
-  return table.at(static_cast<size_t>(precision));
+  return std::array{kernels_of<Isa, Formats>()...}.at(static_cast<size_t>(precision));
 }
 
 }  // namespace
@@ -269,9 +281,10 @@ Kernels kernels_for(Precision precision) {
 Kernels select_kernels(Precision precision) {
 #ifdef __x86_64__
   if (cpu::selected_isa() >= cpu::Isa::Avx2)
-    return kernels_for<Avx2, Float32, HardwareFloat16, BFloat16>(precision);
+    return kernels_for<Avx2, Float32, HardwareFloat16, BFloat16, HardwareInt8, Quantized<4>>(
+        precision);
 #endif
-  return kernels_for<Baseline, Float32, Float16, BFloat16>(precision);
+  return kernels_for<Baseline, Float32, Float16, BFloat16, Quantized<8>, Quantized<4>>(precision);
 }
 
 float dot(const float* left, const float* right, int64_t dim) {

@@ -45,6 +45,7 @@ struct UpdateTask {
 struct Kernels {
   void (*pool)(const PoolTask&);
   void (*gather)(const GatherTask&);
+  // Null for quantized rows.
   void (*update)(const UpdateTask&);
 };
 

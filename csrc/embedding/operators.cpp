@@ -8,6 +8,7 @@
 #include <random>
 #include <unordered_map>
 
+#include "embedding/integers.h"
 #include "embedding/tables.h"
 
 namespace kiln::embedding {
@@ -40,22 +41,6 @@ std::shared_ptr<Tables> tables_of(const Tensor& handle) {
 
 // Contiguous, with the values that the tensor shows.
 Tensor plain(const Tensor& tensor) { return tensor.resolve_neg().contiguous(); }
-
-Tensor checked_integers(const Tensor& tensor, const char* name) {
-  TORCH_CHECK_TYPE(tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong,
-                   "embeddings: ", name, " must be int32 or int64, not ", tensor.scalar_type());
-  TORCH_CHECK_VALUE(tensor.dim() == 1, "embeddings: ", name,
-                    " must have one dimension, but the shape is ", tensor.sizes());
-  TORCH_CHECK_VALUE(tensor.numel() <= kMaxBatchSize, "embeddings: a batch has at most ",
-                    kMaxBatchSize, " ", name, ", but there are ", tensor.numel());
-  return plain(tensor);
-}
-
-Integers as_integers(const Tensor& tensor) {
-  const auto count = static_cast<size_t>(tensor.numel());
-  if (tensor.scalar_type() == at::kInt) return std::span(tensor.const_data_ptr<int32_t>(), count);
-  return std::span(tensor.const_data_ptr<int64_t>(), count);
-}
 
 // The arguments that describe a batch.
 struct Call {

@@ -94,8 +94,10 @@ void Tables::look_up(const Input& input, float* out, float* rows) {
     if (rows != nullptr) gather_into(rows);
   };
   store_->look_up(batch_, addresses_, [&] { for_bags(work); });
-  if (batch_.dropped > 0 && dropped_ids_ == 0) {
-    TORCH_WARN(batch_.complaint, ". Such ids are dropped, and dropped_ids() counts them");
+  if (batch_.dropped > 0 && dropped_ids_ == 0 && config_.bad_ids != BadIds::RedirectQuietly) {
+    TORCH_WARN(batch_.complaint, ". Such ids ",
+               config_.bad_ids == BadIds::Drop ? "are dropped" : "read row 0",
+               ", and dropped_ids() counts them");
   }
   dropped_ids_ += batch_.dropped;
 }
@@ -179,6 +181,15 @@ void Tables::apply(double lr, const float* scales,
 }
 
 void Tables::update(const Input& input, Gradient gradient, double lr) {
+  TORCH_CHECK(kernels_.update != nullptr,
+              "embeddings: quantized tables cannot be trained. Freeze them with "
+              "requires_grad_(False)");
+  // Here and not in the module, since a compiled or replayed step runs none of its code.
+  TORCH_CHECK(config_.count_ranks == nullptr || config_.count_ranks() == 1,
+              "embeddings: torch.distributed has several ranks, and each would train its own copy "
+              "of these tables, which DistributedDataParallel does not keep equal. Use "
+              "ShardedEmbeddingBags, or pass rank_local=True if the ranks' tables are meant to "
+              "differ");
   const auto lock = enter();
   batch_.assign(config_, input.ids, input.offsets);
   if (config_.is_deferred) sums_.resize(groups_.size());
@@ -224,6 +235,16 @@ void Tables::flush() {
   store_->flush(progress_);
 }
 
+void Tables::stage_flush() {
+  const auto lock = enter();
+  store_->stage_flush(progress_);
+}
+
+void Tables::finish_flush() {
+  const auto lock = enter();
+  store_->finish_flush(progress_);
+}
+
 void Tables::close() {
   const auto lock = enter();
   store_.reset();
@@ -245,6 +266,17 @@ void Tables::write(int64_t table, int64_t first, std::span<const std::byte> reco
   const auto lock = enter();
   check_rows(table, first, std::ssize(records));
   store_->write(table, first, records);
+}
+
+TableMemory Tables::memory_of(int64_t table) {
+  const auto lock = enter();
+  return store_->memory_of(table);
+}
+
+void Tables::set_rule(const Rule& rule) {
+  const auto lock = enter();
+  TORCH_INTERNAL_ASSERT(rule.optimizer == config_.rule.optimizer);
+  config_.rule = rule;
 }
 
 Progress Tables::progress() {

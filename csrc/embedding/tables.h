@@ -46,11 +46,16 @@ class Tables {
   void drop_gradients();
   void prefetch(const Input& input);
   void flush();
+  // A flush in two parts. Between them, the caller renames commit.bin.new and makes no other call.
+  void stage_flush();
+  void finish_flush();
   // Frees the rows without a flush. Later calls throw.
   void close();
 
   void read(int64_t table, int64_t first, std::span<std::byte> records);
   void write(int64_t table, int64_t first, std::span<const std::byte> records);
+  TableMemory memory_of(int64_t table);
+  void set_rule(const Rule& rule);
   Progress progress();
   void set_progress(Progress progress);
   CacheStats stats();

@@ -69,10 +69,22 @@ Bits<N> noise(uint64_t key, int64_t column) {
   return ((bits ^ (bits >> 13)) * 0xc2b2ae35U) >> 16;
 }
 
+// In place of a key: round to the nearest number, and ties to even.
+constexpr uint64_t kNoNoise = 0;
+
+// What to add to `bits` before its lowest kLost bits are cut off.
+template <int N, int kLost>
+Bits<N> increment(Bits<N> bits, uint64_t key, int64_t column) {
+  if (key == kNoNoise) return ((1U << (kLost - 1)) - 1) + ((bits >> kLost) & 1);
+  return noise<N>(key, column) >> (16 - kLost);
+}
+
 // A format reads some columns of a row, and writes them. The narrow ones round stochastically: they
 // add noise below their last place and then truncate.
 struct Float32 {
   static constexpr int64_t kBytes = 4;
+
+  static int64_t bytes(int64_t dim) { return dim * kBytes; }
 
   template <int N>
   static Floats<N> read(const std::byte* row, int64_t column) {
@@ -88,6 +100,8 @@ struct Float32 {
 struct BFloat16 {
   static constexpr int64_t kBytes = 2;
 
+  static int64_t bytes(int64_t dim) { return dim * kBytes; }
+
   template <int N>
   static Floats<N> read(const std::byte* row, int64_t column) {
     const auto bits = __builtin_convertvector(load<Shorts<N>>(row + column * kBytes), Bits<N>);
@@ -97,7 +111,7 @@ struct BFloat16 {
   template <int N>
   static void write(std::byte* row, int64_t column, Floats<N> values, uint64_t key) {
     const auto bits = reinterpret_cast<Bits<N>>(values);
-    const Bits<N> rounded = (bits + noise<N>(key, column)) >> 16;
+    const Bits<N> rounded = (bits + increment<N, 16>(bits, key, column)) >> 16;
     const Bits<N> narrow = (bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : rounded;
     store(row + column * kBytes, __builtin_convertvector(narrow, Shorts<N>));
   }
@@ -109,6 +123,8 @@ struct Float16 {
   static constexpr int64_t kBytes = 2;
   static constexpr float kLeastNormal = 0x1p-14F;
   static constexpr uint32_t kExtraBias = 127 - 15;
+
+  static int64_t bytes(int64_t dim) { return dim * kBytes; }
 
   template <int N>
   static Floats<N> read(const std::byte* row, int64_t column) {
@@ -128,14 +144,66 @@ struct Float16 {
     const auto magnitude = reinterpret_cast<Floats<N>>(size);
     const Bits<N> lifted = reinterpret_cast<Bits<N>>(magnitude + kLeastNormal) - (1 << 23);
     const Bits<N> exact = magnitude < kLeastNormal ? lifted : size;
-    const Bits<N> rounded = ((exact + (noise<N>(key, column) >> 3)) >> 13) - (kExtraBias << 10);
+    const Bits<N> rounded =
+        ((exact + increment<N, 13>(exact, key, column)) >> 13) - (kExtraBias << 10);
     const Bits<N> capped = (rounded < 0x7c00 ? rounded : 0x7c00) | ((bits >> 16) & 0x8000);
     const Bits<N> narrow = size > 0x7f800000 ? 0x7e00 : capped;
     store(row + column * kBytes, __builtin_convertvector(narrow, Shorts<N>));
   }
 };
 
+// A row is a scale, a bias, and then unsigned codes, of which the first has the lowest bits. It can
+// only be read.
+template <int kBits>
+struct Quantized {
+  static constexpr int64_t kCodesAt = 8;
+
+  static int64_t bytes(int64_t dim) { return kCodesAt + (dim * kBits + 7) / 8; }
+
+  template <int N>
+  static Floats<N> widen(const std::byte* row, Bits<N> codes) {
+    using Signed = VectorOf<int32_t, N>::Type;
+    const auto values = __builtin_convertvector(reinterpret_cast<Signed>(codes), Floats<N>);
+    return values * load<float>(row) + load<float>(row + 4);
+  }
+
+  template <int N>
+  static Floats<N> read(const std::byte* row, int64_t column) {
+    const std::byte* first = row + kCodesAt + column * kBits / 8;
+    Bits<N> codes;
+    if constexpr (kBits == 8) {
+      codes = __builtin_convertvector(load<typename VectorOf<uint8_t, N>::Type>(first), Bits<N>);
+    } else {
+      uint32_t word = 0;
+      std::memcpy(&word, first, (N + 1) / 2);
+      Bits<N> shifts;
+      for (int lane = 0; lane < N; ++lane) shifts[lane] = 4 * lane;
+      // Only a single column can start within a byte.
+      if constexpr (N == 1) word >>= column % 2 * 4;
+      codes = ((Bits<N>{} + word) >> shifts) & 15;
+    }
+    return widen<N>(row, codes);
+  }
+};
+
 #ifdef __x86_64__
+struct HardwareInt8 : Quantized<8> {
+  [[gnu::target("avx2")]] static void extend(const std::byte* from, Bits<kLanes>& to) {
+    to = reinterpret_cast<Bits<kLanes>>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+  }
+
+  template <int N>
+  static Floats<N> read(const std::byte* row, int64_t column) {
+    if constexpr (N == kLanes) {
+      Bits<N> codes;
+      extend(row + kCodesAt + column, codes);
+      return widen<N>(row, codes);
+    } else {
+      return Quantized::read<N>(row, column);
+    }
+  }
+};
+
 // Float16, read with the instruction that machines with AVX2 have for it.
 struct HardwareFloat16 : Float16 {
   [[gnu::target("avx2,f16c")]] static void widen(const std::byte* from, Floats<kLanes>& to) {

@@ -18,7 +18,7 @@ Config adam_tables(Precision precision) {
                 .pooling = Pooling::Mean,
                 .precision = precision,
                 .rule = {Optimizer::Adam, 1e-8, 0.1, 0.9, 0.99},
-                .drops_bad_ids = true};
+                .bad_ids = BadIds::Drop};
   for (const int64_t dim : {127, 1}) {
     const int64_t words = precision == Precision::Float32 ? dim : (dim + 1) / 2;
     config.tables.push_back({kRows, dim, 4 * words, 8 * dim});
@@ -42,6 +42,10 @@ struct RandomBatch {
 };
 
 std::vector<float> train(Tables& tables) {
+  for (int64_t table = 0; table < std::ssize(tables.config().tables); ++table) {
+    const int64_t bytes = kRows * tables.config().tables[table].record_bytes();
+    tables.write(table, 0, std::vector<std::byte>(bytes));
+  }
   std::mt19937 random(0);
   std::vector<float> result(kSamples * tables.width());
   std::vector<float> gradient(result.size());

@@ -26,14 +26,17 @@ def test_dlrm_learns_alike_on_the_device_and_in_a_folder(capsys, tmp_path):
 
 def test_the_manuals_snippets_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("".join(snippets("docs/embeddings.md")), {})
+    # on_ranks.py runs the other.
+    exec("".join(each for each in snippets("docs/embeddings.md") if "Sharded" not in each), {})
     assert (tmp_path / "tables/rows.bin").exists()
 
 
 def test_the_benchmark_reports_each_peer(capsys):
     benchmark.main([*SMALL, "--cache-rows", "50"])
     rows = set(re.findall(r"^(uniform|zipf) +(\w+) +\d", capsys.readouterr().out, re.MULTILINE))
-    assert rows >= set(itertools.product(["uniform", "zipf"], ["kiln", "pytorch", "folder"]))
+    assert rows >= set(
+        itertools.product(["uniform", "zipf"], ["kiln", "pytorch", "folder", "int4"])
+    )
 
 
 def test_the_benchmark_refuses_a_wrong_result(monkeypatch):

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.embeddings.reference import (
     random_batch,
     train,
 )
+from tests.embeddings.test_folder import TRAINED, trained_state
 from tests.support import assert_identical, run_script
 from torch_kiln.embeddings import TableBatchedEmbeddingBags, _records
 
@@ -108,6 +110,17 @@ def test_copies_are_independent(duplicate):
     other = trained(duplicate(module), 1)
     assert module.state_dict()["step"] == 3
     assert_same_state(other, trained(module, 1))
+
+
+def test_a_pickle_of_commit_1eb82ba_opens_and_trains():
+    """Never write this file again. It holds the state of the folder `format_1_trained`."""
+    module = torch.load(Path(__file__).with_name("pickle_1eb82ba.pt"), weights_only=False)
+    options = {"pooling": "mean", "feature_table_map": [1, 0], "bounds_check": "warn"}
+    expected = make(**TRAINED, **options, lr=0.25)
+    expected.load_state_dict(trained_state())
+    batch = as_batch([39, 2], [299, 7, 7])
+    assert_identical(train(module, *batch), train(expected, *batch))
+    assert_same_state(module, expected)
 
 
 def test_a_folder_is_not_copied(tmp_path):

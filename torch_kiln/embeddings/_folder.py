@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from torch_kiln._extension import core
 from torch_kiln.embeddings._memory import fits_in_memory
 from torch_kiln.embeddings._options import Options
 
@@ -15,7 +16,11 @@ FORMATS = (1, 2)
 DESCRIPTION = "tables.json"
 # The description has this name until the other files are whole.
 _UNFINISHED = DESCRIPTION + ".new"
-_ROW_FILES = ("rows.bin", "commit.bin", "commit.bin.new")
+COMMIT = "commit.bin"
+STAGED = COMMIT + ".new"
+_ROW_FILES = ("rows.bin", COMMIT, STAGED)
+# The folder of each rank of sharded tables.
+SHARD = "shard-{}"
 
 _locks: set[int] = set()
 
@@ -27,6 +32,17 @@ def _forget_locks() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_locks)
+
+
+def _holds_shards(path: Path) -> bool:
+    return any(path.glob(f"{SHARD.format('*')}/{DESCRIPTION}"))
+
+
+def refuse_existing(storage: str | os.PathLike[str] | None) -> None:
+    if storage is not None and (
+        Path(storage, DESCRIPTION).exists() or _holds_shards(Path(storage))
+    ):
+        raise FileExistsError(f"{storage} already holds tables, which this would overwrite")
 
 
 class Opening(NamedTuple):
@@ -41,7 +57,7 @@ class Opening(NamedTuple):
 class Folder:
     """Holds the folder's lock until `release`."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], shard: object = None) -> None:
         if not os.fspath(path):
             raise ValueError("storage must name a folder, but it is empty")
         self.path = Path(path).absolute()
@@ -56,7 +72,9 @@ class Folder:
                 f"{self.path} is in use: it takes one writer at a time, so close() the other first"
             ) from None
         _locks.add(self._descriptor)
-        self._is_making = False
+        self.is_held = True
+        self._shard = shard
+        self._is_making = self._has_made = False
 
     @property
     def is_inherited(self) -> bool:
@@ -69,6 +87,8 @@ class Folder:
             "dtype": str(options.dtype).removeprefix("torch."),
             "optimizer": options.optimizer,
         }
+        if self._shard is not None:
+            wanted = {"shard": self._shard} | wanted
         is_new = not (self.path / DESCRIPTION).exists()
         if is_new:
             self._begin({"format": FORMATS[-1], **wanted})
@@ -78,6 +98,8 @@ class Folder:
         return Opening(bytes(self.path), is_new, has_checksums, is_mapped)
 
     def _begin(self, description: dict[str, object]) -> None:
+        if _holds_shards(self.path):
+            raise ValueError(f"{self.path} holds sharded tables: open it with ShardedEmbeddingBags")
         strays = [name for name in _ROW_FILES if (self.path / name).exists()]
         if strays and not (self.path / _UNFINISHED).exists():
             raise ValueError(f"{self.path} is damaged: it has {strays[0]} but no {DESCRIPTION}")
@@ -85,7 +107,7 @@ class Folder:
         with (self.path / _UNFINISHED).open("w") as file:
             print(json.dumps(description), file=file, flush=True)
             os.fsync(file.fileno())
-        os.fsync(self._descriptor)
+        self.sync()
 
     def _check(self, wanted: dict[str, object]) -> int:
         """Return the folder's format."""
@@ -101,19 +123,39 @@ class Folder:
                 f"{self.path} has format {found['format']!r}, and this release of Kiln reads "
                 f"formats {FORMATS[0]} to {FORMATS[-1]}"
             )
-        for name, value in wanted.items():
+        for name, value in ({"shard": None} | wanted).items():
             if found.get(name) != value:
                 raise ValueError(
                     f"{self.path} holds tables with {name}={found.get(name)!r}, not {value!r}"
                 )
         return int(found["format"])
 
-    def finish_making(self) -> None:
-        self._is_making = False
-        (self.path / _UNFINISHED).rename(self.path / DESCRIPTION)
+    def sync(self) -> None:
         os.fsync(self._descriptor)
 
+    def finish_making(self) -> None:
+        self._is_making, self._has_made = False, True
+        (self.path / _UNFINISHED).rename(self.path / DESCRIPTION)
+        self.sync()
+
+    def close(self, tables: core.Tables) -> None:
+        try:
+            tables.flush()
+        finally:
+            tables.close()
+            self.release()
+
+    def abandon(self) -> None:
+        """Release the folder, and remove the tables if this object made them."""
+        if self.is_held and self._has_made:
+            (self.path / DESCRIPTION).rename(self.path / _UNFINISHED)
+            self._is_making = True
+        self.release()
+
     def release(self) -> None:
+        if not self.is_held:
+            return
+        self.is_held = False
         if self._is_making:
             for name in (*_ROW_FILES, _UNFINISHED):
                 with contextlib.suppress(OSError):

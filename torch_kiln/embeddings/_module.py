@@ -4,7 +4,7 @@ import dataclasses
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch_kiln._device import wait_device_ops
 from torch_kiln._extension import core
 from torch_kiln.embeddings import _conversion, _operators, _records
-from torch_kiln.embeddings._folder import DESCRIPTION, Folder
+from torch_kiln.embeddings._folder import Folder, refuse_existing
 from torch_kiln.embeddings._options import Options, not_negative
+from torch_kiln.embeddings._quantization import BITS
 
 _PROGRESS_KEYS = ("step", "seed")
 # A pickle leaves these out, and `_open` makes them again.
@@ -22,13 +23,8 @@ _OPENED = ("_options", "_layouts", "_folder", "_tables", "_handle", "_closer")
 
 
 def _close_folder(tables: core.Tables, folder: Folder) -> None:
-    if folder.is_inherited:
-        return
-    try:
-        tables.flush()
-    finally:
-        tables.close()
-        folder.release()
+    if not folder.is_inherited:
+        folder.close(tables)
 
 
 class TableBatchedEmbeddingBags(nn.Module):
@@ -38,17 +34,24 @@ class TableBatchedEmbeddingBags(nn.Module):
         specs: `(rows, dim)` for each table.
         feature_table_map: the table of each feature. By default, each table is one feature.
         pooling: "sum", "mean" or "none".
-        optimizer: "sgd", "adagrad", "rowwise_adagrad" or "adam". `lr`, `eps`, `betas` and
-            `weight_decay` mean what they do in `torch.optim`.
+        optimizer: "sgd", "adagrad", "rowwise_adagrad" or "adam". `lr`, `eps`, `betas`,
+            `weight_decay` and `decoupled_weight_decay` mean what they do in `torch.optim`.
         deferred: sum the gradients of several backward passes, until `step()`.
-        dtype: of the weights: float32, float16 or bfloat16.
+        dtype: of the weights: float32, float16 or bfloat16. Tables of int8 or int4 only serve.
+        stochastic_rounding: of float16 and bfloat16 weights, which otherwise round to the nearest.
         storage: a folder for the tables. If it already holds them, they are opened.
         cache_rows: how many of a folder's rows stay in RAM between calls.
         cache_policy: "lru" or "lfu".
         mmap: whether rows move through a mapping of the folder's file, which is faster than system
             calls. By default they do if the file fits in half the memory.
-        bounds_check: "error" raises on an id outside its table, and "warn" drops it.
+        bounds_check: "error" raises on an id outside its table, and "warn" drops it. "redirect"
+            warns and reads row 0 instead, and "redirect_quietly" does that without the warning.
+        rank_local: under torch.distributed, these tables are this rank's own. Otherwise they refuse
+            an update there, since the ranks' copies would drift apart.
     """
+
+    _ANCHOR_NAME = "_anchor"
+    _anchor: nn.Parameter
 
     def __init__(
         self,
@@ -61,13 +64,17 @@ class TableBatchedEmbeddingBags(nn.Module):
         eps: float = 1e-8,
         betas: tuple[float, float] = (0.9, 0.999),
         weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
         deferred: bool = False,
         dtype: torch.dtype = torch.float32,
+        stochastic_rounding: bool = True,
         storage: str | os.PathLike[str] | None = None,
         cache_rows: int | None = None,
         cache_policy: str = "lru",
         mmap: bool | None = None,
         bounds_check: str = "error",
+        rank_local: bool = False,
+        _weights: _records.Source | None = None,
     ) -> None:
         super().__init__()
         if storage is None and cache_rows is not None:
@@ -87,18 +94,43 @@ class TableBatchedEmbeddingBags(nn.Module):
             cache_policy,
             bounds_check,
             mmap,
+            bool(decoupled_weight_decay),
+            bool(stochastic_rounding),
+            bool(rank_local),
         )
         self.lr = lr
         # It makes results require a gradient, and is how `requires_grad_()` and `to()` on a whole
         # model reach the tables.
-        self._anchor = nn.Parameter(torch.empty(0, device="cpu"))
+        anchor = nn.Parameter(torch.empty(0, device="cpu"), requires_grad=dtype not in BITS)
+        self.register_parameter(self._ANCHOR_NAME, anchor)
         # Drawn even for a folder that exists, so that the rest of a model starts the same.
-        seed = int(torch.randint(2**62, (), device="cpu"))
-        self._open(options, storage, lambda: _records.initialize(self._tables, self._layouts, seed))
+        seed = self._draw_seed()
+        self._open(options, storage, lambda: self._initialize(seed, _weights))
+
+    def _draw_seed(self) -> int:
+        return int(torch.randint(2**62, (), device="cpu"))
+
+    def _initialize(self, seed: int, weights: _records.Source | None) -> None:
+        self._tables.set_progress(0, seed)
+        weights = weights or _records.random_weights(self._whole_options().specs, seed)
+        _records.fill(self._tables, self._layouts, self._held_rows(), weights)
+
+    # A rank of sharded tables has other answers to the next three.
+    def _whole_options(self) -> Options:
+        return self._options
+
+    def _held_rows(self) -> list[range]:
+        return [range(rows) for rows, _ in self._options.specs]
+
+    def _sibling(self, **options: Any) -> "TableBatchedEmbeddingBags":  # noqa: ANN401
+        return TableBatchedEmbeddingBags(**options)
 
     def _open(
         self, options: Options, storage: str | os.PathLike[str] | None, fill: Callable[[], None]
     ) -> None:
+        self._open_in(None if storage is None else Folder(storage), options, fill)
+
+    def _open_in(self, folder: Folder | None, options: Options, fill: Callable[[], None]) -> None:
         _operators.register()
         self._options = options
         dims = options.feature_dims
@@ -111,7 +143,7 @@ class TableBatchedEmbeddingBags(nn.Module):
             for table, (rows, dim) in enumerate(options.specs)
         ]
         shapes = [layout.for_core for layout in self._layouts]
-        self._folder = folder = None if storage is None else Folder(storage)
+        self._folder = folder
         try:
             size = sum(layout.rows * layout.record_bytes for layout in self._layouts)
             opening = None if folder is None else folder.prepare(options, size)
@@ -155,6 +187,11 @@ class TableBatchedEmbeddingBags(nn.Module):
 
         The result is float32: `[B, sum of the features' dims]`, or `[ids, dim]` without pooling.
         """
+        return self._look_up(self._anchor, indices, offsets, per_sample_weights)
+
+    def _look_up(
+        self, anchor: Tensor, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None
+    ) -> Tensor:
         # The weights' gradient needs the rows as they are now, and an update may come before it.
         keeps_rows = (
             per_sample_weights is not None
@@ -163,7 +200,7 @@ class TableBatchedEmbeddingBags(nn.Module):
         )
         result: Tensor = torch.ops.kiln_embedding.lookup(
             self._handle,
-            self._anchor,
+            anchor,
             self._lr,
             indices,
             offsets,
@@ -216,44 +253,88 @@ class TableBatchedEmbeddingBags(nn.Module):
         """Copy the modules' weights into tables. `options` go to the constructor."""
         bags = list(bags)
         pooling, dtype, is_trained = _conversion.common_settings(bags)
-        storage = options.get("storage")
-        if storage is not None and Path(storage, DESCRIPTION).exists():
-            raise FileExistsError(f"{storage} already holds tables, which this would overwrite")
+        refuse_existing(options.get("storage"))
         specs = [(bag.weight.shape[0], bag.weight.shape[1]) for bag in bags]
         options = {"pooling": pooling, "dtype": dtype, **options}
-        module = cls(specs, **options)
-        keys = [layout.weight.key for layout in module._layouts]
-        module._load({key: bag.weight for key, bag in zip(keys, bags, strict=True)})
-        module.flush()
-        return module.requires_grad_(is_trained)
+
+        def weights(table: int, rows: range) -> Tensor:
+            return bags[table].weight.detach()[rows.start : rows.stop]
+
+        module = cls(specs, **options, _weights=weights)
+        return module.requires_grad_(is_trained and options["dtype"] not in BITS)
 
     def to_embedding_bags(self) -> list[_conversion.Bag]:
         """A copy of each table as an `nn.EmbeddingBag`, or an `nn.Embedding` without pooling."""
-        weights = self._copy([layout.weight for layout in self._layouts]).values()
-        pooling, is_trained = self._options.pooling, self._anchor.requires_grad
+        copies = self._whole_copies([each for one in self._layouts for each in one.weight_fields])
+        weights = [
+            layout.decode([copies[field.key] for field in layout.weight_fields])
+            for layout in self._layouts
+        ]
+        pooling, is_trained = self._whole_options().pooling, self._anchor.requires_grad
         return [_conversion.make_bag(weight, pooling, is_trained) for weight in weights]
 
+    def quantize(
+        self,
+        dtype: torch.dtype = torch.int8,
+        **options: Any,  # noqa: ANN401
+    ) -> "TableBatchedEmbeddingBags":
+        """A frozen copy with int8 or int4 rows. `options` go to its constructor."""
+        if dtype not in BITS:
+            raise ValueError(f"dtype must be torch.int8 or torch.int4, not {dtype!r}")
+        refuse_existing(options.get("storage"))
+        wait_device_ops()
+        own = self._whole_options()
+        kept = {key: getattr(own, key) for key in ("feature_table_map", "pooling", "bounds_check")}
+        weights = _records.stored_weights(self._tables, self._layouts, self._held_rows())
+        # The constructor draws a seed, which would change the rest of a training run.
+        with torch.random.fork_rng(devices=[]):
+            copy = self._sibling(specs=own.specs, dtype=dtype, _weights=weights, **kept | options)
+        return copy.to(self._anchor.device)
+
     def extra_repr(self) -> str:
-        options = self._options
-        stored = f", storage={str(self._folder.path)!r}" if self._folder else ""
-        return (
-            f"{options.specs}, pooling={options.pooling!r}, optimizer={options.optimizer!r}{stored}"
+        options = self._whole_options()
+        rule = (
+            f"dtype={options.dtype}"
+            if options.dtype in BITS
+            else f"optimizer={options.optimizer!r}"
         )
+        stored = f", storage={str(self._folder.path)!r}" if self._folder else ""
+        return f"{options.specs}, pooling={options.pooling!r}, {rule}{stored}"
 
     def _fields(self) -> list[_records.Field]:
         return [field for layout in self._layouts for field in layout.fields]
 
-    def _copy(self, fields: list[_records.Field]) -> dict[str, Tensor]:
+    def _before_copy(self) -> None:
         self.flush()
-        if self._folder is None:
+
+    def _copy(self, fields: list[_records.Field]) -> dict[str, Tensor]:
+        self._before_copy()
+        if self._folder is None or not fields:
             return _records.copy_to_memory(self._tables, self._layouts, fields)
         return _records.copy_to_file(self._tables, self._layouts, fields, self._folder.path)
 
+    def _whole_copies(self, fields: list[_records.Field]) -> dict[str, Tensor]:
+        return self._copy(fields)
+
+    def _progress(self) -> dict[str, Tensor]:
+        numbers = zip(_PROGRESS_KEYS, self._tables.progress(), strict=True)
+        return {key: torch.tensor(number, device="cpu") for key, number in numbers}
+
     def _state(self) -> dict[str, Tensor]:
-        state = self._copy(self._fields())
-        for key, number in zip(_PROGRESS_KEYS, self._tables.progress(), strict=True):
-            state[key] = torch.tensor(number, device="cpu")
-        return state
+        return self._copy(self._fields()) | self._progress()
+
+    # torch.distributed.checkpoint's get_state_dict() follows each key through a model's attributes.
+    # This is its hook for keys that are none.
+    def _fqn_modifiers(self) -> dict[str, str]:
+        return dict.fromkeys(("tables", "seed"), "_key_parts")
+
+    @property
+    def _key_parts(self) -> SimpleNamespace:
+        tables = {
+            str(layout.table): SimpleNamespace(**{field.name: None for field in layout.fields})
+            for layout in self._layouts
+        }
+        return SimpleNamespace(tables=SimpleNamespace(**tables), seed=None)
 
     def _load(self, state: Mapping[str, Tensor]) -> None:
         wait_device_ops()
@@ -266,8 +347,16 @@ class TableBatchedEmbeddingBags(nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        del destination[prefix + "_anchor"]
+        del destination[prefix + self._ANCHOR_NAME]
         destination.update({prefix + key: tensor for key, tensor in self._state().items()})
+
+    def _own_keys(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Translate other forms of state. Raises ValueError for one that is unfit."""
+        state = dict(state)
+        for layout in self._layouts:
+            if layout.bits and isinstance(state.get(layout.weight.key), Tensor):
+                state |= layout.encode_all(state.pop(layout.weight.key))
+        return state
 
     def _load_from_state_dict(
         self,
@@ -279,15 +368,26 @@ class TableBatchedEmbeddingBags(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        inside = {
+            key.removeprefix(prefix): value
+            for key, value in state_dict.items()
+            if key.startswith(prefix)
+        }
+        try:
+            state_dict = {prefix + key: value for key, value in self._own_keys(inside).items()}
+        except ValueError as error:
+            error_msgs.append(f"{prefix}{error}")
+            return
         missing: list[str] = []
         unexpected: list[str] = []
+        others = {key: value for key, value in state_dict.items() if key != prefix + "seed"}
         super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing, unexpected, error_msgs
+            others, prefix, local_metadata, strict, missing, unexpected, error_msgs
         )
         shapes = {field.key: field.shape for field in self._fields()}
         shapes |= dict.fromkeys(_PROGRESS_KEYS, ())
         given = {key: state_dict[prefix + key] for key in shapes if prefix + key in state_dict}
-        missing_keys += [key for key in missing if key != prefix + "_anchor"]
+        missing_keys += [key for key in missing if key != prefix + self._ANCHOR_NAME]
         missing_keys += [prefix + key for key in shapes if key not in given]
         unexpected_keys += [key for key in unexpected if key.removeprefix(prefix) not in shapes]
         errors = [

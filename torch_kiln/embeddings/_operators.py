@@ -15,7 +15,7 @@ _WITHOUT_RESULT = ("update", "step", "drop_gradients", "prefetch", "flush")
 _registration = threading.Lock()
 
 
-def _device_of(*tensors: Tensor | None) -> torch.device:
+def device_of(*tensors: Tensor | None) -> torch.device:
     """As the dispatcher chooses: any other device wins over the CPU."""
     devices = [tensor.device for tensor in tensors if tensor is not None]
     return next((device for device in devices if device.type != "cpu"), devices[0])
@@ -35,7 +35,7 @@ def _lookup_shapes(
 ) -> tuple[Tensor, Tensor]:
     # Bad arguments get their error from the kernel, the same as without a compiler.
     samples = (torch.sym_max(offsets.numel(), 1) - 1) // features
-    device = _device_of(anchor, indices, offsets, weights)
+    device = device_of(anchor, indices, offsets, weights)
     empty = functools.partial(torch.empty, dtype=torch.float32, device=device)
     return empty(samples if is_pooled else indices.numel(), width), empty(indices.numel(), kept_dim)
 

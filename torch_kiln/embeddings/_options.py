@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torch_kiln.embeddings._quantization import BITS
 from torch_kiln.embeddings._records import STATE_NAMES
 
 MAX_ROWS = 2**40
@@ -54,14 +55,21 @@ class Options:
     bounds_check: str
     # Older pickles lack the rest.
     mmap: bool | None = None
+    decoupled_weight_decay: bool = False
+    stochastic_rounding: bool = True
+    rank_local: bool = False
 
     def __post_init__(self) -> None:
         self._check_tables()
         _one_of("pooling", self.pooling, ["sum", "mean", "none"])
         _one_of("optimizer", self.optimizer, STATE_NAMES)
-        _one_of("dtype", self.dtype, [torch.float32, torch.float16, torch.bfloat16])
+        _one_of("dtype", self.dtype, [torch.float32, torch.float16, torch.bfloat16, *BITS])
+        if self.dtype in BITS and self.optimizer != "sgd":
+            raise ValueError(f"tables of {self.dtype} are not trained, so they take no optimizer")
         _one_of("cache_policy", self.cache_policy, ["lru", "lfu"])
-        _one_of("bounds_check", self.bounds_check, ["error", "warn"])
+        _one_of(
+            "bounds_check", self.bounds_check, ["error", "warn", "redirect", "redirect_quietly"]
+        )
         _one_of("mmap", self.mmap, [None, True, False])
         self.eps = not_negative("eps", self.eps)
         self.weight_decay = not_negative("weight_decay", self.weight_decay)

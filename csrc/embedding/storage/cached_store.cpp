@@ -200,6 +200,24 @@ class CachedStore final : public Store {
   }
 
   void flush(Progress progress) override {
+    write_back();
+    file_.commit(progress);
+  }
+
+  void stage_flush(Progress progress) override {
+    write_back();
+    file_.stage_commit(progress);
+  }
+
+  void finish_flush(Progress progress) override { file_.finish_commit(progress); }
+
+  Progress flushed_progress() const override { return file_.progress(); }
+  CacheStats stats() const override { return stats_; }
+
+ private:
+  void finish_jobs() { jobs_.wait(jobs_.last()); }
+
+  void write_back() {
     finish_jobs();
     std::vector<Swap> writes;
     for (const CachedTable& table : tables_) {
@@ -211,14 +229,7 @@ class CachedStore final : public Store {
     file_.swap_by_calls(writes, 1);
     for (const CachedTable& table : tables_)
       table.index.for_each([](CachedRow* row) { row->is_dirty = false; });
-    file_.commit(progress);
   }
-
-  Progress flushed_progress() const override { return file_.progress(); }
-  CacheStats stats() const override { return stats_; }
-
- private:
-  void finish_jobs() { jobs_.wait(jobs_.last()); }
 
   static int64_t count_rows(std::span<const Groups> tables) {
     int64_t count = 0;

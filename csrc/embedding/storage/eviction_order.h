@@ -15,7 +15,7 @@
 namespace kiln::embedding {
 
 // What one call does with one table's rows.
-class Uses {
+class alignas(64) Uses {
  public:
   void add(CachedRow* row) {
     if (last_ == nullptr || row->rank != last_rank_) {

@@ -75,6 +75,12 @@ class MemoryStore final : public Store {
     }
   }
 
+  TableMemory memory_of(int64_t index) const override {
+    const Table& table = tables_.at(index);
+    return {{table.weights, table.weights_of(table.shape.rows)},
+            {table.states, table.state_of(table.shape.rows)}};
+  }
+
  private:
   // The state lies apart, so that a lookup reads weights alone.
   struct Table {

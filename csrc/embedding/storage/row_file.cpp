@@ -15,6 +15,7 @@
 #include <cstring>
 
 #include "embedding/parallel.h"
+#include "embedding/storage/lines.h"
 
 namespace kiln::embedding {
 namespace {
@@ -47,15 +48,6 @@ std::vector<Piece> stretches(Key first, std::span<std::byte> stored, int64_t byt
     pieces.push_back({offset, stored.subspan((begin - first) * bytes, (end - begin) * bytes)});
   }
   return pieces;
-}
-
-void request_lines(const std::byte* start, int64_t bytes) {
-  constexpr int64_t kLine = 64;
-  bytes = std::min(bytes, 16 * kLine);
-  for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(start + at, 0, 1);
-  __builtin_prefetch(start + bytes - 1, 0, 1);
-  // GCC removes the calls of a function that does nothing but prefetch.
-  asm volatile("");
 }
 
 int64_t waits_for_pages() {
@@ -181,34 +173,44 @@ void RowFile::write(Key first, std::span<const std::byte> records) {
 }
 
 // Returns whether all went well.
-bool RowFile::copy_mapped(std::span<Swap> swaps) const {
-  std::byte* const file = mapping_->start();
-  const auto request = [&](const Swap& swap) {
-    if (swap.leaving != kNoKey)
-      request_lines(file + target_of(swap.leaving), stored_bytes(swap.leaving));
-    if (swap.coming != kNoKey)
-      request_lines(file + source_of(swap.coming), stored_bytes(swap.coming));
-    request_lines(swap.record, record_bytes(std::max(swap.leaving, swap.coming)));
+bool RowFile::copy_mapped(std::byte* start, std::span<Swap> swaps) const {
+  struct Places {
+    std::byte* target;
+    const std::byte* source;
+  };
+  std::vector<Places> places;
+  places.reserve(swaps.size());
+  for (const Swap& swap : swaps) {
+    const bool writes = swap.leaving != kNoKey && !swap.has_left;
+    places.push_back({writes ? start + target_of(swap.leaving) : nullptr,
+                      swap.coming != kNoKey ? start + source_of(swap.coming) : nullptr});
+  }
+  const auto request = [&](const Swap& swap, Places ahead) {
+    const int64_t bytes = stored_bytes(std::max(swap.leaving, swap.coming));
+    request_lines(swap.record, bytes);
+    if (ahead.source != nullptr) request_lines(ahead.source, bytes);
+    if (ahead.target != nullptr) request_ends(ahead.target, bytes);
   };
   bool are_sound = true;
   const bool has_ended = Mapping::attempt([&] {
     for (int64_t at = 0; at < std::ssize(swaps); ++at) {
-      if (at + kSwapsAhead < std::ssize(swaps)) request(swaps[at + kSwapsAhead]);
+      if (at + kSwapsAhead < std::ssize(swaps))
+        request(swaps[at + kSwapsAhead], places[at + kSwapsAhead]);
       Swap& swap = swaps[at];
-      if (swap.leaving != kNoKey && !swap.has_left) {
-        std::byte* stored = file + target_of(swap.leaving);
-        std::memcpy(stored, swap.record, record_bytes(swap.leaving));
-        seal(swap.leaving, swap.record, stored);
+      const auto [target, source] = places[at];
+      if (target != nullptr) {
+        stream(target, swap.record, record_bytes(swap.leaving));
+        seal(swap.leaving, swap.record, target);
         std::atomic_signal_fence(std::memory_order_seq_cst);
         swap.has_left = true;
         std::atomic_signal_fence(std::memory_order_seq_cst);
       }
-      if (swap.coming == kNoKey) continue;
-      const std::byte* stored = file + source_of(swap.coming);
-      std::memcpy(swap.record, stored, record_bytes(swap.coming));
-      are_sound &= is_sound(swap.coming, stored);
+      if (source == nullptr) continue;
+      std::memcpy(swap.record, source, record_bytes(swap.coming));
+      are_sound &= is_sound(swap.coming, source);
     }
   });
+  finish_streams();
   return has_ended && are_sound;
 }
 
@@ -242,11 +244,12 @@ void RowFile::run_swaps(std::span<Swap> swaps, int64_t threads, bool is_mapped) 
     }
   });
   const int64_t count = std::ssize(swaps);
+  std::byte* start = is_mapped && mapping_ ? mapping_->start() : nullptr;
   run_tasks((count + kSwapsPerTask - 1) / kSwapsPerTask, threads, [&](int64_t task) {
     const int64_t first = task * kSwapsPerTask;
     const std::span<Swap> some = swaps.subspan(first, std::min(kSwapsPerTask, count - first));
     // System calls tell what went wrong, where the mapping can only say that something did.
-    if (!is_mapped || !copy_mapped(some)) transfer(some);
+    if (start == nullptr || !copy_mapped(start, some)) transfer(some);
   });
 }
 
@@ -284,6 +287,16 @@ void RowFile::read_commit() {
 void RowFile::commit(Progress progress) {
   check_usable();
   if (!has_changed_ && progress == progress_) return;
+  stage_commit(progress);
+  folder_.rename(kNextCommit, kCommit);
+  is_in_doubt_ = true;
+  folder_.sync();
+  is_in_doubt_ = false;
+  finish_commit(progress);
+}
+
+void RowFile::stage_commit(Progress progress) {
+  check_usable();
   const File next(folder_, kNextCommit, O_WRONLY | O_CREAT | O_TRUNC);
   next.write(0, std::as_bytes(std::span(&progress, 1)));
   next.write(sizeof progress, std::as_bytes(std::span(current_)));
@@ -296,11 +309,9 @@ void RowFile::commit(Progress progress) {
   is_in_doubt_ = true;
   rows_.sync();
   is_in_doubt_ = false;
-  folder_.rename(kNextCommit, kCommit);
-  is_in_doubt_ = true;
-  folder_.sync();
-  is_in_doubt_ = false;
+}
 
+void RowFile::finish_commit(Progress progress) {
   committed_ = current_;
   progress_ = progress;
   has_changed_ = false;

@@ -51,6 +51,9 @@ class RowFile {
   void check_rows(std::span<const Groups> tables) const;
 
   void commit(Progress progress);
+  // The parts of a commit before and after its rename.
+  void stage_commit(Progress progress);
+  void finish_commit(Progress progress);
 
  private:
   struct TablePlace {
@@ -74,7 +77,7 @@ class RowFile {
   [[noreturn]] void report_damage(Key key) const;
 
   void run_swaps(std::span<Swap> swaps, int64_t threads, bool is_mapped);
-  bool copy_mapped(std::span<Swap> swaps) const;
+  bool copy_mapped(std::byte* start, std::span<Swap> swaps) const;
   void transfer(std::span<Swap> swaps);
 
   void read_commit();

@@ -17,6 +17,12 @@ struct CacheStats {
   int64_t prefetched = 0;
 };
 
+// All of a table's weights, and all its state.
+struct TableMemory {
+  std::span<std::byte> weights;
+  std::span<std::byte> states;
+};
+
 class Store {
  public:
   virtual ~Store() = default;
@@ -39,8 +45,13 @@ class Store {
   virtual void read(int64_t table, int64_t first, std::span<std::byte> records) = 0;
   virtual void write(int64_t table, int64_t first, std::span<const std::byte> records) = 0;
 
+  // Empty unless the table lies in RAM as a whole.
+  virtual TableMemory memory_of(int64_t /*table*/) const { return {}; }
+
   virtual void prefetch(const Batch& /*batch*/) {}
   virtual void flush(Progress /*progress*/) {}
+  virtual void stage_flush(Progress /*progress*/) {}
+  virtual void finish_flush(Progress /*progress*/) {}
   virtual Progress flushed_progress() const { return {}; }
   virtual CacheStats stats() const { return {}; }
 };
@@ -55,7 +66,8 @@ struct FolderOptions {
   bool is_mapped = false;
 };
 
-// New rows are zeros. `config` must outlive the store.
+// New rows are zeros in memory. In a folder they must be written first, which gives them their
+// checksums. `config` must outlive the store.
 std::unique_ptr<Store> make_memory_store(const Config& config);
 std::unique_ptr<Store> make_cached_store(const Config& config, const FolderOptions& options);
 
