@@ -1,5 +1,6 @@
 #include "cpu/vector_math.h"
 
+#include <llvm/IR/IntrinsicsX86.h>
 #include <llvm/IR/MDBuilder.h>
 #include <llvm/IR/Module.h>
 
@@ -49,6 +50,16 @@ Lanes power_of_two(Lanes biased_exponent, Lanes like) {
 Lanes scale_widely(Lanes x, const Rounded& n) {
   const Lanes half = n.low_bits >> 1;
   return x * power_of_two(half, x) * power_of_two(n.low_bits - half, x);
+}
+
+// The same bits from one instruction of AVX-512, for a register of floats.
+Lanes scale_at_once(Lanes x, const Rounded& n) {
+  constexpr int kCurrentRounding = 4;
+  llvm::IRBuilder<>& builder = x.builder();
+  return {builder,
+          builder.CreateIntrinsic(llvm::Intrinsic::x86_avx512_mask_scalef_ps_512, {},
+                                  {x.value(), n.value.value(), x.value(), builder.getInt16(-1),
+                                   builder.getInt32(kCurrentRounding)})};
 }
 
 // For |r| <= ln(2) / 2.
@@ -317,7 +328,7 @@ Lanes with_pow_cases(Lanes magnitude, Lanes x, Lanes y) {
 
 }  // namespace
 
-llvm::Value* emit_exp(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+llvm::Value* emit_exp(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
   const Lanes input(builder, x);
   const double limit = input.is_double() ? kDoubleExpLimit : kFloatExpLimit;
   const Lanes clamped = input.at_least(-limit).at_most(limit);
@@ -325,7 +336,9 @@ llvm::Value* emit_exp(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
   const Lanes unscaled =
       polynomial(subtract_ln2(clamped, n.value),
                  for_type(input, polynomials::kExpFloat, polynomials::kExpDouble));
-  return scale_widely(unscaled, n).value();
+  return (isa == Isa::Avx512 && !input.is_double() ? scale_at_once(unscaled, n)
+                                                   : scale_widely(unscaled, n))
+      .value();
 }
 
 llvm::Value* emit_expm1(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
