@@ -39,8 +39,8 @@ def test_no_snippet_is_left_out():
 
 
 def test_the_lowering_that_contributors_are_shown_is_in_the_code():
-    code = "".join(path.read_text() for path in ROOT.glob("csrc/compiler/lowering/*.cpp"))
-    blocks = snippets("CONTRIBUTING.md", "cpp")
+    code = "".join(path.read_text() for path in ROOT.glob("csrc/operators/*.cpp"))
+    blocks = [part for block in snippets("CONTRIBUTING.md", "cpp") for part in block.split("\n\n")]
     assert blocks
     assert [block for block in blocks if "".join(block.split()) not in "".join(code.split())] == []
 

@@ -172,6 +172,7 @@ def test_a_graph_network_trains_fused(name, options, device):
         ("scatter", "ScatterLaunch"),
         ("pick_by_mask", "KnownMask"),
         ("score_edges", "InterchangedLaunch"),
+        ("center_columns", "FoldedLaunch"),
     ],
 )
 def test_the_fuzzer_reaches_them(name, counter, device):

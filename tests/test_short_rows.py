@@ -112,6 +112,25 @@ def test_narrow_columns_are_folded_without_losing_a_line(sizes, dtype):
     check(reduce, integers(*sizes).to(dtype), integers(sizes[-1]).to(dtype), **EXACT)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("sizes", [(50_003, 3), (5, 263, 2), (256, 7), (131, 20)], ids=str)
+def test_later_passes_over_folded_columns_see_their_own_columns_totals(sizes, dtype):
+    def spread(x, weight, shift):
+        centered = x * weight - x.amax(-2, keepdim=True) + shift
+        return centered.sub_(centered.amin(-2, keepdim=True)), weight + centered.amax(-2)
+
+    x = integers(*sizes) + torch.arange(sizes[-1])
+    check(spread, *(each.to(dtype) for each in (x, integers(sizes[-1]), integers())), **EXACT)
+    assert count("FoldedLaunch") > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_points_are_standardized_in_folded_columns(dtype):
+    x = (torch.randn(40_001, 3) * torch.tensor([1, 5, 0.1]) + torch.arange(3)).to(dtype)
+    check(lambda x: ((x - x.mean(0)) / x.std(0), x.softmax(0)), x)
+    assert count("FoldedLaunch") == count("KernelLaunch")
+
+
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.bool])
 def test_transposes_of_any_side(dtype):
     def permute(x):

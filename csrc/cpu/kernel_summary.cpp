@@ -70,6 +70,19 @@ Costs estimate_costs(const KernelSpec& spec, const Schedule& schedule,
   return costs;
 }
 
+std::vector<TotalSlot> find_total_slots(const KernelSpec& spec, const Schedule& schedule) {
+  std::vector<TotalSlot> slots;
+  if (spec.kind != LoopKind::Columns) return slots;
+  for (int64_t pass = 0; pass < std::ssize(schedule.passes); ++pass) {
+    for (const int id : schedule.passes[pass].reductions) {
+      const int64_t bytes = item_bytes(accumulator_dtype(spec.body[id]));
+      slots.push_back({schedule.slots[id], pass, bytes});
+      slots.push_back({schedule.slots[id] + 1, pass, bytes});
+    }
+  }
+  return slots;
+}
+
 }  // namespace
 
 KernelSummary summarize(const KernelSpec& spec, Isa isa) {
@@ -97,7 +110,8 @@ KernelSummary summarize(const KernelSpec& spec, Isa isa) {
           .takes_row_lanes = schedule.takes_row_lanes,
           .only_reduces = schedule.passes.size() == 1 && schedule.passes[0].effects.empty(),
           .scans = !schedule.scans.empty(),
-          .costs = estimate_costs(spec, schedule, accesses, isa)};
+          .costs = estimate_costs(spec, schedule, accesses, isa),
+          .total_slots = find_total_slots(spec, schedule)};
 }
 
 }  // namespace kiln::cpu

@@ -30,6 +30,13 @@ struct Costs {
   int64_t across_lanes = 0;
 };
 
+// A line of scratch memory in which a pass leaves a total for each column, or its rounding error.
+struct TotalSlot {
+  int64_t slot;
+  int64_t pass;
+  int64_t item_bytes;
+};
+
 struct KernelSummary {
   LoopKind kind = LoopKind::Pointwise;
   Isa isa = Isa::Baseline;
@@ -43,6 +50,7 @@ struct KernelSummary {
   bool only_reduces = false;  // in one pass, which stores and checks nothing
   bool scans = false;         // so its reduced loop cannot be cut
   Costs costs;
+  std::vector<TotalSlot> total_slots;
 };
 
 KernelSummary summarize(const KernelSpec& spec, Isa isa);

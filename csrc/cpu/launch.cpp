@@ -1,8 +1,8 @@
 #include "cpu/launch.h"
 
 #include <algorithm>
-#include <bit>
 
+#include "cpu/folded_columns.h"
 #include "cpu/nest.h"
 #include "cpu/row_lanes.h"
 #include "cpu/squares.h"
@@ -15,27 +15,11 @@ namespace {
 
 // A column reduction's accumulators stay in the first-level cache.
 constexpr int64_t kMaxColumnTile = 512;
-// A total is split by its size alone, so the sum does not depend on the number of threads.
-constexpr int64_t kTotalChunk = 32'768;
-constexpr int64_t kMaxChunks = 32;
-// So are columns that are too few to share out, into chunks of at least this many rows.
+// Columns that are too few to share out are split into chunks of at least this many rows.
 constexpr int64_t kColumnChunk = 256;
-// Narrower lines of columns are folded: several make one, of at most twice this width.
-constexpr int64_t kMaxFoldedLine = 128;
 // In elements.
 constexpr int64_t kShortCall = 1024;
 constexpr int64_t kInterchangedRows = 64;
-
-// A lone part runs outside any parallel loop, so it may start one.
-void for_parts(int64_t count, c10::function_ref<void(int64_t)> body, bool in_parallel = true) {
-  if (count == 1) {
-    body(0);
-    return;
-  }
-  for_ranges(count, in_parallel, [&](int64_t part, int64_t end) {
-    for (; part < end; ++part) body(part);
-  });
-}
 
 // The width of the pieces that the inner loop is cut into.
 int64_t tile_width(const Nest& nest, int64_t threads) {
@@ -194,68 +178,6 @@ void run_shared_columns(Nest& nest) {
     nest.call(totals, nest.start());
   }
   nest.call(totals, nest.start());
-}
-
-// How many neighbouring lines of a column reduction to take as one. They must be dense in memory.
-int64_t choose_folds(const Nest& nest) {
-  const KernelSummary& summary = nest.summary();
-  const Tile& whole = nest.whole();
-  if (summary.kind != LoopKind::Columns || !summary.only_reduces || summary.scans ||
-      whole.inner > kMaxFoldedLine / 2)
-    return 1;
-  for (size_t access = 0; access < nest.access_count(); ++access) {
-    const AccessSummary& each = summary.accesses[access];
-    if (each.is_in_pass &&
-        (each.prim != Prim::Load || each.inner != InnerStride::Unit ||
-         nest.stride(nest.outer_dim() + 1, access) != whole.inner * each.item_bytes)) {
-      return 1;
-    }
-  }
-  const int64_t most = std::min(2 * kMaxFoldedLine / whole.inner, kMaxLanes);
-  const auto folds = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(most)));
-  return whole.middle >= 8 * folds ? folds : 1;
-}
-
-// The last call of a row takes the lines that are left over, and adds up the others' folds.
-void run_folded_columns(Nest& nest, int64_t folds) {
-  const Tile& whole = nest.whole();
-  const size_t middle_dim = nest.outer_dim() + 1;
-  const int64_t lines = whole.middle / folds;
-  const int64_t wanted = nest.rows() > 1 ? 1 : nest.elements() / kTotalChunk;
-  const int64_t step = divide_up(lines, std::clamp<int64_t>(wanted, 1, kMaxChunks));
-  const int64_t chunks = divide_up(lines, step);
-  c10::SmallVector<int64_t, 32> strides(nest.kernel_strides().begin(), nest.kernel_strides().end());
-  for (size_t access = 0; access < nest.access_count(); ++access) {
-    strides[nest.access_count() + access] *= folds;
-  }
-  // The last fold is read as whole vectors too.
-  Tile shared{.outer = whole.outer, .inner = whole.inner * folds + kMaxLanes};
-  const int64_t bytes = nest.kernel().lay_out_scratch(shared);
-
-  const auto run_chunk = [&](Addresses addresses, std::byte* scratch, int64_t chunk) {
-    Tile tile = shared;
-    tile.middle = std::min(step, lines - chunk * step);
-    tile.inner = whole.inner * folds;
-    tile.only_pass = 0;
-    tile.scratch = scratch + (1 + chunk) * bytes;
-    nest.advance(addresses, middle_dim, chunk * step * folds);
-    nest.call(tile, addresses, strides.data());
-  };
-  const auto run_row = [&](int64_t row) {
-    const Scratch scratch(bytes * (1 + chunks));
-    Addresses addresses = nest.start();
-    nest.advance_to_row(addresses, row);
-    for_parts(chunks, [&](int64_t chunk) { run_chunk(addresses, scratch.data(), chunk); });
-    Tile totals = shared;
-    totals.middle = whole.middle % folds;
-    totals.inner = whole.inner;
-    totals.scratch = scratch.data();
-    totals.partial_count = chunks;
-    totals.fold_shift = std::countr_zero(static_cast<uint64_t>(folds));
-    nest.advance(addresses, middle_dim, lines * folds);
-    nest.call(totals, addresses, nest.kernel_strides().data());
-  };
-  for_parts(nest.rows(), run_row, nest.is_worth_threads());
 }
 
 }  // namespace

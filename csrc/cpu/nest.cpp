@@ -14,6 +14,16 @@ constexpr int64_t kParallelWork = 2'000'000;
 
 }  // namespace
 
+void for_parts(int64_t count, c10::function_ref<void(int64_t)> body, bool in_parallel) {
+  if (count == 1) {
+    body(0);
+    return;
+  }
+  for_ranges(count, in_parallel, [&](int64_t part, int64_t end) {
+    for (; part < end; ++part) body(part);
+  });
+}
+
 Nest::Nest(const CpuKernel& kernel, const Geometry& geometry, std::span<const int64_t> addresses,
            std::span<const int64_t> params)
     : kernel_(kernel),

@@ -1,6 +1,8 @@
 // The loops of one launch, which the ways of running a kernel cut into calls.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <atomic>
 #include <span>
 
@@ -12,6 +14,12 @@ namespace kiln::cpu {
 using Addresses = c10::SmallVector<int64_t, 32>;
 
 inline constexpr int64_t kCacheLine = 64;
+// A reduction is split by its size alone, so its sum does not depend on the number of threads.
+inline constexpr int64_t kTotalChunk = 32'768;
+inline constexpr int64_t kMaxChunks = 32;
+
+// A lone part runs outside any parallel loop, so it may start one.
+void for_parts(int64_t count, c10::function_ref<void(int64_t)> body, bool in_parallel = true);
 
 class Nest {
  public:

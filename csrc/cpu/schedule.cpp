@@ -103,6 +103,12 @@ bool takes_row_lanes(const KernelSpec& spec) {
 
 }  // namespace
 
+DType accumulator_dtype(const Instr& reduction) {
+  if (reduction.dtype == DType::Float && reduction.prim == Prim::ReduceSum) return DType::Double;
+  const bool is_short = item_bytes(reduction.dtype) < 4;
+  return is_short ? DType::Int : reduction.dtype;
+}
+
 InstrIds roots_of(const KernelSpec& spec, const Pass& pass) {
   InstrIds roots = pass.effects;
   for (const int id : pass.reductions) roots.push_back(spec.body[id].operands[0]);

@@ -66,6 +66,8 @@ InstrIds needed_by(const KernelSpec& spec, const InstrIds& roots, const IsKnown&
   return needed;
 }
 
+DType accumulator_dtype(const Instr& reduction);
+
 // What a pass computes: its effects, and the operands of its reductions.
 InstrIds roots_of(const KernelSpec& spec, const Pass& pass);
 

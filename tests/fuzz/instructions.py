@@ -133,6 +133,15 @@ def reduce(m):
         m.keep(m.choose(*BINARY)(x, result))
 
 
+def center_columns(m):
+    """Long and narrow, so that their lines are folded."""
+    x = m.new((m.size(300, 128), m.size(9, 2)))
+    x = m.choose(lambda: x, lambda: torch.maximum(x, m.beside(x)))()
+    for _ in range(m.choose(1, 2)):
+        x = m.choose(torch.minimum, torch.mul)(x, m.choose(torch.amax, torch.amin)(x, 0))
+    m.keep(m.choose(lambda: x, lambda: x.amax(0))())
+
+
 def scan(m):
     """These take eager's steps in eager's order, so they give its bits."""
     x = m.any()
@@ -278,6 +287,7 @@ INSTRUCTIONS = {
         write,
         overlap,
         reduce,
+        center_columns,
         scan,
         join,
         index,

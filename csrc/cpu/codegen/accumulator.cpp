@@ -1,6 +1,7 @@
 #include "cpu/codegen/accumulator.h"
 
 #include "cpu/codegen/primitives.h"
+#include "cpu/schedule.h"
 
 namespace kiln::cpu {
 
@@ -10,15 +11,9 @@ Accumulator::Accumulator(VectorBuilder& builder, const Instr& instr, Value* tota
     : builder_(builder),
       prim_(instr.prim),
       dtype_(instr.dtype),
-      wide_(wide_dtype(instr)),
+      wide_(accumulator_dtype(instr)),
       total_(total),
       error_(instr.prim == Prim::ReduceSum && instr.dtype == DType::Double ? error : nullptr) {}
-
-DType Accumulator::wide_dtype(const Instr& instr) {
-  if (instr.dtype == DType::Float && instr.prim == Prim::ReduceSum) return DType::Double;
-  const bool is_short = item_bytes(instr.dtype) < 4;
-  return is_short ? DType::Int : instr.dtype;
-}
 
 Value* Accumulator::identity() {
   llvm::Type* type = builder_.type_of(wide_);

@@ -10,10 +10,8 @@ namespace kiln::cpu {
 
 class Accumulator {
  public:
-  // `total` and `error` point to room for a vector of wide_dtype(instr) each.
+  // `total` and `error` point to room for a vector of accumulator_dtype(instr) each.
   Accumulator(VectorBuilder& builder, const Instr& instr, llvm::Value* total, llvm::Value* error);
-
-  static DType wide_dtype(const Instr& instr);
 
   void reset();
   // Lanes outside `mask`, if there is one, are ignored.

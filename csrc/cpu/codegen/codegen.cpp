@@ -293,7 +293,7 @@ class KernelEmitter {
   Accumulator column_accumulator(int id) { return column_accumulator(id, scratch_); }
 
   Accumulator column_accumulator(int id, Value* scratch) {
-    const DType wide = Accumulator::wide_dtype(spec_.body[id]);
+    const DType wide = accumulator_dtype(spec_.body[id]);
     return {builder_, spec_.body[id], scratch_address(scratch, schedule_.slots[id], wide),
             scratch_address(scratch, schedule_.slots[id] + 1, wide)};
   }
@@ -324,7 +324,7 @@ class KernelEmitter {
     Value* distances = fetches_ahead ? lane_strides_or(Outer) : nullptr;
     std::vector<Accumulator> accumulators;
     for (const int id : pass.reductions) {
-      llvm::Type* type = builder_.type_of(Accumulator::wide_dtype(spec_.body[id]));
+      llvm::Type* type = builder_.type_of(accumulator_dtype(spec_.body[id]));
       Value* total = builder_.variable(type);
       accumulators.emplace_back(builder_, spec_.body[id], total, builder_.variable(type)).reset();
     }
@@ -376,7 +376,7 @@ class KernelEmitter {
       Value* words = builder_.offset(partials, chunk,
                                      builder_.getInt64(accumulators.size() * sizeof(int64_t)));
       for (size_t at = 0; at < accumulators.size(); ++at) {
-        const DType wide = Accumulator::wide_dtype(spec_.body[pass.reductions[at]]);
+        const DType wide = accumulator_dtype(spec_.body[pass.reductions[at]]);
         Value* partial = builder_.CreateLoad(builder_.type_of(wide)->getElementType(),
                                              builder_.CreateConstGEP1_64(word_type, words, at));
         accumulators[at].add_wide(builder_.splat(partial), first_lane);
@@ -431,7 +431,7 @@ class KernelEmitter {
       const auto add_partials = [&](Value* index) {
         scope_.at.index = index;
         for (const int id : pass.reductions) {
-          const int64_t bytes = item_bytes(Accumulator::wide_dtype(spec_.body[id]));
+          const int64_t bytes = item_bytes(accumulator_dtype(spec_.body[id]));
           Value* line = builder_.offset(other, first, builder_.getInt64(bytes));
           column_accumulator(id).add_wide(column_accumulator(id, line).lanes(), nullptr);
         }
