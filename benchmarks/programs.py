@@ -23,6 +23,7 @@ import torch_kiln
 from benchmarks.agreement import DisagreementError, check_agreement
 from benchmarks.arguments import positive
 from benchmarks.report import format_duration, format_table
+from tests.fuzz.host import HOST
 from tests.fuzz.instructions import INSTRUCTIONS
 from tests.fuzz.machine import Bindings, Machine
 from tests.fuzz.programs import issue
@@ -37,8 +38,9 @@ SHAPES = (
 SIZES = (3, 8, 16)
 LAYERS_GROWTH = 4
 MOST_ELEMENTS = 2**23
-# The others do no work of their own, or time the cuts.
-KINDS = [name for name in INSTRUCTIONS if name not in ("create", "drop", "cut", "reuse_weight")]
+# These do no work of their own, or time the cuts and the copies.
+UNTIMED = {"create", "drop", "cut", "reuse_weight", *(each.__name__ for each in HOST)}
+KINDS = [name for name in INSTRUCTIONS if name not in UNTIMED]
 # These work on earlier results, and so make the programs that fuse.
 CHAINED = ("binary", "view", "reduce", "smooth")
 SAMPLES = 3

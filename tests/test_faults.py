@@ -48,10 +48,8 @@ def test_a_wrong_call_raises_eagers_error_at_the_call(call, device):
     assert_identical(pending, x * 2)
 
 
-def test_devices_do_not_mix_but_for_a_number(device):
+def test_a_number_on_the_cpu_is_read_at_the_call(device):
     x = torch.ones(3).to(device)
-    with pytest.raises(RuntimeError, match=r"same device, but aten::add.Tensor got 'other' on cpu"):
-        x + torch.ones(3)
     number = torch.tensor(2.0)
     product = x * number
     number.zero_()

@@ -13,6 +13,7 @@ RUN_HERE = [
         f"docs/{name}.md"
         for name in (
             "getting-started",
+            "behaviour",
             "compiling",
             "replay",
             "serving",

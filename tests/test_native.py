@@ -296,8 +296,6 @@ def test_what_cannot_work_names_the_operator_and_the_way_out(device):
         torch.quantize_per_tensor(torch.ones(3, device=device), *options)
     with pytest.raises(NotImplementedError, match=r"aten::empty_quantized .* Keep it on the CPU"):
         torch.quantize_per_tensor(torch.ones(3), *options).to(device)
-    with pytest.raises(TypeError, match=r"numpy.*Tensor\.cpu\(\)"):
-        torch.ones(3, device=device).numpy()
 
 
 @pytest.mark.parametrize("bounds", [(), (0, 3), (1, 1)])

@@ -82,9 +82,7 @@ def test_generators_and_their_state(device):
     assert not first.equal(second)
 
 
-def test_another_devices_generator_or_state_is_refused(device):
-    with pytest.raises(RuntimeError, match="Expected a 'kiln' device type for generator"):
-        torch.rand(2, device=device, generator=torch.Generator())
+def test_another_devices_state_is_refused():
     with pytest.raises(RuntimeError, match="state has 16 bytes"):
         torch.kiln.set_rng_state(torch.get_rng_state())
 

@@ -13,6 +13,9 @@ def test_the_import_changes_nothing():
         """if True:
         import os, signal, torch
         from torch.optim import optimizer
+        from torch.utils.benchmark import Timer
+        from multiprocessing.reduction import ForkingPickler
+        reducers = ForkingPickler._extra_reducers
         def state():
             return (
                 torch._C._get_privateuse1_backend_name(), torch.accelerator.current_accelerator(),
@@ -20,6 +23,9 @@ def test_the_import_changes_nothing():
                 torch.autograd.is_multithreading_enabled(), torch.get_num_threads(),
                 len(optimizer._global_optimizer_post_hooks), torch.UntypedStorage.byteswap,
                 optimizer.Optimizer.profile_hook_step, torch.nn.Module._apply,
+                dict(vars(torch.Tensor)), dict(vars(torch.UntypedStorage)), dict(reducers),
+                torch.autograd._make_grads, torch.autograd.function.BackwardCFunction.apply,
+                torch.utils.data._utils.fetch._MapDatasetFetcher.fetch, vars(Timer)["_timeit"],
                 signal.getsignal(signal.SIGINT), hasattr(torch, "kiln"), dict(os.environ),
             )
         before = state()

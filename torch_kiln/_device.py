@@ -8,12 +8,15 @@ import torch
 from torch.utils import backend_registration
 
 from torch_kiln import (
+    _arrays,
     _default_backend,
     _device_module,
     _distributed,
     _frameworks,
+    _gradients,
     _module_state,
     _optimizers,
+    _processes,
     _storage,
 )
 from torch_kiln._extension import core
@@ -40,6 +43,9 @@ def _register() -> None:
     _optimizers.register_hooks()
     _module_state.mark_module_state()
     _storage.guard_byteswap()
+    _arrays.lend_memory()
+    _gradients.accept_cpu_gradients()
+    _processes.allow_sending()
     _default_backend.route_kiln_graphs()
     _distributed.register_gloo()
     _frameworks.register_glue()

@@ -9,6 +9,7 @@
 #include "capture/extent.h"
 #include "compiler/lowering/lowering.h"
 #include "graph/operator.h"
+#include "record/shared_memory.h"
 #include "record/transfer.h"
 #include "runtime/native.h"
 #include "support/prefetch.h"
@@ -40,7 +41,10 @@ bool Replay::bind() {
     if (variable.kind == VariableKind::Constant) {
       buffer = variable.constant;
     } else if (variable.kind == VariableKind::Upload) {
-      buffer = BufferRef::reclaim_copy(view_of(upload(*tensors_[variable.tensor])).buffer);
+      const at::Tensor& source = *tensors_[variable.tensor];
+      // The call could write it before the copy.
+      if (is_shared_with_device(reinterpret_cast<uintptr_t>(source.const_data_ptr()))) return false;
+      buffer = BufferRef::reclaim_copy(view_of(upload(source)).buffer);
     } else if (variable.kind == VariableKind::Hidden) {
       buffer = variable.hidden.lock();
       if (!buffer || !buffer->is_reachable()) return false;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "record/recorder.h"
+#include "record/shared_memory.h"
 #include "runtime/native.h"
 
 namespace kiln {
@@ -86,6 +87,7 @@ void append_nodes(const Context::Lock& lock, const Trace& from,
     });
     Context::report_node(lock, trace);
   }
+  cut_if_shared(lock, claims);
 }
 
 std::vector<c10::Storage> splice(const Capture& capture, std::span<const at::Tensor> inputs,

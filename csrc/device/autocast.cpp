@@ -8,7 +8,7 @@
 
 #include "device/device.h"
 #include "device/kernels.h"
-#include "record/signature.h"
+#include "record/host_operands.h"
 
 namespace kiln {
 namespace {
@@ -51,6 +51,7 @@ class CastingKernel final : public c10::OperatorKernel {
                   torch::jit::Stack* stack) const {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(DispatchKey::AutocastPrivateUse1);
     const std::span args = std::span(*stack).last(handle.schema().arguments().size());
+    upload_operands(args);
     const DType dtype = choose_dtype(args);
     for (c10::IValue& arg : args) {
       arg = map_tensors(arg, [&](const at::Tensor& tensor) {
@@ -61,6 +62,15 @@ class CastingKernel final : public c10::OperatorKernel {
   }
 
  private:
+  // Only kiln tensors are cast, and most of these operators need one dtype.
+  static void upload_operands(std::span<c10::IValue> args) {
+    for (c10::IValue& arg : args) {
+      arg = map_tensors(arg, [](const at::Tensor& tensor) {
+        return tensor.is_floating_point() && tensor.dim() > 0 ? operand_on_device(tensor) : tensor;
+      });
+    }
+  }
+
   DType choose_dtype(std::span<const c10::IValue> args) const {
     bool has_float = false;
     for (const c10::IValue& arg : args) {
@@ -95,17 +105,18 @@ bool onednn_runs_lstm(const at::Tensor& input) {
 
 // Recurrent layers cast only for their matmuls, so their state keeps its dtype. But the CPU gives
 // an LSTM without a projection to oneDNN, and autocast then casts the state too.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> lstm(const at::Tensor& input, at::TensorList state,
+std::tuple<at::Tensor, at::Tensor, at::Tensor> lstm(const at::Tensor& given, at::TensorList state,
                                                     at::TensorList weights, bool has_biases,
                                                     int64_t layers, double dropout, bool trains,
                                                     bool is_bidirectional, bool is_batch_first) {
-  std::vector<at::Tensor> cast = state.vec();
+  const at::Tensor input = operand_on_device(given);
+  std::vector<at::Tensor> cast = operands_on_device(state);
   if (state.size() == 2 && state[0].sizes() == state[1].sizes() && onednn_runs_lstm(input)) {
     for (at::Tensor& part : cast)
       part = at::autocast::cached_cast(at::autocast::get_autocast_dtype(kKiln), part, kKiln);
   }
-  return at::native::lstm(input, cast, weights, has_biases, layers, dropout, trains,
-                          is_bidirectional, is_batch_first);
+  return at::native::lstm(input, cast, operands_on_device(weights), has_biases, layers, dropout,
+                          trains, is_bidirectional, is_batch_first);
 }
 
 }  // namespace

@@ -23,7 +23,10 @@
 #include <tuple>
 
 #include "device/kernels.h"
+#include "record/generator.h"
+#include "record/immediate.h"
 #include "record/tensor.h"
+#include "support/made_once.h"
 
 namespace kiln {
 namespace {
@@ -43,6 +46,15 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double probability,
 using OptionalGenerator = std::optional<at::Generator>;
 
 Tensor& bernoulli_of_each(Tensor& self, const Tensor& chances, OptionalGenerator generator) {
+  if (is_host_generator(generator)) {
+    const Signature& signature = made_once([] {
+      return Signature(
+          c10::Dispatcher::singleton().findSchemaOrThrow("aten::bernoulli_", "Tensor"));
+    });
+    torch::jit::Stack stack{self, chances, generator};
+    run_at_once(signature, stack);
+    return self;
+  }
   TORCH_CHECK(chances.is_floating_point(),
               "bernoulli_ needs floating-point probabilities, but got ", chances.scalar_type());
   const Tensor moved = chances.to(self.device());
@@ -81,7 +93,7 @@ Tensor draw_categories(const Tensor& self, int64_t count, bool replaces,
   constexpr int64_t kMaxCategories = int64_t{1} << 24;
   const bool is_race = count == 1 && (self.dim() == 1 || self.dim() == 2) && self.numel() > 0 &&
                        self.is_floating_point() && self.size(-1) <= kMaxCategories;
-  if (!is_race) {
+  if (!is_race || is_host_generator(generator)) {
     Tensor samples = self.new_empty({0}, at::kLong);
     return at::multinomial_out(samples, self, count, replaces, std::move(generator));
   }
@@ -198,6 +210,9 @@ Tensor pad_circular(const Tensor& self, c10::SymIntArrayRef amounts) {
 
 Tensor clone_now(const Tensor& self) { return self.clone(); }
 
+// A data loader pins every tensor of a batch. This one is on the device already.
+Tensor pin(const Tensor& self, std::optional<at::Device> /*device*/) { return self.clone(); }
+
 }  // namespace
 
 void register_decompositions(torch::Library& library) {
@@ -218,6 +233,7 @@ void register_decompositions(torch::Library& library) {
       .impl("_pad_circular", TORCH_FN(pad_circular));
   library.impl("histc", TORCH_FN(histogram));
   library.impl("_lazy_clone", TORCH_FN(clone_now));
+  library.impl("_pin_memory", TORCH_FN(pin));
 }
 
 }  // namespace kiln

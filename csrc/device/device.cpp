@@ -25,6 +25,7 @@ void register_device() {
     c10::register_privateuse1_backend("kiln");
     register_backend();
     register_autocast();
+    register_mixed_devices();
     register_collectives();
     prepare_autograd();
     return true;

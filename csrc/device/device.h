@@ -18,6 +18,7 @@ void register_allocator();
 void register_operators();
 void register_backend();
 void register_autocast();
+void register_mixed_devices();
 void register_collectives();
 void prepare_autograd();
 

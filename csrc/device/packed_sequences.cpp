@@ -14,6 +14,7 @@
 
 #include "capture/captured_call.h"
 #include "device/kernels.h"
+#include "record/host_operands.h"
 
 namespace kiln {
 namespace {
@@ -102,8 +103,9 @@ class PadFunction : public torch::autograd::Function<PadFunction> {
   }
 };
 
-std::tuple<Tensor, Tensor> pack_sequences(const Tensor& input, const Tensor& lengths,
+std::tuple<Tensor, Tensor> pack_sequences(const Tensor& input, const Tensor& given_lengths,
                                           bool is_batch_first) {
+  const Tensor lengths = operand_on_host(given_lengths);
   const Counts counts = descending_counts(lengths);
   if (counts.empty() || !can_gather(input) || input.dim() < 2 ||
       std::ssize(counts) != input.size(is_batch_first ? 0 : 1) ||

@@ -21,6 +21,7 @@
 #include "device/cells.h"
 #include "device/kernels.h"
 #include "device/packed_sequences.h"
+#include "record/host_operands.h"
 
 namespace kiln {
 namespace {
@@ -237,9 +238,19 @@ struct RecurrentKernels {
       return {results[0], results[1]};
   }
 
-  static Results padded(const Tensor& input, State state, at::TensorList parameters,
+  static auto state_on_device(State state) {
+    if constexpr (kIsLstm)
+      return operands_on_device(state);
+    else
+      return operand_on_device(state);
+  }
+
+  static Results padded(const Tensor& given, State given_state, at::TensorList given_parameters,
                         bool has_biases, int64_t layers, double dropout, bool trains,
                         bool is_bidirectional, bool is_batch_first) {
+    const Tensor input = operand_on_device(given);
+    const auto state = state_on_device(given_state);
+    const Tensors parameters = operands_on_device(given_parameters);
     const Network network{kCell,  state,   parameters, has_biases,
                           layers, dropout, trains,     is_bidirectional};
     const Tensors results = network.run_padded(input, is_batch_first);
@@ -248,9 +259,12 @@ struct RecurrentKernels {
                            : as_tuple(results);
   }
 
-  static Results packed(const Tensor& data, const Tensor& batch_sizes, State state,
-                        at::TensorList parameters, bool has_biases, int64_t layers, double dropout,
-                        bool trains, bool is_bidirectional) {
+  static Results packed(const Tensor& given, const Tensor& batch_sizes, State given_state,
+                        at::TensorList given_parameters, bool has_biases, int64_t layers,
+                        double dropout, bool trains, bool is_bidirectional) {
+    const Tensor data = operand_on_device(given);
+    const auto state = state_on_device(given_state);
+    const Tensors parameters = operands_on_device(given_parameters);
     const Network network{kCell,  state,   parameters, has_biases,
                           layers, dropout, trains,     is_bidirectional};
     const Tensors results = network.run_packed(data, batch_sizes);

@@ -1,6 +1,7 @@
 // The extension module, torch_kiln._C. Only this folder includes Python.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
@@ -13,11 +14,13 @@
 #include "operators/entry.h"
 #include "python/capture.h"
 #include "python/embedding.h"
+#include "python/gradients.h"
 #include "python/replay.h"
 #include "python/user_line.h"
 #include "record/compound.h"
 #include "record/generator.h"
 #include "record/probe.h"
+#include "record/shared_memory.h"
 #include "runtime/context.h"
 #include "runtime/explain/journal.h"
 #include "runtime/region.h"
@@ -68,6 +71,8 @@ void bind_device(py::module_& module) {
   module.def("end_optimizer_step", torch::wrap_pybind_function_no_gil([] {
                Context::instance().cut(Cause::Kind::OptimizerStep);
              }));
+  module.def("end_timed_statement", torch::wrap_pybind_function_no_gil(
+                                        [] { Context::instance().cut(Cause::Kind::Timer); }));
   module.def("begin_update", [] { Context::instance().begin_update(); });
   module.def("end_update", [] { Context::instance().end_update(); });
   module.def("undo_update",
@@ -85,6 +90,16 @@ void bind_device(py::module_& module) {
              }));
   module.def("leave", torch::wrap_pybind_function_no_gil(
                           [](bool has_failed) { Context::instance().leave(has_failed); }));
+}
+
+void bind_shared_memory(py::module_& module) {
+  module.def("share_with_host", torch::wrap_pybind_function(share_with_host));
+  module.def("is_shared_with_device", torch::wrap_pybind_function(is_shared_with_device));
+  module.def("shared_margin", shared_margin);
+  module.def(
+      "place_in_host_memory", torch::wrap_pybind_function([](py::handle storage, py::handle host) {
+        place_in_host_memory(torch::createStorage(storage.ptr()), torch::createStorage(host.ptr()));
+      }));
 }
 
 void bind_caches(py::module_& module) {
@@ -205,6 +220,8 @@ PYBIND11_MODULE(_C, module) {
   Context::hooks().without_gil = without_gil;
   Context::hooks().user_line = user_line;
   bind_device(module);
+  bind_shared_memory(module);
+  bind_gradients(module);
   bind_caches(module);
   bind_capture(module);
   bind_replay(module);

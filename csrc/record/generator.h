@@ -10,6 +10,11 @@ namespace kiln {
 at::Generator new_generator();
 const at::Generator& default_generator();
 
+// An operator that is given one runs at once on the CPU's kernel, and so draws eager's numbers.
+inline bool is_host_generator(const std::optional<at::Generator>& given) {
+  return given && given->defined() && given->device().is_cpu();
+}
+
 // The key of one random operator's numbers. It is taken at recording, so cuts do not matter.
 int64_t next_stream(const std::optional<at::Generator>& given);
 

@@ -47,7 +47,8 @@ class ImmediateCall {
 
   c10::IValue to_native(Args args, size_t arg) {
     if (signature_.parameters[arg].is_generator) {
-      return native_generator(next_stream(args[arg].toOptional<at::Generator>()));
+      const auto given = args[arg].toOptional<at::Generator>();
+      return is_host_generator(given) ? args[arg] : native_generator(next_stream(given));
     }
     if (args[arg].isDevice() && args[arg].toDevice().type() == kKiln) {
       return Context::instance().target().native_device();

@@ -12,11 +12,12 @@
 
 #include "compiler/lowering/lowering.h"
 #include "record/generator.h"
+#include "record/host_operands.h"
 #include "record/immediate.h"
 #include "record/known_masks.h"
 #include "record/probe.h"
+#include "record/shared_memory.h"
 #include "record/slice_sums.h"
-#include "record/transfer.h"
 #include "runtime/context.h"
 #include "support/made_once.h"
 #include "support/metrics.h"
@@ -24,30 +25,12 @@
 namespace kiln {
 namespace {
 
-// A 0-d CPU tensor counts as a number, as it does beside CUDA tensors.
-void check_devices(const Signature& signature, Args args) {
-  for (size_t arg = 0; arg < args.size(); ++arg) {
-    const Parameter& parameter = signature.parameters[arg];
-    const bool may_be_indices = signature.has(Indexes) && args[arg].isList();
-    for_each_tensor(args[arg], [&](const at::Tensor& tensor) {
-      const bool may_be_number =
-          args[arg].isTensor() && tensor.dim() == 0 && parameter.use == Use::Read;
-      TORCH_CHECK(is_kiln(tensor) || (tensor.is_cpu() && (may_be_number || may_be_indices)),
-                  "Expected all tensors to be on the same device, but ", signature.op.name,
-                  " got '", signature.handle.schema().arguments()[arg].name(), "' on ",
-                  tensor.device(), " and others on kiln:0");
-    });
-  }
-}
-
-// Moves indices to the device. Returns false if there is a mask among them.
-bool prepare_indices(std::span<c10::IValue> args) {
-  bool has_mask = false;
-  args[1] = map_tensors(args[1], [&](const at::Tensor& index) {
-    has_mask |= index.scalar_type() == DType::Bool || index.scalar_type() == DType::Byte;
-    return is_kiln(index) ? index : upload(index);
+bool has_mask(const c10::IValue& indices) {
+  bool found = false;
+  for_each_tensor(indices, [&](const at::Tensor& index) {
+    found |= index.scalar_type() == DType::Bool || index.scalar_type() == DType::Byte;
   });
-  return !has_mask;
+  return found;
 }
 
 bool keeps_zero(const Signature& signature, Args args) {
@@ -63,7 +46,7 @@ class NodeRecorder {
 
   // False if the operator has to run at once.
   bool infer() {
-    if (signature_.has(Indexes) && !prepare_indices(args_) && !can_defer_masks()) return false;
+    if (signature_.has(Indexes) && has_mask(args_[1]) && !can_defer_masks()) return false;
     for (c10::IValue& value : args_) {
       if (value.isDevice()) value = Context::instance().target().native_device();
     }
@@ -98,17 +81,10 @@ class NodeRecorder {
     if (risks_new_state(context.trace(lock))) context.settle_new_state(lock, claims);
     Trace& trace = context.trace(lock);
     check_contents();
-    if (is_plain_sum(node) &&
-        append_slice_sum(lock, trace, view_of(results[0]), views_[0].view, views_[1].view))
-      return;
-    trace.begin_node(node, Context::line(lock));
-    for (size_t arg = 0; arg < args_.size(); ++arg) append_arg(trace, arg);
-    trace.begin_results();
-    for (size_t at = 0; at < results.size(); ++at) {
-      if (signature_.returned_args[at] < 0) trace.add_operand(view_of(results[at]), Use::Write);
-    }
-    append_temporaries(trace);
-    Context::report_node(lock, trace);
+    if (!is_plain_sum(node) ||
+        !append_slice_sum(lock, trace, view_of(results[0]), views_[0].view, views_[1].view))
+      append_node(lock, trace, node, results);
+    cut_if_shared(lock, claims);
   }
 
  private:
@@ -289,6 +265,18 @@ class NodeRecorder {
     for (const UsedView& used : views_) used.view.buffer->forget_failure();
   }
 
+  void append_node(const Context::Lock& lock, Trace& trace, const Node& node,
+                   std::span<const at::Tensor> results) {
+    trace.begin_node(node, Context::line(lock));
+    for (size_t arg = 0; arg < args_.size(); ++arg) append_arg(trace, arg);
+    trace.begin_results();
+    for (size_t at = 0; at < results.size(); ++at) {
+      if (signature_.returned_args[at] < 0) trace.add_operand(view_of(results[at]), Use::Write);
+    }
+    append_temporaries(trace);
+    Context::report_node(lock, trace);
+  }
+
   void append_temporaries(Trace& trace) const {
     const int64_t stride = 1;
     for (const auto& [elements, dtype] : inference_.temporaries | std::views::reverse) {
@@ -374,9 +362,13 @@ void record(const Signature& signature, torch::jit::Stack& stack) {
     return;
   }
   const size_t count = signature.parameters.size();
-  check_devices(signature, torch::jit::last(stack, count));
+  const Venue venue = place_operands(signature, std::span(stack).last(count));
+  if (venue == Venue::Host) {
+    signature.handle.callBoxed(stack);
+    return;
+  }
   NodeRecorder recorder(signature, std::span(stack).last(count));
-  if (!recorder.infer()) {
+  if (venue == Venue::AtOnce || !recorder.infer()) {
     run_at_once(signature, stack);
     return;
   }

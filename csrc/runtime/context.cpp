@@ -183,7 +183,7 @@ void Context::run(Recording& recording, const Cause& cause) {
   if (trace.empty()) return;
   if (cause.count != nullptr) cause.count->add();
   Run run = begin_run(trace, cause);
-  recording.stream.take(trace);
+  recording.stream.take(trace, /*keeps_unused=*/cause.kind == Cause::Kind::Timer);
   // OpenMP's threads do not exist in a forked child, and a parallel loop would wait for them for
   // ever. In eager the parent would have run this work, so the child must not hang on it.
   const int threads = std::exchange(recording.is_inherited, false) ? at::get_num_threads() : 1;

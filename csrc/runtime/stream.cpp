@@ -1,5 +1,7 @@
 #include "runtime/stream.h"
 
+#include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "runtime/executor.h"
@@ -7,14 +9,39 @@
 #include "support/metrics.h"
 
 namespace kiln {
+namespace {
 
-void Stream::take(Trace& trace) {
+// For each buffer: whether it is the first result of a node that no tensor and no later node needs.
+std::vector<bool> find_unused_results(const Trace& trace) {
+  const Graph& graph = trace.graph;
+  std::vector<bool> unused(graph.buffers.size());
+  std::vector<bool> is_read_later(graph.buffers.size());
+  const auto is_needed = [&](const Operand& operand) {
+    return operand.writes() && (is_read_later[operand.buffer] ||
+                                trace.bindings.buffers[operand.buffer]->is_reachable());
+  };
+  for (const Node& node : graph.nodes | std::views::reverse) {
+    const std::span<const Operand> operands = graph.operands_of(node);
+    const auto first = std::ranges::find_if(operands, &Operand::writes);
+    if (first != operands.end() && std::ranges::none_of(operands, is_needed))
+      unused[first->buffer] = true;
+    for (const Operand& operand : operands) {
+      if (operand.reads()) is_read_later[operand.buffer] = true;
+    }
+  }
+  return unused;
+}
+
+}  // namespace
+
+void Stream::take(Trace& trace, bool keeps_unused) {
+  const std::vector<bool> unused = keeps_unused ? find_unused_results(trace) : std::vector<bool>();
   slots_.resize(trace.graph.buffers.size());
   for (int32_t index = 0; std::cmp_less(index, slots_.size()); ++index) {
     const BufferInfo& info = trace.graph.buffers[index];
     Slot& slot = slots_[index];
     BufferRef buffer = trace.take_buffer(index);
-    slot.is_kept = info.awaits_run() && buffer->is_reachable();
+    slot.is_kept = info.awaits_run() && (buffer->is_reachable() || (keeps_unused && unused[index]));
     if (!info.is_input && !slot.is_kept) continue;
     slot.address = buffer->data();
     // All empty tensors may share one buffer, so several jobs could hold it.

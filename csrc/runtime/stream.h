@@ -36,8 +36,9 @@ class Stream {
 
   UndoLog& undo_log() { return undo_log_; }
 
-  // Under the context's lock: puts the trace's buffers in flight.
-  void take(Trace& trace);
+  // Under the context's lock: puts the trace's buffers in flight. With `keeps_unused`, work runs
+  // even if nothing needs its results.
+  void take(Trace& trace, bool keeps_unused = false);
   // Without it: runs what was taken. Whatever happens, no buffer stays in flight.
   void run_taken(Run& run);
   // The run's choice has the held plan, if that is still good.

@@ -7,6 +7,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 import torch_kiln
+from tests.fuzz.host import HOST
 from tests.fuzz.layers import HUGE_FILLS, LAYERS
 from tests.fuzz.machine import DTYPES
 from tests.fuzz.moves import MOVES
@@ -296,6 +297,7 @@ INSTRUCTIONS = {
         backward,
         add_slices,
         tangent,
+        *HOST,
         *LAYERS,
         *MOVES,
         *PRODUCTS,

@@ -45,6 +45,7 @@ class Machine:
         # Results of each kind that no later instruction takes.
         self.read = []
         self.checked = []
+        self.arrays = []
 
     def choose(self, *options):
         return options[int(self.structure.random() * len(options))]
@@ -57,6 +58,10 @@ class Machine:
 
     def download(self, tensor):
         return tensor.to("cpu", copy=True)
+
+    def array_of(self, tensor):
+        """A CPU tensor over NumPy's view of it."""
+        return torch.from_numpy(tensor.numpy())
 
     def new(self, shape=None, dtype=None):
         if shape is None:

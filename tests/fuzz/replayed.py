@@ -46,6 +46,10 @@ class Supplied(Machine):
         """A read would keep the call from being replayed."""
         return tensor.clone()
 
+    def array_of(self, tensor):
+        """So would an array."""
+        return tensor
+
     def scalar(self):
         self.scalar_choices()
         return next(self.scalars)

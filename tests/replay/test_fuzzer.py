@@ -10,7 +10,9 @@ from tests.replay.twins import WARM_UP
 from tests.support import count
 
 
-@pytest.mark.parametrize("name", sorted(INSTRUCTIONS.keys() - {"convolve_by_tiles"}))
+@pytest.mark.parametrize(
+    "name", sorted(INSTRUCTIONS.keys() - {"convolve_by_tiles", "draw_on_host"})
+)
 def test_each_instruction_is_replayed(name, device):
     program = [("create", 3), (name, 1), ("view", 2), ("write", 1), ("binary", 4)]
     check_replayed(program, Bindings((3, 4, 5), 0), device)

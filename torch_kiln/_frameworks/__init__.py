@@ -10,6 +10,7 @@ from torch_kiln._frameworks import (
     lightning,
     quantize_dynamic,
     safetensors,
+    timer,
     torchao,
     transformers,
 )
@@ -21,6 +22,7 @@ _GLUE = {
     "pytorch_lightning": lightning.register_strategy,
     "safetensors.torch": safetensors.load_through_the_cpu,
     "torch.ao.quantization.quantize": quantize_dynamic.follow_the_device,
+    "torch.utils.benchmark.utils.timer": timer.time_the_work,
     "torchao": torchao.let_dynamo_trace,
     "torchao.prototype.quantization.int4.int4_opaque_tensor": torchao.run_int4,
     "torchao.quantization.quant_api": torchao.refuse_int4_for_gpus,

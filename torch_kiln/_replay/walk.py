@@ -189,6 +189,7 @@ class Walk:
         fact.test, fact.expected = Test.TENSOR, (type(tensor), core.layout_of(tensor))
         self.tensors.append(index)
         if tensor.is_cpu:
+            self._refuse_if_shared(fact, tensor.const_data_ptr())
             self.contents[index] = core.host_bytes(tensor, MAX_COMPARED_BYTES)
             is_number = tensor.dim() == 0 and tensor.dtype in (torch.float32, torch.float64)
             if role is Role.OPTIMIZER_STATE and is_number:
@@ -246,7 +247,14 @@ class Walk:
             fact.test, fact.expected = Test.SIZED, (type(fact.value), len(fact.value))
             self._open(index, tuple, fact.name)
 
+    def _refuse_if_shared(self, fact: Fact, address: int) -> None:
+        """A replay could not put the host's reads and writes between the device's."""
+        if core.is_shared_with_device(address):
+            cause = f"it uses {fact.name}, which shares its memory with a kiln tensor"
+            raise RefusalError(cause, self.line_of(fact))
+
     def _visit_array(self, index: int, fact: Fact) -> None:
+        self._refuse_if_shared(fact, fact.value.ctypes.data)
         if fact.value.nbytes > MAX_COMPARED_BYTES:
             # Nothing shows whether the call reads it.
             raise RefusalError(f"it uses {fact.name}, which is a large array", self.line_of(fact))

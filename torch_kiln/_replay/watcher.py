@@ -19,6 +19,14 @@ _METADATA = {
     *("is_floating_point", "is_complex", "__len__", "__hash__"),
 }
 _MOVES = {"to": 0, "kiln": 0, "as_tensor": 0, "copy_": 1}  # the position of the source
+# What these read from the CPU beside a kiln tensor is copied to the device, and not used otherwise.
+_MOVING_OPERANDS = {
+    *("linear", "bilinear", "matmul", "__matmul__", "mm", "bmm", "addmm", "embedding"),
+    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    *("add", "sub", "mul", "div", "eq", "__eq__", "where", "masked_fill"),
+    *("cross_entropy", "nll_loss", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+}
 _COUNTING = {
     "add_": "+",
     "__iadd__": "+",
@@ -37,6 +45,13 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list):
         for each in value:
             yield from _tensors_in(each)
+
+
+def _can_move_operands(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the call runs on the device. A table on the CPU is read there."""
+    deciding = args[1:2] if name == "embedding" else args
+    is_on_device = any(each.device.type == "kiln" for each in _tensors_in(deciding))
+    return is_on_device and kwargs.get("out") is None
 
 
 def _operator_name(function: object) -> str:
@@ -92,6 +107,9 @@ class Watcher(TorchFunctionMode):
                 return self.counts[id(args[0])]
             if name in _COUNTING and hosts == set(map(id, _tensors_in(args[0]))):
                 return self._count(function, _COUNTING[name], args, kwargs)
+        if hosts and name in _MOVING_OPERANDS and _can_move_operands(name, args, kwargs):
+            args = tuple(map(self._moved, args))
+            hosts &= set(map(id, _tensors_in((args, *kwargs.values()))))
         # The script has these, with their tensors of the host.
         is_table_call = _operator_name(function).startswith("kiln_embedding::") and not all(
             each.is_cpu for each in _tensors_in(args)
@@ -107,6 +125,13 @@ class Watcher(TorchFunctionMode):
             is_move = is_table_call or (hosts == set(map(id, source)) and not result.is_cpu)
             (self.moved if is_move else self.computed_with).update(hosts)
         return result
+
+    def _moved(self, value: object) -> object:
+        """Moving it here shows that a replay may move other contents in its place."""
+        if not isinstance(value, Tensor) or id(value) not in self._host_tensors or not value.dim():
+            return value
+        self.moved.add(id(value))
+        return value.to("kiln")
 
     def _note_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if name := _operator_name(function):

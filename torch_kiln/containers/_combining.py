@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import collate
 
+from torch_kiln._frames import inline_only
 from torch_kiln.containers import _shapes
 from torch_kiln.containers._errors import expected, kind, sizes
-from torch_kiln.containers._frames import inline_only
 from torch_kiln.containers._tree import Tree, check_tensors
 
 inline_only()

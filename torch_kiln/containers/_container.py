@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from torch_kiln._frames import inline_only
 from torch_kiln.containers import _combining, _indexing, _pytree, _shapes
 from torch_kiln.containers._combining import elementwise
 from torch_kiln.containers._errors import expected, kind, sizes
-from torch_kiln.containers._frames import inline_only
 from torch_kiln.containers._shapes import Shape, batch_dim
 from torch_kiln.containers._tree import Tree, as_path, check_tensors, is_key
 

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, dataclass_transform
 import numpy as np
 from torch import Tensor
 
+from torch_kiln._frames import inline_only
 from torch_kiln.containers._container import TensorContainer
 from torch_kiln.containers._dict import TensorDict, admit, as_dict
 from torch_kiln.containers._errors import Path, expected, kind
-from torch_kiln.containers._frames import inline_only
 from torch_kiln.containers._tree import Device, Key, Tree, in_order
 
 inline_only()

@@ -13,9 +13,9 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from torch_kiln._frames import inline_only
 from torch_kiln.containers._container import TensorContainer
 from torch_kiln.containers._errors import Path, expected, kind, raise_at
-from torch_kiln.containers._frames import inline_only
 from torch_kiln.containers._shapes import check_prefix
 from torch_kiln.containers._tree import Device, Key, Tree, as_path, by_path, in_order, is_key
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, constraints, kl, register_kl
 from torch.overrides import TorchFunctionMode
 
+from torch_kiln._frames import inline_only
 from torch_kiln.containers._container import TensorContainer
 from torch_kiln.containers._dataclass import holds_arrays
 from torch_kiln.containers._dict import admit
 from torch_kiln.containers._errors import Path, at, expected, kind, sizes
-from torch_kiln.containers._frames import inline_only
 from torch_kiln.containers._shapes import broadcast
 from torch_kiln.containers._tree import Device, in_order
 

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import NoReturn
 
-from torch_kiln.containers._frames import inline_only
+from torch_kiln._frames import inline_only
 
 inline_only()
 

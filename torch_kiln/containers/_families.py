@@ -16,7 +16,7 @@ from torch.distributions import (
 from torch.distributions.utils import broadcast_all
 from torch.nn.functional import softplus
 
-from torch_kiln.containers._frames import inline_only
+from torch_kiln._frames import inline_only
 
 inline_only()
 

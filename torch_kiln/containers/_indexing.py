@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._C._autograd import CreationMeta, _get_creation_meta
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from torch_kiln._frames import inline_only
 from torch_kiln.containers._errors import Path, expected, kind, raise_at, sizes
-from torch_kiln.containers._frames import inline_only
 from torch_kiln.containers._shapes import Shape, broadcasts_to, over_events
 from torch_kiln.containers._tree import Tree, check_tensors
 

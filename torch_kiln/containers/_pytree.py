@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import MappingKey, register_pytree_node
 
-from torch_kiln.containers._frames import inline_only
+from torch_kiln._frames import inline_only
 from torch_kiln.containers._shapes import Shape
 from torch_kiln.containers._tree import Tree
 

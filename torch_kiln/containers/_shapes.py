@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_kiln._frames import inline_only
 from torch_kiln.containers._errors import Path, expected, sizes
-from torch_kiln.containers._frames import inline_only
 
 inline_only()
 

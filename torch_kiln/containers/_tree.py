@@ -6,8 +6,8 @@ from typing import Any, Self, TypeGuard
 import torch
 from torch import Tensor
 
+from torch_kiln._frames import inline_only
 from torch_kiln.containers._errors import Path, at, expected, kind, raise_at, sizes
-from torch_kiln.containers._frames import inline_only
 from torch_kiln.containers._shapes import Shape, check_prefix
 
 inline_only()
