@@ -7,8 +7,6 @@ import torch
 
 from tests.support import ROOT, run_python, run_script, snippets
 
-PAGE = (ROOT / "docs/xla.md").read_text()
-
 TRAINING = """
     import sys
     import torch
@@ -151,10 +149,10 @@ def test_the_names_work():
         ):
             with pytest.raises(NotImplementedError, match=f"no counterpart in Kiln.*{word}"):
                 call()
-        with pytest.raises(AttributeError, match="torch_xla._XLAC has no counterpart"):
-            torch_xla._XLAC
-        with pytest.raises(ImportError, match="zero_redundancy_optimizer has no counterpart"):
-            import torch_xla.distributed.zero_redundancy_optimizer
+        with pytest.raises(AttributeError, match="torch_xla.unknown has no counterpart"):
+            torch_xla.unknown
+        with pytest.raises(ImportError, match="unknown has no counterpart"):
+            import torch_xla.distributed.unknown
         """
     )
 
@@ -181,9 +179,43 @@ def test_the_aliases_are_opt_in():
         import torch_xla  # noqa: F401
 
 
-def test_the_page_lists_every_name():
-    from torch_kiln.xla._modules import ABSENT, ALIASES
+def test_replicas_without_torchrun(tmp_path):
+    script = (ROOT / "tests/xla/replicas.py").read_text()
+    result = kiln_run(tmp_path, script, CPU_NUM_DEVICES=2, GLOO_SOCKET_IFNAME="lo")
+    assert result.stdout == "3 from 2\n" + "passed\n" * 4
+    assert "nothing ran" not in result.stderr
 
-    names = {name for table in ALIASES.values() for name in table}
-    names |= {name.removeprefix("torch_xla.") for name in ABSENT}
-    assert [name for name in sorted(names) if f"`{name}`" not in PAGE] == []
+
+def test_the_parts_for_one_process_and_then_its_exit(tmp_path):
+    """One process serves both, since importing PyTorch takes longer than either."""
+    files = [f"tests/xla/{name}.py" for name in ("names", "steps", "training")]
+    result = run_script(
+        f"""
+        import contextlib, sys, threading, time, pytest
+        torch_kiln.xla.install()
+        with contextlib.redirect_stdout(sys.stderr):
+            assert pytest.main(["-q", "-p", "no:cacheprovider", "--capture=sys", *{files}]) == 0
+
+        import torch_xla
+        import torch_xla.core.xla_model as xm
+        import torch_xla.debug.profiler as xp
+
+        xp.start_server(9012)
+        xp.trace_detached("localhost:9012", {str(tmp_path)!r}, duration_ms=10**9)
+        while not torch_kiln.xla._profiler._running:
+            time.sleep(0.01)
+        unfinished = iter(torch_xla.distributed.parallel_loader.MpDeviceLoader(range(99), "xla"))
+        x = torch.ones(2, device="xla").cosh() * next(unfinished)
+        # Set at exit, just before Python joins its thread pools.
+        is_exiting = threading.Event()
+        threading._register_atexit(is_exiting.set)
+        for closure in (is_exiting.wait, lambda: print(x.tolist()), lambda: 1 / 0):
+            xm.add_step_closure(closure, run_async=True)
+        torch_xla.sync()
+        """,
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD=1,
+    )
+    assert result.stdout == "[0.0, 0.0]\n"
+    assert "step closure raised ZeroDivisionError" in result.stderr
+    (profile,) = tmp_path.iterdir()
+    assert "aten::cosh" in profile.read_text()

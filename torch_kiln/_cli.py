@@ -16,6 +16,7 @@ import torch_kiln
 from torch_kiln import _demo, metrics
 from torch_kiln._build_info import LLVM_VERSION
 from torch_kiln._extension import core
+from torch_kiln.xla import _launch, _steps
 
 
 def step_count(text: str) -> int:
@@ -47,6 +48,8 @@ def warn_if_unused(
     if error is not None and not (isinstance(error, SystemExit) and not error.code):
         return
     torch_kiln.wait_device_ops()
+    if _launch.has_started_replicas:
+        return
     # A script may have cleared either.
     if not (metrics.counter_value("ExecuteComputation") or core.graph_count()):
         print(
@@ -69,6 +72,7 @@ def run_script(arguments: argparse.Namespace) -> None:
         stack.push(warn_if_unused)
         # The script's variables are still alive when its last work runs.
         variables = runpy.run_path(arguments.script, run_name="__main__")
+        _steps.finish_closures()
         torch_kiln.wait_device_ops()
         del variables
 

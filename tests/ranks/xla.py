@@ -55,4 +55,5 @@ def main(index, folder):
     print("passed")
 
 
-torch_xla.launch(main, args=(Path(sys.argv[1]),))
+if __name__ == "__main__":
+    torch_xla.launch(main, args=(Path(sys.argv[1]),))

@@ -18,17 +18,17 @@ def register() -> None:
     original = torch.autocast.__init__
 
     @functools.wraps(original)
-    def initialize(self: torch.autocast, device_type: str, *args: Any, **kwargs: Any) -> None:  # noqa: ANN401
+    def initialize(self: torch.autocast, device_type: str, *args: Any, **kwargs: Any) -> None:
         original(self, "kiln" if device_type == "xla" else device_type, *args, **kwargs)
 
     torch.autocast.__init__ = initialize  # type: ignore[method-assign]
 
 
-def _tag(storage: Any) -> str | None:  # noqa: ANN401
+def _tag(storage: Any) -> str | None:
     return "cpu" if saves_for_cpu.get() and storage.device.type == "kiln" else None
 
 
-def _restore(storage: Any, location: str) -> Any:  # noqa: ANN401
+def _restore(storage: Any, location: str) -> Any:
     if location.partition(":")[0] != "xla":
         return None
     return torch.serialization.default_restore_location(storage, "kiln" + location[3:])
