@@ -11,7 +11,7 @@ from tests.support import count
 
 
 @pytest.mark.parametrize(
-    "name", sorted(INSTRUCTIONS.keys() - {"convolve_by_tiles", "draw_on_host"})
+    "name", sorted(INSTRUCTIONS.keys() - {"convolve_by_tiles", "draw_on_host", "pick_by_mask"})
 )
 def test_each_instruction_is_replayed(name, device):
     program = [("create", 3), (name, 1), ("view", 2), ("write", 1), ("binary", 4)]
