@@ -357,8 +357,8 @@ def test_an_error_in_the_data_leaves_the_inputs_and_the_next_call_alone(place):
 def test_saved_activations_are_freed_as_backward_proceeds(place):
     width, depth = 256, 8
     # ATen runs these, so no copy in another layout adds to the count.
-    model = nn.Sequential(*(nn.ConvTranspose1d(2, 2, 1) for _ in range(depth))).to(place)
-    compiled, x = kiln(model), torch.randn(64, 2, width, device=place)
+    model = nn.Sequential(*(nn.Conv3d(2, 2, 1) for _ in range(depth))).to(place)
+    compiled, x = kiln(model), torch.randn(64, 2, 1, 1, width, device=place)
     compiled(x).sum().backward()
     loss = compiled(x).sum()
     # Each gradient of an activation takes the place of a saved one.

@@ -96,7 +96,7 @@ def test_what_ran_unfused_has_its_reason(x):
     with explain() as explanation:
         _ = x.logcumsumexp(0), x.cfloat().exp(), x[:0].sin(), x[:, 1:].add_(x[:, :-1]), sync()
     reasons = {cost.name: cost.cause for cost in explanation.unfused}
-    assert "no kernel for this operator" in reasons["aten::logcumsumexp"]
+    assert "no kernel for this operator" in reasons["aten::_logcumsumexp"]
     assert "complex" in reasons["aten::exp"]
     assert "writes over its own input" in reasons["aten::add_.Tensor"]
     assert {cost.line for cost in explanation.unfused} == {here(-5)}

@@ -8,6 +8,7 @@
 #include <limits>
 #include <numbers>
 #include <string>
+#include <utility>
 
 #include "cpu/lanes.h"
 #include "cpu/polynomials.h"
@@ -336,9 +337,10 @@ llvm::Value* emit_exp(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
   const Lanes unscaled =
       polynomial(subtract_ln2(clamped, n.value),
                  for_type(input, polynomials::kExpFloat, polynomials::kExpDouble));
-  return (isa == Isa::Avx512 && !input.is_double() ? scale_at_once(unscaled, n)
-                                                   : scale_widely(unscaled, n))
-      .value();
+  const auto* type = llvm::cast<llvm::FixedVectorType>(x->getType());
+  const bool is_register =
+      !input.is_double() && std::cmp_equal(type->getNumElements(), float_lanes(isa));
+  return (isa == Isa::Avx512 && is_register ? scale_at_once : scale_widely)(unscaled, n).value();
 }
 
 llvm::Value* emit_expm1(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {

@@ -73,8 +73,11 @@ Tensor packed_rows(const Tensor& by_time, const Counts& batch_sizes) {
   const bool is_transposed = by_time.stride(0) < by_time.stride(1);
   const Counts rows = is_transposed ? padded_rows(batch_sizes, 1, by_time.size(0))
                                     : padded_rows(batch_sizes, by_time.size(1), 1);
+  // The vmap behind `is_grads_batched` has no rule for flatten().
+  Dims sizes(by_time.sizes().slice(1));
+  sizes[0] *= by_time.size(0);
   return (is_transposed ? by_time.transpose(0, 1) : by_time)
-      .flatten(0, 1)
+      .reshape(sizes)
       .index_select(0, host_tensor(rows).to(by_time.device()));
 }
 

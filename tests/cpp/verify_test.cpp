@@ -25,7 +25,7 @@ class Verify : public testing::Test {
     const at::Tensor x = at::ones({4, 8}).to(kiln_device());
     const Context::Diversion diversion(trace_);
     const at::Tensor joined = at::cat({x * 2, x + 1});
-    const at::Tensor result = joined.mm(joined).flip(0) * 3;
+    const at::Tensor result = joined.mm(joined).logcumsumexp(0) * 3;
     kept_.resize(trace_.graph.buffers.size());
     kept_.back() = true;
     Context& context = Context::instance();

@@ -30,7 +30,7 @@ def test_under_a_real_limit():
         # ATen allocates its result between two writes.
         first, second = torch.zeros(2, 2**22).to(device)
         first.add_(1)
-        huge = first.expand(2**13, -1).topk(2**22).values
+        huge = first.expand(2**12, -1).topk(2**22).values
         second.add_(1)
         with pytest.raises(RuntimeError, match="allocate"):
             torch_kiln.sync()

@@ -306,7 +306,9 @@ void run_on_floats(const RoutineCall& call, void (Attention::*pass)() const) {
   }
   const std::vector<Array>& arrays = call.routine.arrays;
   Recoded recoded(call, Word::Float);
-  for (size_t array = 0; array < arrays.size(); ++array) recoded.convert(array);
+  for (size_t array = 0; array < arrays.size(); ++array) {
+    if (array != Seed) recoded.convert(array);
+  }
   (Attention(recoded.call()).*pass)();
   for (size_t array = 0; array < arrays.size(); ++array) {
     if (arrays[array].address.is_written) recoded.write_back(array);
