@@ -48,8 +48,8 @@ target_compile_options(kiln_core PUBLIC -Wall -Wextra -Wno-missing-field-initial
 # Square roots become vector instructions only without errno. No vector crosses a real call.
 set_source_files_properties(csrc/embedding/kernels.cpp PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-Wno-psabi")
 target_link_libraries(kiln_core PUBLIC kiln::torch kiln::llvm ${XXHASH})
-# The routines' innermost loops are compiled once for each instruction set.
-set(loops csrc/cpu/routines/vector_loops)
+# The hand-written kernels' inner loops are compiled once for each instruction set.
+set(loops csrc/cpu/handwritten/vector_loops)
 set_property(SOURCE ${loops}_baseline.cpp ${loops}_avx2.cpp ${loops}_avx512.cpp
              PROPERTY COMPILE_OPTIONS -O3 -ffp-contract=fast)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)

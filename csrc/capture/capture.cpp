@@ -50,14 +50,14 @@ void Capture::bind(const Binding& binding, std::span<Slot> slots) const {
   }
 }
 
-void Capture::run(const Context::Lock& lock, const Binding& binding, int64_t turns,
+void Capture::run(const Context::Lock& lock, const Binding& binding, int64_t iterations,
                   c10::function_ref<void(int64_t)> prepare) {
   Context& context = Context::instance();
   std::vector<Slot> slots(constants_.size());
   std::vector<c10::IValue> drawn;
   if (!draws_.empty()) drawn = trace_.bindings.values;
-  const auto next = [&](int64_t turn) {
-    prepare(turn);
+  const auto next = [&](int64_t iteration) {
+    prepare(iteration);
     bind(binding, slots);
     for (const Draw& draw : draws_) drawn[draw.value] = binding.streams[draw.stream];
   };
@@ -65,7 +65,7 @@ void Capture::run(const Context::Lock& lock, const Binding& binding, int64_t tur
     next(0);
   } else {
     const auto& values = draws_.empty() ? trace_.bindings.values : drawn;
-    context.rerun(lock, {trace_, plan_, values, slots, next, turns});
+    context.rerun(lock, {trace_, plan_, values, slots, next, iterations});
   }
   for (size_t at = 0; at < results_.size(); ++at) {
     c10::DataPtr& memory = binding.results[at];

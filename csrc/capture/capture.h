@@ -42,8 +42,9 @@ class Capture {
   Buffer* constant(int32_t slot) const { return constants_[slot].get(); }
   bool writes(const Port& input) const;
 
-  // Runs `turns` times, with prepare(turn) before each to fill in the binding. Several threads may.
-  void run(const Context::Lock& lock, const Binding& binding, int64_t turns,
+  // Runs `iterations` times, with prepare(turn) before each to fill in the binding. Several threads
+  // may.
+  void run(const Context::Lock& lock, const Binding& binding, int64_t iterations,
            c10::function_ref<void(int64_t)> prepare);
 
  private:

@@ -264,9 +264,9 @@ std::vector<at::Tensor> CapturedCall::make_outputs(std::span<const at::Tensor> i
   return tensors;
 }
 
-void CapturedCall::repeat(int64_t turns, std::span<const Walk> inputs,
+void CapturedCall::repeat(int64_t iterations, std::span<const Walk> inputs,
                           std::span<const Walk> outputs, std::span<const int64_t> streams) {
-  TORCH_INTERNAL_ASSERT(turns > 0 && inputs.size() == inputs_.size() &&
+  TORCH_INTERNAL_ASSERT(iterations > 0 && inputs.size() == inputs_.size() &&
                         outputs.size() == capture_.results().size() &&
                         outputs.size() == outputs_.size());
   std::vector<at::Tensor> tensors;
@@ -291,21 +291,22 @@ void CapturedCall::repeat(int64_t turns, std::span<const Walk> inputs,
   for (const Walk& walk : outputs) cursors.emplace_back(walk, true);
 
   std::vector<c10::DataPtr> memory(cursors.size());
-  std::vector<int64_t> turn_streams(stream_count_);
-  const size_t given = streams.size() / turns;
+  std::vector<int64_t> iteration_streams(stream_count_);
+  const size_t given = streams.size() / iterations;
   TORCH_INTERNAL_ASSERT(given <= stream_count_);
   const c10::Device native = Context::instance().target().native_device();
-  const auto prepare = [&](int64_t turn) {
+  const auto prepare = [&](int64_t iteration) {
     for (size_t at = 0; at < cursors.size(); ++at) memory[at] = {cursors[at].next(), native};
     for (size_t at = 0; at < stream_count_; ++at) {
-      turn_streams[at] = at < given ? streams[turn * given + at] : draw_stream(device_.type());
+      iteration_streams[at] =
+          at < given ? streams[iteration * given + at] : draw_stream(device_.type());
     }
   };
   const std::span<c10::DataPtr> all(memory);
   const Capture::Binding binding{all.first(inputs.size()), all.subspan(inputs.size()),
-                                 turn_streams};
+                                 iteration_streams};
   Context::hooks().without_gil(
-      [&] { capture_.run(Context::instance().lock(), binding, turns, prepare); });
+      [&] { capture_.run(Context::instance().lock(), binding, iterations, prepare); });
 }
 
 }  // namespace kiln

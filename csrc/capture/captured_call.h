@@ -58,9 +58,9 @@ class CapturedCall {
   std::vector<at::Tensor> call(std::vector<at::Tensor> inputs, std::vector<int64_t> streams,
                                bool is_lazy);
 
-  // Runs `turns` times. Each output must be a whole result of its own. `streams` has the same
+  // Runs `iterations` times. Each output must be a whole result of its own. `streams` has the same
   // number for each turn.
-  void repeat(int64_t turns, std::span<const Walk> inputs, std::span<const Walk> outputs,
+  void repeat(int64_t iterations, std::span<const Walk> inputs, std::span<const Walk> outputs,
               std::span<const int64_t> streams);
 
  private:

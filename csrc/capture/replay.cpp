@@ -138,7 +138,7 @@ void Replay::execute(Script::Segment& segment, std::span<const c10::IValue> valu
       if (slot.is_kept) slot.memory = buffer->lend(/*for_writing=*/true);
     }
     std::optional<size_t> update_start;
-    if (pinned_.empty()) update_start = segment.update_start.value_or(SIZE_MAX);
+    if (retained_.empty()) update_start = segment.update_start.value_or(SIZE_MAX);
     context.rerun(lock, {segment.trace, segment.plan, values, slots, [](int64_t) {}, 1,
                          Cause::Kind::ReplayedCall, update_start});
   }
@@ -194,9 +194,9 @@ bool Replay::bind_again() {
 }
 
 void Replay::rewind() {
-  if (pinned_.empty()) {
+  if (retained_.empty()) {
     for (const Script::Anchor& anchor : script_.anchors)
-      pinned_.push_back(tensors_[anchor.tensor]->storage());
+      retained_.push_back(tensors_[anchor.tensor]->storage());
   }
   for (const auto& [variable, storage] : storages_) places_[variable] = {};
   storages_.clear();

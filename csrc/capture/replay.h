@@ -53,7 +53,7 @@ class Replay {
   std::vector<std::vector<c10::IValue>>
       values_;  // for each segment; empty if they are the script's
   std::optional<Streams> streams_;
-  std::vector<c10::Storage> pinned_;  // since the first rewind
+  std::vector<c10::Storage> retained_;  // since the first rewind
 };
 
 }  // namespace kiln

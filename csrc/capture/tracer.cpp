@@ -25,7 +25,7 @@ const c10::StorageImpl* impl_of(const c10::Storage& storage) {
 }
 
 // is_alias_of() would ask for the data pointers.
-bool lies_in(const at::Tensor& tensor, const c10::Storage& storage) {
+bool uses_storage(const at::Tensor& tensor, const c10::Storage& storage) {
   return impl_of(tensor.storage()) == impl_of(storage);
 }
 
@@ -174,7 +174,7 @@ at::Tensor Tracer::stand_in(const at::Tensor& tensor, bool is_mutated) {
   Entry& entry = entry_of(tensor);
   entry.is_mutated |= is_mutated;
   // The memory of a tensor from outside starts at its first element.
-  const bool is_shown = lies_in(tensor, entry.shown);
+  const bool is_shown = uses_storage(tensor, entry.shown);
   return seen_in(entry.stand_in, tensor, is_shown ? tensor.storage_offset() : 0);
 }
 
@@ -191,8 +191,8 @@ at::Tensor Tracer::shown(const at::Tensor& stand_in) {
 // An operator may have resized or transposed its argument in place.
 void Tracer::take_layout(const at::Tensor& tensor, const at::Tensor& stand_in) {
   const Entry& entry = entry_of(tensor);
-  const bool is_shown = lies_in(tensor, entry.shown);
-  TORCH_CHECK(lies_in(stand_in, entry.stand_in), "it replaces a tensor's storage");
+  const bool is_shown = uses_storage(tensor, entry.shown);
+  TORCH_CHECK(uses_storage(stand_in, entry.stand_in), "it replaces a tensor's storage");
   const bool has_grown = entry.stand_in.nbytes() != entry.shown.nbytes();
   if (!has_grown && tensor.sizes() == stand_in.sizes() && tensor.strides() == stand_in.strides() &&
       stand_in.storage_offset() == (is_shown ? tensor.storage_offset() : 0)) {

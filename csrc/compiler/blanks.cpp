@@ -2,23 +2,23 @@
 
 #include <memory>
 
-#include "compiler/routine.h"
+#include "compiler/handwritten.h"
 
 namespace kiln {
 
 void Blanks::add(const Blank& blank) {
   blanks_.push_back(blank);
   if (blank.field >= Field::Columns &&
-      (steps_with_routines_.empty() || steps_with_routines_.back() != blank.step)) {
-    steps_with_routines_.push_back(blank.step);
+      (handwritten_steps_.empty() || handwritten_steps_.back() != blank.step)) {
+    handwritten_steps_.push_back(blank.step);
   }
 }
 
-int64_t& Blanks::find(const Blank& blank, Plan& plan, Routine* routine) {
+int64_t& Blanks::find(const Blank& blank, Plan& plan, Handwritten* handwritten) {
   const auto [field, array, step, index, formula] = blank;
   switch (field) {
-    case Field::GuardDifference:
-      return plan.guards[index].difference;
+    case Field::OffsetDifference:
+      return plan.offset_checks[index].difference;
     case Field::LoopSize:
       return plan.steps[step].geometry.sizes[index];
     case Field::LoopStride:
@@ -28,36 +28,37 @@ int64_t& Blanks::find(const Blank& blank, Plan& plan, Routine* routine) {
     case Field::ParamBits:
       return plan.steps[step].params[index].bits;
     case Field::Columns:
-      return routine->columns;
+      return handwritten->columns;
     case Field::Position:
-      return routine->window.positions[index];
+      return handwritten->window.positions[index];
     case Field::ArrayBytes:
-      return routine->arrays[array].address.extra_bytes;
+      return handwritten->arrays[array].address.extra_bytes;
     case Field::ArraySize:
-      return routine->arrays[array].sizes[index];
+      return handwritten->arrays[array].sizes[index];
     case Field::ArrayStride:
       break;
   }
-  return routine->arrays[array].strides[index];
+  return handwritten->arrays[array].strides[index];
 }
 
 void Blanks::fill(std::span<const int64_t> values, Plan& plan) const {
-  const std::span<Routine> routines = copy_routines(steps_with_routines_, plan);
+  const std::span<Handwritten> handwritten_kernels = copy_handwritten(handwritten_steps_, plan);
   size_t next = 0;
   for (const Blank& blank : blanks_) {
-    const bool is_in_routine = blank.field >= Field::Columns;
-    if (is_in_routine && steps_with_routines_[next] != blank.step) ++next;
-    find(blank, plan, is_in_routine ? &routines[next] : nullptr) = values[blank.formula];
+    const bool is_in_handwritten = blank.field >= Field::Columns;
+    if (is_in_handwritten && handwritten_steps_[next] != blank.step) ++next;
+    find(blank, plan, is_in_handwritten ? &handwritten_kernels[next] : nullptr) =
+        values[blank.formula];
   }
 }
 
-std::span<Routine> copy_routines(std::span<const int32_t> steps, Plan& plan) {
+std::span<Handwritten> copy_handwritten(std::span<const int32_t> steps, Plan& plan) {
   if (steps.empty()) return {};
-  const auto block = std::make_shared<std::vector<Routine>>();
+  const auto block = std::make_shared<std::vector<Handwritten>>();
   block->reserve(steps.size());
   for (const int32_t step : steps) {
-    std::shared_ptr<const Routine>& routine = plan.steps[step].routine;
-    routine = {block, &block->emplace_back(*routine)};
+    std::shared_ptr<const Handwritten>& handwritten = plan.steps[step].handwritten;
+    handwritten = {block, &block->emplace_back(*handwritten)};
   }
   return *block;
 }

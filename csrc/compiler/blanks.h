@@ -12,7 +12,7 @@ namespace kiln {
 class Blanks {
  public:
   enum class Field : uint8_t {
-    GuardDifference,
+    OffsetDifference,
     // Of a step.
     LoopSize,
     LoopStride,
@@ -50,14 +50,14 @@ class Blanks {
   };
 
   void add(const Blank& blank);
-  static int64_t& find(const Blank& blank, Plan& plan, Routine* routine);
+  static int64_t& find(const Blank& blank, Plan& plan, Handwritten* handwritten);
 
   std::vector<Blank> blanks_;
-  std::vector<int32_t> steps_with_routines_;  // that have blanks
+  std::vector<int32_t> handwritten_steps_;  // that have blanks
   int32_t step_ = -1;
 };
 
 // Gives these steps copies of their routines, side by side in one block, and returns the copies.
-std::span<Routine> copy_routines(std::span<const int32_t> steps, Plan& plan);
+std::span<Handwritten> copy_handwritten(std::span<const int32_t> steps, Plan& plan);
 
 }  // namespace kiln

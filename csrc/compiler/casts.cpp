@@ -8,8 +8,8 @@
 namespace kiln {
 namespace {
 
-bool is_factor_of(const Graph& graph, const Node& node, uint32_t position) {
-  return std::ranges::any_of(node.op->factors, [&](int arg) {
+bool is_matmul_operand_of(const Graph& graph, const Node& node, uint32_t position) {
+  return std::ranges::any_of(node.op->matmul_operands, [&](int arg) {
     return arg >= 0 && graph.args_of(node)[arg].index == node.first_operand + position;
   });
 }
@@ -17,8 +17,8 @@ bool is_factor_of(const Graph& graph, const Node& node, uint32_t position) {
 // A cast that narrows is better fused after what computes its source, unless that is a weight.
 bool is_worth_folding(DType from, DType to, bool is_input) {
   const bool is_byte = from == DType::Char || from == DType::Byte;
-  const bool is_narrow = from == DType::BFloat16 || from == DType::Half;
-  if (to == DType::Float) return is_byte || is_narrow;
+  const bool is_half_float = from == DType::BFloat16 || from == DType::Half;
+  if (to == DType::Float) return is_byte || is_half_float;
   if (to == DType::BFloat16) return is_byte || (from == DType::Float && is_input);
   return to == DType::Half && is_byte;
 }
@@ -57,7 +57,7 @@ std::vector<int32_t> find_casts(const Graph& graph, Measures& measures,
       const auto writes_source = [&](const Operand& any) {
         return any.writes() && any.buffer == source;
       };
-      if (!is_factor_of(graph, node, position) || !operand.is_whole ||
+      if (!is_matmul_operand_of(graph, node, position) || !operand.is_whole ||
           operand.dtype != of_cast[0].dtype || last_writers[source] > cast ||
           std::ranges::any_of(operands, writes_source))
         cast = -1;

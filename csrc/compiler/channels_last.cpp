@@ -15,7 +15,7 @@ namespace {
 bool takes_any_layout(const Node& node, const Operand& operand) {
   if (node.op->role == Role::Upsampling)
     return node.promoted != DType::Undefined && operand.rank == 4;
-  return node.op->lowering != nullptr && node.op->role != Role::Product;
+  return node.op->lowering != nullptr && node.op->role != Role::Matmul;
 }
 
 // A sequence is an image with one axis.
@@ -30,9 +30,9 @@ void for_each_image(const Graph& graph, const Node& node, const Visit& visit) {
   const uint16_t rank = std::ranges::max(operands, {}, &Operand::rank).rank;
   for (uint32_t index = node.first_operand; index < node.end_operand; ++index) {
     // A filter's gradient is the second result.
-    const bool is_filter =
-        node.op->role == Role::Convolution &&
-        (index == graph.args_of(node)[node.op->factors[0]].index || index == node.first_result + 1);
+    const bool is_filter = node.op->role == Role::Convolution &&
+                           (index == graph.args_of(node)[node.op->matmul_operands[0]].index ||
+                            index == node.first_result + 1);
     const Operand& operand = graph.operands[index];
     if (!is_filter && operand.defined() && has_image_rank(operand) && operand.rank == rank)
       visit(operand);

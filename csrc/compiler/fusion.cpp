@@ -74,7 +74,7 @@ void Fuser::add_piece(Group piece) {
     add_closed({.group = std::move(piece)}, dependencies);
     return;
   }
-  if (piece.routine) ++calls_;
+  if (piece.handwritten) ++calls_;
   if (piece.can_fail) fallible_.push_back(position);
 
   Refusal refusal = Refusal::None;

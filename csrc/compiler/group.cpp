@@ -23,7 +23,7 @@ bool belongs_outside(const Group& group, size_t dim, size_t other) {
 }
 
 bool only_repeats_checks(const Group& group, size_t dim) {
-  return group.can_fail && group.reduced == 0 && !group.routine &&
+  return group.can_fail && group.reduced == 0 && !group.handwritten &&
          std::ranges::all_of(group.accesses, [&](const Access& access) {
            return !writes(access.prim) && access.strides[dim] == 0;
          });
@@ -68,11 +68,11 @@ bool Group::spans_reduced(const Access& access) const {
 }
 
 std::span<const ArrayDraft> Group::arrays() const {
-  return routine ? std::span(routine->arrays) : std::span<const ArrayDraft>();
+  return handwritten ? std::span(handwritten->arrays) : std::span<const ArrayDraft>();
 }
 
-const Access& Group::product() const {
-  return *std::ranges::find(accesses, Prim::Product, &Access::prim);
+const Access& Group::matmul() const {
+  return *std::ranges::find(accesses, Prim::Matmul, &Access::prim);
 }
 
 const Access* Group::scatter() const {
@@ -155,8 +155,8 @@ void remove_dead_code(Group& group) {
   group.body.resize(count);
   group.accesses.resize(access_count);
   group.params.resize(param_count);
-  if (group.routine && std::ranges::count(group.accesses, Prim::Product, &Access::prim) == 0)
-    group.routine = nullptr;
+  if (group.handwritten && std::ranges::count(group.accesses, Prim::Matmul, &Access::prim) == 0)
+    group.handwritten = nullptr;
 }
 
 }  // namespace kiln

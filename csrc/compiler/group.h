@@ -6,9 +6,9 @@
 #include <span>
 #include <vector>
 
+#include "compiler/handwritten.h"
 #include "compiler/ir.h"
 #include "compiler/quantity.h"
-#include "compiler/routine.h"
 
 namespace kiln {
 
@@ -43,8 +43,8 @@ struct ArrayDraft {
   explicit operator bool() const { return buffer >= 0; }
 };
 
-struct RoutineDraft {
-  Routine::Kind kind = Routine::Kind::Matrices;
+struct HandwrittenDraft {
+  Handwritten::Kind kind = Handwritten::Kind::Matrices;
   DType dtype = DType::Float;
   std::vector<ArrayDraft> arrays;
   Quantity columns;
@@ -55,7 +55,7 @@ struct RoutineDraft {
   bool is_causal = false;
   Sampling sampling = Sampling::Window;
 
-  bool is_product() const { return Routine::gives_product(kind); }
+  bool is_matmul() const { return Handwritten::is_matmul_kind(kind); }
 };
 
 struct Group {
@@ -69,17 +69,17 @@ struct Group {
   c10::SmallVector<int32_t, 4> nodes;
   c10::SmallVector<int32_t, 2> inlined;  // nodes
   // A product that feeds the body, or another routine, beside which the body is empty.
-  std::unique_ptr<const RoutineDraft> routine;
+  std::unique_ptr<const HandwrittenDraft> handwritten;
 
-  bool is_total = false;  // it reduces a whole tensor, whatever the sizes
+  bool is_full_reduction = false;  // it reduces a whole tensor, whatever the sizes
   bool can_fail = false;
   bool follows_checks = false;  // it relies on indices that earlier pieces check
   bool overwrites = false;      // a store replaces earlier contents
 
   bool spans_reduced(const Access& access) const;
-  bool stands_alone() const { return routine && !routine->is_product(); }
+  bool stands_alone() const { return handwritten && !handwritten->is_matmul(); }
   std::span<const ArrayDraft> arrays() const;
-  const Access& product() const;
+  const Access& matmul() const;
   const Access* scatter() const;  // null if it has none
 };
 

@@ -16,8 +16,8 @@ enum class Prim : uint8_t {
   // A load, moved by its operand's number of elements. With a second operand it promises that
   // neighbours mostly see neighbours, and gives any value where that operand is false.
   Gather,
-  Index,    // the element offset that the access stands at
-  Product,  // the element of the group's routine at that row-major offset; a kernel sees a Load
+  Index,   // the element offset that the access stands at
+  Matmul,  // the element of the group's routine at that row-major offset; a kernel sees a Load
   Store,
   // A store, moved by its second operand's number of elements. Those that meet do so in the order
   // of the loops, and all but the first kind combine their value with what they find.
@@ -97,10 +97,10 @@ struct Instr {
 
 // Every kernel is a nest of three loops (outer, middle, inner), vectorized along the inner one.
 enum class LoopKind : uint8_t {
-  Pointwise,  // nothing is reduced
-  Rows,       // the middle and inner loops are reduced
-  Columns,    // the outer and middle loops are reduced
-  Total,      // one row with one pass, which threads can share
+  Pointwise,      // nothing is reduced
+  Rows,           // the middle and inner loops are reduced
+  Columns,        // the outer and middle loops are reduced
+  FullReduction,  // one row with one pass, which threads can share
 };
 
 enum class InnerStride : uint8_t { Unit, Broadcast, Other };

@@ -94,7 +94,7 @@ void remove_dead_stores(const Graph& graph, const Measures& measures, const std:
     pass_group(measures, group, needs);
   }
   std::erase_if(work, [](const Work& item) {
-    return item.group && item.group->body.empty() && !item.group->routine;
+    return item.group && item.group->body.empty() && !item.group->handwritten;
   });
 }
 

@@ -16,14 +16,15 @@ constexpr int kAbsent = -1;
 LoopKind choose_kind(const Group& group) {
   if (group.reduced == 0) return LoopKind::Pointwise;
   if (!has_dim(group.reduced, group.sizes.size() - 1)) return LoopKind::Columns;
-  if (!group.is_total || std::ranges::any_of(group.body, is_scan, &Instr::prim))
+  if (!group.is_full_reduction || std::ranges::any_of(group.body, is_scan, &Instr::prim))
     return LoopKind::Rows;
 
   const std::vector<int> passes = passes_before(group.body);
   const bool stores_in_later_pass = std::ranges::any_of(group.accesses, [&](const Access& access) {
     return access.prim == Prim::Store && group.spans_reduced(access) && passes[access.instr] > 0;
   });
-  return std::ranges::max(passes) == 1 && !stores_in_later_pass ? LoopKind::Total : LoopKind::Rows;
+  return std::ranges::max(passes) == 1 && !stores_in_later_pass ? LoopKind::FullReduction
+                                                                : LoopKind::Rows;
 }
 
 void pad_front(LoopOrder& loops, size_t count) {
@@ -50,9 +51,9 @@ LoopOrder order_loops(const Group& group, LoopKind kind) {
 
 // Cuts in two the loop that runs over both the rows and the columns of the group's product.
 void separate_columns(Group& group) {
-  const Quantity columns = group.routine->columns;
+  const Quantity columns = group.handwritten->columns;
   for (size_t dim = 0; dim < group.sizes.size(); ++dim) {
-    const Quantity stride = group.product().strides[dim];
+    const Quantity stride = group.matmul().strides[dim];
     if (stride >= columns || stride * group.sizes[dim] <= columns) continue;
     const Quantity inner = columns / stride;
     group.sizes.insert(group.sizes.begin() + dim, group.sizes[dim] / inner);
@@ -65,23 +66,23 @@ void separate_columns(Group& group) {
 }
 
 // The product's own order, but with the rows inside if that is how memory has them.
-LoopOrder order_product_loops(Group& group, Geometry& geometry) {
+LoopOrder order_matmul_loops(Group& group, Geometry& geometry) {
   separate_columns(group);
-  const Access& product = group.product();
-  const Quantity width = group.routine->columns;
+  const Access& matmul = group.matmul();
+  const Quantity width = group.handwritten->columns;
   LoopOrder outer;
   LoopOrder inner;
   for (int dim = 0; std::cmp_less(dim, group.sizes.size()); ++dim) {
-    (product.strides[dim] >= width ? outer : inner).push_back(dim);
+    (matmul.strides[dim] >= width ? outer : inner).push_back(dim);
   }
-  geometry.has_rows_inside = !group.sizes.empty() && product.strides.back() >= width;
+  geometry.has_rows_inside = !group.sizes.empty() && matmul.strides.back() >= width;
   if (geometry.has_rows_inside) std::swap(outer, inner);
   for (LoopOrder* loops : {&outer, &inner}) {
-    std::ranges::sort(*loops, std::greater<>(), [&](int dim) { return product.strides[dim]; });
+    std::ranges::sort(*loops, std::greater<>(), [&](int dim) { return matmul.strides[dim]; });
     pad_front(*loops, 1);
   }
   geometry.outer_dims = outer.size();
-  geometry.product_access = &product - group.accesses.data();
+  geometry.matmul_access = &matmul - group.accesses.data();
   outer.append(inner);
   return outer;
 }
@@ -129,7 +130,7 @@ void share_across_rows(const Group& group, std::span<const int> outer_loops, Ker
 
 InnerStride classify(const Access& access, int inner) {
   // A single element runs on the same code as a dense tensor, and a product arrives as one.
-  if (inner == kAbsent || access.prim == Prim::Product || access.strides[inner] == 1)
+  if (inner == kAbsent || access.prim == Prim::Matmul || access.strides[inner] == 1)
     return InnerStride::Unit;
   return access.strides[inner] == 0 ? InnerStride::Broadcast : InnerStride::Other;
 }
@@ -163,24 +164,25 @@ void write_bindings(const Group& group, Step& step, Blanks& blanks) {
   }
 }
 
-std::shared_ptr<const Routine> finish_routine(const RoutineDraft& draft, Blanks& blanks) {
-  auto routine =
-      std::make_shared<Routine>(Routine{.kind = draft.kind,
-                                        .dtype = draft.dtype,
-                                        .columns = blanks.note(draft.columns, Field::Columns),
-                                        .window = draft.window,
-                                        .groups = draft.groups,
-                                        .channel_run = draft.channel_run,
-                                        .is_causal = draft.is_causal,
-                                        .sampling = draft.sampling});
+std::shared_ptr<const Handwritten> finish_handwritten(const HandwrittenDraft& draft,
+                                                      Blanks& blanks) {
+  auto handwritten = std::make_shared<Handwritten>(
+      Handwritten{.kind = draft.kind,
+                  .dtype = draft.dtype,
+                  .columns = blanks.note(draft.columns, Field::Columns),
+                  .window = draft.window,
+                  .groups = draft.groups,
+                  .channel_run = draft.channel_run,
+                  .is_causal = draft.is_causal,
+                  .sampling = draft.sampling});
   for (size_t axis = 0; axis < draft.positions.size(); ++axis) {
-    routine->window.positions[axis] = blanks.note(draft.positions[axis], Field::Position, axis);
+    handwritten->window.positions[axis] = blanks.note(draft.positions[axis], Field::Position, axis);
   }
-  routine->arrays.resize(draft.arrays.size());
+  handwritten->arrays.resize(draft.arrays.size());
   for (size_t at = 0; at < draft.arrays.size(); ++at) {
     const auto& [buffer, operand, extra_bytes, is_written, sizes, strides, dtype, cast_node] =
         draft.arrays[at];
-    Array& array = routine->arrays[at];
+    Array& array = handwritten->arrays[at];
     array.dtype = dtype;
     array.cast_node = cast_node;
     array.address = {buffer, operand, blanks.note(extra_bytes, Field::ArrayBytes, 0, at),
@@ -190,7 +192,7 @@ std::shared_ptr<const Routine> finish_routine(const RoutineDraft& draft, Blanks&
       array.strides.push_back(blanks.note(strides[dim], Field::ArrayStride, dim, at));
     }
   }
-  return routine;
+  return handwritten;
 }
 
 }  // namespace
@@ -198,9 +200,9 @@ std::shared_ptr<const Routine> finish_routine(const RoutineDraft& draft, Blanks&
 KernelSpec make_loop_nest(Group group, Step& step, Blanks& blanks) {
   KernelSpec spec;
   spec.kind = choose_kind(group);
-  const bool has_product = group.routine && group.routine->is_product();
+  const bool has_matmul = group.handwritten && group.handwritten->is_matmul();
   const LoopOrder loops =
-      has_product ? order_product_loops(group, step.geometry) : order_loops(group, spec.kind);
+      has_matmul ? order_matmul_loops(group, step.geometry) : order_loops(group, spec.kind);
 
   write_geometry(group, loops, step.geometry, blanks);
   write_bindings(group, step, blanks);
@@ -209,11 +211,11 @@ KernelSpec make_loop_nest(Group group, Step& step, Blanks& blanks) {
     spec.accesses.push_back({classify(access, loops.back()), group.spans_reduced(access)});
   }
   find_overlays(group, step);
-  if (has_product) {
+  if (has_matmul) {
     if (!group.can_fail) share_across_rows(group, {loops.data(), step.geometry.outer_dims}, spec);
-    group.body[group.product().instr].prim = Prim::Load;
+    group.body[group.matmul().instr].prim = Prim::Load;
   }
-  if (group.routine) step.routine = finish_routine(*group.routine, blanks);
+  if (group.handwritten) step.handwritten = finish_handwritten(*group.handwritten, blanks);
   std::ranges::sort(group.nodes);
   step.nodes = std::move(group.nodes);
   step.inlined = std::move(group.inlined);

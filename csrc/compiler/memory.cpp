@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "compiler/arena.h"
-#include "compiler/routine.h"
+#include "compiler/handwritten.h"
 #include "graph/operator.h"
 
 namespace kiln {
@@ -88,7 +88,8 @@ int64_t result_bytes(const Graph& graph, const Plan& plan) {
 
 bool allocates(const Graph& graph, const Step& step) {
   if (step.is_call()) return graph.nodes[step.nodes.front()].op->allocates;
-  return step.routine ? step.routine->may_allocate() : step.kernel->allocates(step.geometry);
+  return step.handwritten ? step.handwritten->may_allocate()
+                          : step.kernel->allocates(step.geometry);
 }
 
 // The nodes before a failure still run, so a write precedes it in the plan's order or the graph's.

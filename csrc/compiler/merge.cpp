@@ -122,7 +122,7 @@ std::optional<Alignment> align(const Group& early, const Access& early_link, con
   loops.reduced = early_reduced | late_reduced;
   if (std::popcount(loops.reduced) > 2) return std::nullopt;
   // A second pass would keep threads from sharing the first.
-  if (early.is_total && early.reduced != 0 && !late.sizes.empty()) return std::nullopt;
+  if (early.is_full_reduction && early.reduced != 0 && !late.sizes.empty()) return std::nullopt;
   return loops;
 }
 
@@ -158,7 +158,8 @@ int cost_per_row(const Group& group, const Parts& parts, DimMask reduced) {
 // each lane a row. A target can do that for short rows too, but not in a kernel that gathers.
 bool wastes_lanes(const Group& early, const Group& late, const Alignment& loops) {
   const auto has_rows = [](const Group& group) {
-    return group.reduced != 0 && !group.is_total && has_dim(group.reduced, group.sizes.size() - 1);
+    return group.reduced != 0 && !group.is_full_reduction &&
+           has_dim(group.reduced, group.sizes.size() - 1);
   };
   const auto gathers = [](const Group& group) {
     return std::ranges::count(group.accesses, Prim::Gather, &Access::prim) > 0;
@@ -182,7 +183,7 @@ bool slows_gathered_rows(const Group& rows, const Group& other, const Parts& par
   for (size_t dim = 0; dim < parts.size(); ++dim) {
     if (has_dim(reduced, dim) && parts[dim].dim >= 0) return false;
   }
-  return !rows.is_total && std::ranges::any_of(rows.accesses, gathers_rows) &&
+  return !rows.is_full_reduction && std::ranges::any_of(rows.accesses, gathers_rows) &&
          std::ranges::any_of(other.body, is_slow, &Instr::prim);
 }
 
@@ -206,15 +207,15 @@ bool conflict(const Access& left, const Access& right) {
 }
 
 // A product's elements come a block at a time, and its factors are read until the last.
-bool hinders_product(const Group& product, const Group& other) {
-  if (!product.routine) return false;
+bool hinders_matmul(const Group& matmul, const Group& other) {
+  if (!matmul.handwritten) return false;
   // A filter's gradient comes in another order than its memory has, which suits only a store.
-  const Routine::Kind kind = product.routine->kind;
-  return kind == Routine::Kind::FilterGradient || kind == Routine::Kind::NarrowGradient ||
-         kind == Routine::Kind::DepthwiseGradient || other.routine || other.reduced != 0 ||
+  const Handwritten::Kind kind = matmul.handwritten->kind;
+  return kind == Handwritten::Kind::FilterGradient || kind == Handwritten::Kind::NarrowGradient ||
+         kind == Handwritten::Kind::DepthwiseGradient || other.handwritten || other.reduced != 0 ||
          std::ranges::any_of(other.accesses, [&](const Access& access) {
            return access.prim == Prim::Store &&
-                  std::ranges::any_of(product.arrays(), [&](const ArrayDraft& array) {
+                  std::ranges::any_of(matmul.arrays(), [&](const ArrayDraft& array) {
                     return array.buffer == access.buffer;
                   });
          });
@@ -224,13 +225,13 @@ bool hinders_product(const Group& product, const Group& other) {
 bool keeps_scatter_ordered(const Group& early, const Group& late, const Alignment& loops) {
   const Access* scatter = late.scatter();
   return scatter == nullptr ||
-         (!early.routine && loops.reduced == 0 &&
+         (!early.handwritten && loops.reduced == 0 &&
           std::ranges::count(restride(*scatter, loops.late), Quantity(0)) <= 1);
 }
 
-bool keeps_product_whole(const Group& group, const Quantities& sizes, const Parts& parts) {
-  return !group.routine ||
-         separates_columns(sizes, restride(group.product(), parts), group.routine->columns);
+bool keeps_matmul_whole(const Group& group, const Quantities& sizes, const Parts& parts) {
+  return !group.handwritten ||
+         separates_columns(sizes, restride(group.matmul(), parts), group.handwritten->columns);
 }
 
 }  // namespace
@@ -251,14 +252,15 @@ void Merger::rely_on_offset(int32_t operand, int32_t whole_operand) {
   reliances_.push_back({operand, whole_operand, measures_.byte_offset(operand)});
 }
 
-std::vector<OffsetGuard> Merger::guards(Blanks& blanks) const {
-  std::vector<OffsetGuard> guards;
-  guards.reserve(reliances_.size());
+std::vector<OffsetCheck> Merger::offset_checks(Blanks& blanks) const {
+  std::vector<OffsetCheck> offset_checks;
+  offset_checks.reserve(reliances_.size());
   for (const auto& [left, right, difference] : reliances_) {
-    guards.push_back(
-        {left, right, blanks.note(difference, Blanks::Field::GuardDifference, guards.size())});
+    offset_checks.push_back(
+        {left, right,
+         blanks.note(difference, Blanks::Field::OffsetDifference, offset_checks.size())});
   }
-  return guards;
+  return offset_checks;
 }
 
 Refusal Merger::merge(Group& early, Group& late) {
@@ -269,7 +271,7 @@ Refusal Merger::merge(Group& early, Group& late) {
   if ((early.can_fail || late.can_fail) && (early.overwrites || late.overwrites)) {
     return Refusal::FailureInPlace;
   }
-  if (hinders_product(early, late) || hinders_product(late, early)) return Refusal::Product;
+  if (hinders_matmul(early, late) || hinders_matmul(late, early)) return Refusal::Matmul;
   Refusal refusal = Refusal::Overlap;
   for (const Access& late_link : late.accesses) {
     for (const Access& early_link : early.accesses) {
@@ -285,8 +287,8 @@ Refusal Merger::merge_through(Group& early, Group& late, const Access& early_lin
                               const Access& late_link) {
   const std::optional<Alignment> loops = align(early, early_link, late, late_link);
   if (!loops || !keeps_scatter_ordered(early, late, *loops) ||
-      !keeps_product_whole(early, loops->sizes, loops->early) ||
-      !keeps_product_whole(late, loops->sizes, loops->late)) {
+      !keeps_matmul_whole(early, loops->sizes, loops->early) ||
+      !keeps_matmul_whole(late, loops->sizes, loops->late)) {
     return Refusal::Loops;
   }
   if (!keeps_scan_ordered(early, *loops) || !keeps_scan_ordered(late, *loops))
@@ -361,8 +363,8 @@ void Merger::append(Group& early, Group& late) {
   cancel_replaced_stores(std::span(early.accesses).first(access_count), late);
   early.nodes.append(late.nodes);
   early.inlined.append(late.inlined);
-  if (late.routine) early.routine = std::move(late.routine);
-  early.is_total |= late.is_total;
+  if (late.handwritten) early.handwritten = std::move(late.handwritten);
+  early.is_full_reduction |= late.is_full_reduction;
   early.can_fail |= late.can_fail;
   early.overwrites |= late.overwrites;
 }

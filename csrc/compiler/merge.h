@@ -21,7 +21,7 @@ class Merger {
   // A view that an inlined node is read through has to stay where it is.
   void rely_on_offset(int32_t operand, int32_t whole_operand);
   // The relations between offsets that the merges so far rely on.
-  std::vector<OffsetGuard> guards(Blanks& blanks) const;
+  std::vector<OffsetCheck> offset_checks(Blanks& blanks) const;
 
  private:
   struct Reliance {

@@ -66,7 +66,7 @@ Plan make_steps(const Trace& trace, const std::vector<bool>& kept, const PlanOpt
     }
   }
   std::vector<Work> work = fuser.finish();
-  plan.guards = merger.guards(blanks);
+  plan.offset_checks = merger.offset_checks(blanks);
 
   // 5. Keep in registers what no other step reads.
   remove_dead_stores(graph, measures, kept, work);

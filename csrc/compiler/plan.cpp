@@ -4,24 +4,25 @@
 #include <sstream>
 #include <tuple>
 
-#include "compiler/routine.h"
+#include "compiler/handwritten.h"
 
 namespace kiln {
 
 bool Step::operator==(const Step& other) const {
   // A field that is added must be named here.
   const auto by_value = [](const Step& step) {
-    const auto& [nodes, inlined, kernel, routine, refusal, geometry, addresses, params, released,
-                 overlays, is_skipped] = step;
+    const auto& [nodes, inlined, kernel, handwritten, refusal, geometry, addresses, params,
+                 released, overlays, is_skipped] = step;
     return std::tie(nodes, inlined, kernel, refusal, geometry, addresses, params, released,
                     overlays, is_skipped);
   };
   return by_value(*this) == by_value(other) &&
-         (routine && other.routine ? *routine == *other.routine : routine == other.routine);
+         (handwritten && other.handwritten ? *handwritten == *other.handwritten
+                                           : handwritten == other.handwritten);
 }
 
 bool Plan::accepts(std::span<const int64_t> byte_offsets) const {
-  return std::ranges::all_of(guards, [&](const OffsetGuard& guard) {
+  return std::ranges::all_of(offset_checks, [&](const OffsetCheck& guard) {
     return byte_offsets[guard.left] - byte_offsets[guard.right] == guard.difference;
   });
 }
@@ -31,7 +32,7 @@ std::string describe(const Graph& graph, const Plan& plan) {
   out << "plan of " << plan.steps.size() << " steps, arena of " << plan.arena_bytes << " bytes\n";
   for (const Step& step : plan.steps) {
     if (!step.is_call()) {
-      out << (step.routine ? "  routine" : "  kernel") << " over "
+      out << (step.handwritten ? "  routine" : "  kernel") << " over "
           << IntArrayRef(step.geometry.sizes) << ", " << step.addresses.size() << " accesses\n";
     }
     for (const int32_t node : step.inlined) {

@@ -15,12 +15,12 @@ namespace kiln {
 enum class Refusal : uint8_t;
 
 // Offsets are bindings. A plan that takes two views for the same one records it here.
-struct OffsetGuard {
+struct OffsetCheck {
   int32_t left = 0;  // operands
   int32_t right = 0;
   int64_t difference = 0;
 
-  bool operator==(const OffsetGuard&) const = default;
+  bool operator==(const OffsetCheck&) const = default;
 };
 
 // A kernel that writes `stored` element by element where it has read `loaded`.
@@ -46,7 +46,7 @@ struct Step {
   // Nodes whose results it computes where it reads them.
   c10::SmallVector<int32_t, 2> inlined;
   std::shared_ptr<const Kernel> kernel;
-  std::shared_ptr<const Routine> routine;
+  std::shared_ptr<const Handwritten> handwritten;
   Refusal refusal{};
   Geometry geometry;
   c10::SmallVector<Address, 6> addresses;
@@ -58,7 +58,7 @@ struct Step {
   bool is_skipped = false;
 
   // There is one node, and ATen runs it.
-  bool is_call() const { return !kernel && !routine; }
+  bool is_call() const { return !kernel && !handwritten; }
   // Routines are compared by value.
   bool operator==(const Step& other) const;
 };
@@ -95,7 +95,7 @@ struct InputWrite {
 };
 
 struct Plan {
-  std::vector<OffsetGuard> guards;
+  std::vector<OffsetCheck> offset_checks;
   std::vector<Step> steps;
   std::vector<Placement> placements;
   // The buffers that are laid out with their channels innermost, whatever the graph's strides say.

@@ -16,17 +16,17 @@ namespace kiln {
 namespace {
 
 // A model's run leaves nothing of a blueprint in the CPU's caches, so it should lie in few pieces.
-void gather_routines(Plan& plan) {
+void gather_handwritten(Plan& plan) {
   std::vector<int32_t> steps;
   for (int32_t step = 0; std::cmp_less(step, plan.steps.size()); ++step) {
-    if (plan.steps[step].routine) steps.push_back(step);
+    if (plan.steps[step].handwritten) steps.push_back(step);
   }
-  copy_routines(steps, plan);
+  copy_handwritten(steps, plan);
 }
 
 }  // namespace
 
-struct PlanFamily::Blueprint {
+struct PlanFamily::PlanTemplate {
   std::vector<Reading> readings;
   Formulas formulas;
   Plan plan;  // at the sizes that were planned, with nothing placed
@@ -41,18 +41,18 @@ PlanFamily& PlanFamily::operator=(PlanFamily&&) noexcept = default;
 PlanFamily::~PlanFamily() = default;
 
 std::optional<Plan> PlanFamily::reuse(const Trace& trace, const PlanOptions& options) {
-  if (blueprints_.empty() || !pattern_.matches(trace.graph)) return std::nullopt;
+  if (templates_.empty() || !pattern_.matches(trace.graph)) return std::nullopt;
   std::vector<int64_t> inputs;
-  for (auto at = blueprints_.begin(); at != blueprints_.end(); ++at) {
-    const Blueprint& blueprint = **at;
+  for (auto at = templates_.begin(); at != templates_.end(); ++at) {
+    const PlanTemplate& plan_template = **at;
     inputs.clear();
-    inputs.reserve(blueprint.readings.size());
-    for (const Reading& reading : blueprint.readings) inputs.push_back(reading.from(trace));
-    const std::optional<std::vector<int64_t>> values = blueprint.formulas.evaluate(inputs);
+    inputs.reserve(plan_template.readings.size());
+    for (const Reading& reading : plan_template.readings) inputs.push_back(reading.from(trace));
+    const std::optional<std::vector<int64_t>> values = plan_template.formulas.evaluate(inputs);
     if (!values) continue;
-    std::rotate(blueprints_.begin(), at, at + 1);
-    Plan plan = blueprint.plan;
-    blueprint.blanks.fill(*values, plan);
+    std::rotate(templates_.begin(), at, at + 1);
+    Plan plan = plan_template.plan;
+    plan_template.blanks.fill(*values, plan);
     place_buffers(trace.graph, options, plan);
     return plan;
   }
@@ -62,32 +62,32 @@ std::optional<Plan> PlanFamily::reuse(const Trace& trace, const PlanOptions& opt
 Plan PlanFamily::make(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
                       const KernelSource& kernels) {
   if (!pattern_.matches(trace.graph)) {
-    blueprints_.clear();
+    templates_.clear();
     pattern_.widen(trace.graph);
   }
   if (pattern_.variables().empty()) return make_plan(trace, kept, options, kernels);
 
-  auto blueprint = std::make_unique<Blueprint>();
+  auto plan_template = std::make_unique<PlanTemplate>();
   const auto find_kernel = [&](const KernelSpec& spec, const Step& step) {
     std::shared_ptr<const Kernel> kernel = kernels(spec, step);
-    auto& known = blueprint->kernels;
+    auto& known = plan_template->kernels;
     if (std::ranges::none_of(known, [&](const auto& entry) { return entry.first == kernel; }))
       known.emplace_back(kernel, spec);
     return kernel;
   };
-  Measures measures(trace, pattern_, blueprint->formulas, blueprint->readings);
-  Plan plan = make_steps(trace, kept, options, find_kernel, measures, blueprint->blanks);
-  gather_routines(plan);
-  blueprint->plan = plan;
-  if (blueprints_.size() == kMaxBlueprints) blueprints_.pop_back();
-  blueprints_.insert(blueprints_.begin(), std::move(blueprint));
+  Measures measures(trace, pattern_, plan_template->formulas, plan_template->readings);
+  Plan plan = make_steps(trace, kept, options, find_kernel, measures, plan_template->blanks);
+  gather_handwritten(plan);
+  plan_template->plan = plan;
+  if (templates_.size() == kMaxPlanTemplates) templates_.pop_back();
+  templates_.insert(templates_.begin(), std::move(plan_template));
   place_buffers(trace.graph, options, plan);
   return plan;
 }
 
 void PlanFamily::verify_reuse(const Trace& trace, const std::vector<bool>& kept,
                               const PlanOptions& options, const Plan& reused) const {
-  const auto& known = blueprints_.front()->kernels;
+  const auto& known = templates_.front()->kernels;
   auto next = reused.steps.begin();
   const auto same_kernel = [&](const KernelSpec& spec, const Step& /*step*/) {
     next = std::find_if(next, reused.steps.end(), [](const Step& step) { return step.kernel; });

@@ -21,7 +21,7 @@ struct PlanOptions;
 class PlanFamily {
  public:
   // Sizes of 1 and the like take another path through the passes.
-  static constexpr size_t kMaxBlueprints = 4;
+  static constexpr size_t kMaxPlanTemplates = 4;
 
   explicit PlanFamily(const Graph& earlier);
   PlanFamily(PlanFamily&&) noexcept;
@@ -39,10 +39,10 @@ class PlanFamily {
                     const Plan& reused) const;
 
  private:
-  struct Blueprint;
+  struct PlanTemplate;
 
   SizePattern pattern_;
-  std::vector<std::unique_ptr<Blueprint>> blueprints_;  // most recently used first
+  std::vector<std::unique_ptr<PlanTemplate>> templates_;  // most recently used first
 };
 
 }  // namespace kiln

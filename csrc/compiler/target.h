@@ -16,7 +16,7 @@ namespace kiln {
 
 class Buffer;
 struct KernelSpec;
-struct Routine;
+struct Handwritten;
 struct Traits;
 
 // The loops of one launch: any number of batch dimensions, then outer, middle and inner.
@@ -29,7 +29,7 @@ struct Geometry {
   // counts its rows in row-major order, and the other its columns.
   size_t outer_dims = 0;
   bool has_rows_inside = false;
-  size_t product_access = 0;
+  size_t matmul_access = 0;
 
   bool operator==(const Geometry&) const = default;
 };
@@ -45,8 +45,8 @@ class Kernel {
 // One step's work. A queue copies the spans if it needs them later.
 struct Launch {
   int32_t step;
-  const Kernel* kernel;    // with a routine, what its product goes to
-  const Routine* routine;  // may be null
+  const Kernel* kernel;            // with a routine, what its product goes to
+  const Handwritten* handwritten;  // may be null
   const Geometry& geometry;
   // The first element of each access, and then of each of the routine's arrays.
   std::span<const int64_t> addresses;

@@ -6,7 +6,7 @@
 #include <map>
 #include <utility>
 
-#include "compiler/routine.h"
+#include "compiler/handwritten.h"
 
 namespace kiln {
 namespace {
@@ -150,7 +150,7 @@ class Verifier {
       }
       return touches;
     }
-    const size_t arrays = step.routine ? step.routine->arrays.size() : 0;
+    const size_t arrays = step.handwritten ? step.handwritten->arrays.size() : 0;
     const size_t accesses = step.addresses.size() - arrays;
     for (size_t at = 0; at < step.addresses.size(); ++at) {
       const Address& address = step.addresses[at];
@@ -160,7 +160,7 @@ class Verifier {
             touch_of(address, !address.is_written, step.geometry.sizes,
                      [&](size_t dim) { return step.geometry.strides[dim * accesses + at]; }));
       } else {
-        const Array& array = step.routine->arrays[at - accesses];
+        const Array& array = step.handwritten->arrays[at - accesses];
         touches.push_back(
             touch_of(address, !address.is_written, array.sizes, IntArrayRef(array.strides)));
       }

@@ -7,9 +7,9 @@
 
 #include "compiler/traits.h"
 #include "cpu/codegen/codegen.h"
+#include "cpu/handwritten/kernels.h"
 #include "cpu/launch.h"
 #include "cpu/memory_pool.h"
-#include "cpu/routines/routines.h"
 #include "cpu/threads.h"
 #include "graph/packed.h"
 
@@ -58,11 +58,11 @@ class CpuQueue final : public Queue {
 
   void enqueue(const Launch& launch) override {
     if (status_.failed_step >= 0) return;
-    const auto& [step, any_kernel, routine, geometry, addresses, params, sources] = launch;
+    const auto& [step, any_kernel, handwritten, geometry, addresses, params, sources] = launch;
     const auto* kernel = static_cast<const CpuKernel*>(any_kernel);
     const bool passed =
-        routine != nullptr
-            ? run_routine({*routine, kernel, geometry, addresses, params, loops_, sources})
+        handwritten != nullptr
+            ? run_handwritten({*handwritten, kernel, geometry, addresses, params, loops_, sources})
             : kernel->launch(geometry, addresses, params);
     if (!passed) status_.failed_step = step;
   }

@@ -41,9 +41,10 @@ class FoldedColumns {
         whole_(nest.whole()),
         folds_(folds),
         lines_(whole_.middle / folds),
-        step_(divide_up(lines_, nest.rows() > 1 ? 1
-                                                : std::clamp<int64_t>(nest.elements() / kTotalChunk,
-                                                                      1, kMaxChunks))),
+        step_(divide_up(
+            lines_, nest.rows() > 1
+                        ? 1
+                        : std::clamp<int64_t>(nest.elements() / kReductionChunk, 1, kMaxChunks))),
         chunks_(divide_up(lines_, step_)),
         strides_(nest.kernel_strides().begin(), nest.kernel_strides().end()),
         // The last fold is read as whole vectors too.

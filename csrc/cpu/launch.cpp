@@ -5,8 +5,8 @@
 #include "cpu/folded_columns.h"
 #include "cpu/nest.h"
 #include "cpu/row_lanes.h"
-#include "cpu/squares.h"
 #include "cpu/threads.h"
+#include "cpu/tiled_transpose.h"
 #include "support/made_once.h"
 #include "support/metrics.h"
 
@@ -35,14 +35,14 @@ int64_t tile_width(const Nest& nest, int64_t threads) {
 // Cuts `tile` down to as many rows from `row` on as one call can run, up to `most`. Returns those.
 int64_t take_rows(Tile& tile, LoopKind kind, int64_t row, int64_t most) {
   if (kind == LoopKind::Columns) return 1;
-  const int64_t per_turn = kind == LoopKind::Pointwise ? tile.middle : 1;
-  if (row % per_turn != 0 || most < per_turn) {
+  const int64_t per_iteration = kind == LoopKind::Pointwise ? tile.middle : 1;
+  if (row % per_iteration != 0 || most < per_iteration) {
     tile.outer = 1;
-    tile.middle = std::min(most, per_turn - row % per_turn);
+    tile.middle = std::min(most, per_iteration - row % per_iteration);
     return tile.middle;
   }
-  tile.outer = std::min(most / per_turn, tile.outer - row / per_turn % tile.outer);
-  return tile.outer * per_turn;
+  tile.outer = std::min(most / per_iteration, tile.outer - row / per_iteration % tile.outer);
+  return tile.outer * per_iteration;
 }
 
 void run_tiles(Nest& nest) {
@@ -124,10 +124,10 @@ void run_scatter(Nest& nest, size_t access) {
   });
 }
 
-void run_shared_total(Nest& nest) {
+void run_shared_reduction(Nest& nest) {
   const Tile& whole = nest.whole();
   const int64_t words = nest.summary().reduction_count;
-  const int64_t wanted = std::min(nest.elements() / kTotalChunk, kMaxChunks);
+  const int64_t wanted = std::min(nest.elements() / kReductionChunk, kMaxChunks);
   const bool cuts_middle = whole.middle >= wanted;
   const int64_t length = cuts_middle ? whole.middle : whole.inner;
   const int64_t step = round_up(divide_up(length, wanted), cuts_middle ? 1 : kMaxLanes);
@@ -149,7 +149,7 @@ bool has_long_narrow_columns(const Nest& nest) {
   const Tile& whole = nest.whole();
   return nest.summary().kind == LoopKind::Columns && !nest.summary().scans &&
          nest.outer_dim() == 0 && whole.inner <= kMaxColumnTile &&
-         nest.elements() >= 2 * kTotalChunk && whole.outer * whole.middle >= 2 * kColumnChunk;
+         nest.elements() >= 2 * kReductionChunk && whole.outer * whole.middle >= 2 * kColumnChunk;
 }
 
 void run_shared_columns(Nest& nest) {
@@ -206,13 +206,13 @@ bool CpuKernel::launch(const Geometry& geometry, std::span<const int64_t> addres
   const auto scatter = std::ranges::find_if(summary_.accesses, is_scatter, &AccessSummary::prim);
   if (scatter != summary_.accesses.end()) {
     run_scatter(nest, scatter - summary_.accesses.begin());
-  } else if (summary_.kind == LoopKind::Total && nest.elements() >= 2 * kTotalChunk) {
-    run_shared_total(nest);
+  } else if (summary_.kind == LoopKind::FullReduction && nest.elements() >= 2 * kReductionChunk) {
+    run_shared_reduction(nest);
   } else if (const int64_t folds = choose_folds(nest); folds > 1) {
     run_folded_columns(nest, folds);
   } else if (has_long_narrow_columns(nest)) {
     run_shared_columns(nest);
-  } else if (!run_in_squares(nest) && !run_with_row_lanes(nest)) {
+  } else if (!run_tiled_transpose(nest) && !run_with_row_lanes(nest)) {
     (has_short_calls(nest) ? run_interchanged : run_tiles)(nest);
   }
   return nest.passed_checks();

@@ -51,11 +51,11 @@ int64_t Nest::advance_to_block(Addresses& addresses, int64_t block, size_t dim,
   int64_t first = 0;
   for (size_t at = row_dims(); block != 0 && at-- > 0;) {
     if (size(at) == 1) continue;
-    const int64_t turns = at == dim ? divide_up(size(at), length) : size(at);
-    const int64_t steps = block % turns * (at == dim ? length : 1);
+    const int64_t iterations = at == dim ? divide_up(size(at), length) : size(at);
+    const int64_t steps = block % iterations * (at == dim ? length : 1);
     if (at == dim) first = steps;
     advance(addresses, at, steps);
-    block /= turns;
+    block /= iterations;
   }
   return std::min(length, size(dim) - first);
 }

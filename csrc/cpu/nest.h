@@ -15,7 +15,7 @@ using Addresses = c10::SmallVector<int64_t, 32>;
 
 inline constexpr int64_t kCacheLine = 64;
 // A reduction is split by its size alone, so its sum does not depend on the number of threads.
-inline constexpr int64_t kTotalChunk = 32'768;
+inline constexpr int64_t kReductionChunk = 32'768;
 inline constexpr int64_t kMaxChunks = 32;
 
 // A lone part runs outside any parallel loop, so it may start one.

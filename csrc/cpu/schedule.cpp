@@ -97,7 +97,7 @@ bool takes_row_lanes(const KernelSpec& spec) {
     return uses_access(instr.prim) && instr.prim != Prim::Load && instr.prim != Prim::Store &&
            instr.prim != Prim::Index;
   });
-  return spec.kind != LoopKind::Total && !computes_addresses &&
+  return spec.kind != LoopKind::FullReduction && !computes_addresses &&
          !(has(Prim::Index) && has(Prim::Check));
 }
 

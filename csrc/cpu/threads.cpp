@@ -17,7 +17,7 @@ namespace kiln::cpu {
 namespace {
 
 // Threads take tiny tasks several at a time, or they would queue for the counter.
-constexpr int64_t kMaxTurnsOfThread = 32;
+constexpr int64_t kMaxClaimsPerThread = 32;
 // More threads than this share their runs of tasks.
 constexpr int64_t kMaxRuns = 64;
 
@@ -42,7 +42,7 @@ class TaskRuns {
   TaskRuns(int64_t count, int64_t threads)
       : count_(count),
         runs_(std::min({count, threads, kMaxRuns})),
-        step_(divide_up(count, threads * kMaxTurnsOfThread)) {
+        step_(divide_up(count, threads * kMaxClaimsPerThread)) {
     for (int64_t run = 0; run < runs_; ++run) cursors_[run].next = start_of(run);
   }
 
@@ -53,8 +53,8 @@ class TaskRuns {
       if (thread < count_) body(thread);
       return;
     }
-    for (int64_t turn = 0; turn < runs_; ++turn) {
-      const int64_t run = (thread + turn) % runs_;
+    for (int64_t visited = 0; visited < runs_; ++visited) {
+      const int64_t run = (thread + visited) % runs_;
       const int64_t stop = start_of(run + 1);
       const std::atomic_ref next(cursors_[run].next);
       while (next.load(std::memory_order_relaxed) < stop) {
@@ -110,7 +110,7 @@ void for_ranges(int64_t count, bool in_parallel, c10::function_ref<void(int64_t,
   std::atomic_flag has_failed;
   std::exception_ptr error;
   const std::span<const Scratch::Memory> blocks = team_scratch;
-  auto guarded = [&](int64_t begin, int64_t end) {
+  auto catching = [&](int64_t begin, int64_t end) {
     uint32_t thread = 0;
     torch_get_thread_idx(&thread);
     std::byte* const outer =
@@ -123,9 +123,9 @@ void for_ranges(int64_t count, bool in_parallel, c10::function_ref<void(int64_t,
     current_scratch = outer;
   };
   const auto call = [](int64_t begin, int64_t end, void* context) {
-    (*static_cast<decltype(guarded)*>(context))(begin, end);
+    (*static_cast<decltype(catching)*>(context))(begin, end);
   };
-  TORCH_CHECK(torch_parallel_for(0, count, 1, call, &guarded) == AOTI_TORCH_SUCCESS,
+  TORCH_CHECK(torch_parallel_for(0, count, 1, call, &catching) == AOTI_TORCH_SUCCESS,
               "kiln: PyTorch could not start a parallel loop");
   if (error) std::rethrow_exception(error);
 }

@@ -23,7 +23,7 @@ void register_storage_kernels(torch::Library& library);
 void register_copy_kernels(torch::Library& library);
 // Operators that are better expressed through others.
 void register_decompositions(torch::Library& library);
-void register_quantized_products();
+void register_quantized_matmuls();
 void register_recurrent_layers(torch::Library& library);
 void define_decoding_operators();
 

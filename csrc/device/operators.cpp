@@ -161,7 +161,7 @@ void register_operators() {
   register_recurrent_layers(aten);
   register_packed_sequences(aten);
   define_decoding_operators();
-  register_quantized_products();
+  register_quantized_matmuls();
 
   const std::vector<c10::OperatorHandle> operators = operators_in("aten");
   record_each(aten, operators);

@@ -27,7 +27,7 @@ at::Tensor plain_grouped_int8_mm(const at::Tensor& input, const at::Tensor& weig
 
 }  // namespace
 
-void register_quantized_products() {
+void register_quantized_matmuls() {
   static auto* const own =
       new torch::Library(torch::Library::FRAGMENT, "_kiln", std::nullopt, __FILE__, __LINE__);
   own->def("_grouped_int8_mm(Tensor self, Tensor mat2, Tensor scales, Tensor zeros) -> Tensor",

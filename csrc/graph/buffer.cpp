@@ -55,7 +55,7 @@ uint64_t Buffer::next_serial() {
 Buffer::Buffer(int64_t bytes) : bytes_(bytes), serial_(next_serial()), id_(enroll(this, bytes)) {}
 
 void Buffer::release_resources() {
-  if (std::exchange(is_pinned_, false)) pinned_bytes() -= bytes_;
+  if (std::exchange(is_retained_, false)) retained_bytes() -= bytes_;
   memory_.clear();
   note_write();
 }
@@ -85,11 +85,11 @@ std::mutex& Buffer::address_mutex() { return live_buffers().mutex; }
 
 void Buffer::mark_unreachable() {
   reachable_.store(false, std::memory_order_relaxed);
-  is_pinned_ = is_pending_input.load(std::memory_order_relaxed);
-  if (is_pinned_) pinned_bytes() += bytes_;
+  is_retained_ = is_pending_input.load(std::memory_order_relaxed);
+  if (is_retained_) retained_bytes() += bytes_;
 }
 
-std::atomic<int64_t>& Buffer::pinned_bytes() {
+std::atomic<int64_t>& Buffer::retained_bytes() {
   static std::atomic<int64_t> bytes{0};
   return bytes;
 }

@@ -42,7 +42,7 @@ class Buffer final : public c10::intrusive_ptr_target {
   void mark_unreachable();
 
   // The bytes of inputs that only a pending trace keeps alive.
-  static std::atomic<int64_t>& pinned_bytes();
+  static std::atomic<int64_t>& retained_bytes();
   std::atomic<bool> is_pending_input{false};
   // A module's parameter or buffer, which has to outlive a step that fails.
   std::atomic<bool> is_state{false};
@@ -105,7 +105,7 @@ class Buffer final : public c10::intrusive_ptr_target {
   uint64_t serial_;
   uint32_t id_;
   std::atomic<bool> reachable_{true};
-  bool is_pinned_ = false;
+  bool is_retained_ = false;
   std::atomic<State> state_{State::Empty};
   std::atomic<int32_t> readers_{0};  // jobs
   std::atomic<int32_t> writable_loans_{0};

@@ -8,17 +8,17 @@ namespace {
 
 // The bytes that a region covers within each period, provided that its larger strides are
 // multiples of the period; otherwise the whole period.
-int64_t bytes_within_period(const Region& region, int64_t period) {
-  int64_t bytes = region.item_bytes;
-  for (size_t dim = 0; dim < region.sizes.size(); ++dim) {
-    const int64_t stride = region.strides[dim] * region.item_bytes;
-    if (stride % period != 0) bytes += (region.sizes[dim] - 1) * stride;
+int64_t bytes_within_period(const StridedRange& range, int64_t period) {
+  int64_t bytes = range.item_bytes;
+  for (size_t dim = 0; dim < range.sizes.size(); ++dim) {
+    const int64_t stride = range.strides[dim] * range.item_bytes;
+    if (stride % period != 0) bytes += (range.sizes[dim] - 1) * stride;
   }
   return std::min(bytes, period);
 }
 
 // Two columns of a matrix overlap in range, yet never meet.
-bool interleaved(const Region& left, const Region& right) {
+bool interleaved(const StridedRange& left, const StridedRange& right) {
   return std::ranges::any_of(left.strides, [&](int64_t stride) {
     const int64_t period = stride * left.item_bytes;
     if (period == 0) return false;
@@ -39,8 +39,8 @@ bool are_nested_in_order(IntArrayRef sizes, IntArrayRef strides) {
   return true;
 }
 
-int64_t end_of(const Region& region) {
-  return region.byte_offset + element_span(region.sizes, region.strides) * region.item_bytes;
+int64_t end_of(const StridedRange& range) {
+  return range.byte_offset + element_span(range.sizes, range.strides) * range.item_bytes;
 }
 
 }  // namespace
@@ -97,7 +97,7 @@ bool same_strides(IntArrayRef sizes, IntArrayRef left, IntArrayRef right) {
   return true;
 }
 
-bool same_or_disjoint(const Region& left, const Region& right) {
+bool same_or_disjoint(const StridedRange& left, const StridedRange& right) {
   if (left.byte_offset == right.byte_offset && left.item_bytes == right.item_bytes &&
       left.sizes == right.sizes && same_strides(left.sizes, left.strides, right.strides)) {
     return true;

@@ -43,7 +43,7 @@ bool has_distinct_elements(IntArrayRef sizes, IntArrayRef strides);
 bool same_strides(IntArrayRef sizes, IntArrayRef left, IntArrayRef right);
 
 // A view's place in its buffer.
-struct Region {
+struct StridedRange {
   IntArrayRef sizes;
   IntArrayRef strides;
   int64_t item_bytes;
@@ -52,6 +52,6 @@ struct Region {
 
 // True when the regions name the same elements in the same order, or provably none in common.
 // Then an elementwise write of one from the other does not depend on the order of its loop.
-bool same_or_disjoint(const Region& left, const Region& right);
+bool same_or_disjoint(const StridedRange& left, const StridedRange& right);
 
 }  // namespace kiln

@@ -42,7 +42,7 @@ using ArgNames = std::initializer_list<ArgName>;
 
 // A long trace may be cut before a product or a convolution. Attention counts as a product.
 // The pixels that ATen upsamples from may depend on the layout.
-enum class Role : uint8_t { Plain, Upsampling, Scatter, Product, Convolution };
+enum class Role : uint8_t { Plain, Upsampling, Scatter, Matmul, Convolution };
 
 // Made when the device is registered and never freed, so its address identifies it.
 struct Operator {
@@ -55,10 +55,10 @@ struct Operator {
   const Lowering* lowering = nullptr;
   Counter* unfused_count = nullptr;
   Role role = Role::Plain;
-  std::array<int, 2> factors{-1, -1};  // the positions of those that its entry names
-  bool allocates = true;               // ATen's kernel may ask for memory
+  std::array<int, 2> matmul_operands{-1, -1};  // the positions of those that its entry names
+  bool allocates = true;                       // ATen's kernel may ask for memory
 
-  bool is_heavy() const { return role >= Role::Product; }
+  bool is_heavy() const { return role >= Role::Matmul; }
   int find(ArgName arg) const;  // -1 if it has none
   bool has(ArgName arg) const { return find(arg) >= 0; }
   int position(ArgName arg) const;  // of one that it must have

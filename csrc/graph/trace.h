@@ -22,7 +22,7 @@ struct TensorView {
   bool is_conj = false;
   bool is_neg = false;
 
-  Region region() const { return {sizes, strides, item_bytes(dtype), byte_offset}; }
+  StridedRange range() const { return {sizes, strides, item_bytes(dtype), byte_offset}; }
   bool is_whole() const;
 };
 

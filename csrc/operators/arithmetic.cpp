@@ -59,11 +59,11 @@ Value floored_remainder(In x) {
 }
 
 // Eager rounds each step of a narrow float's quotient in ways that depend on its loop.
-bool is_narrow(In x) { return x[0].dtype() != x.lowerer.node().promoted; }
+bool is_half_float(In x) { return x[0].dtype() != x.lowerer.node().promoted; }
 
 // For floats it goes through the exact remainder, as Python does: 1 // 0.1 is 9.
 Value floored_quotient(In x) {
-  if (is_narrow(x)) return {};
+  if (is_half_float(x)) return {};
   const Value remainder = truncated_remainder(x);
   const Value borrow = signs_differ(remainder, x[1]).to(x[0].dtype());
   const Value plain = x[0] / x[1];
@@ -77,7 +77,7 @@ Value floored_quotient(In x) {
 
 Value rounded_quotient(In x) {
   if (x.lowerer.text("rounding_mode") == "floor") return floored_quotient(x);
-  if (x[0].is_floating()) return is_narrow(x) ? Value() : unary(Prim::Trunc, x[0] / x[1]);
+  if (x[0].is_floating()) return is_half_float(x) ? Value() : unary(Prim::Trunc, x[0] / x[1]);
   x.lowerer.check(differs(x[1], 0));
   return x[0] / x[1];
 }

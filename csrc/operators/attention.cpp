@@ -92,45 +92,46 @@ bool is_dense_along(const View& view, size_t dim) {
   return view.strides[dim] == 1 || view.sizes[dim] == 1;
 }
 
-bool begin_attention(Lowerer& lowerer, Routine::Kind kind, ArgNames read, int results) {
+bool begin_attention(Lowerer& lowerer, Handwritten::Kind kind, ArgNames read, int results) {
   const View query = lowerer.tensor("query");
-  if (!lowerer.is_vouched() || !suits_routine(query)) return false;
+  if (!lowerer.is_vouched() || !suits_handwritten(query)) return false;
   const View key = lowerer.tensor("key");
-  RoutineDraft routine{.kind = kind, .dtype = query.dtype, .is_causal = lowerer.flag("is_causal")};
-  routine.arrays = {lowerer.array(query), lowerer.array(key),
-                    lowerer.array(lowerer.tensor("value")),
-                    lowerer.array(expanded_mask(lowerer.tensor("attn_mask"), query, key)),
-                    lowerer.array(lowerer.has("seed") ? lowerer.tensor("seed") : View())};
-  for (const ArgName arg : read) routine.arrays.push_back(lowerer.array(lowerer.tensor(arg)));
+  HandwrittenDraft handwritten{
+      .kind = kind, .dtype = query.dtype, .is_causal = lowerer.flag("is_causal")};
+  handwritten.arrays = {lowerer.array(query), lowerer.array(key),
+                        lowerer.array(lowerer.tensor("value")),
+                        lowerer.array(expanded_mask(lowerer.tensor("attn_mask"), query, key)),
+                        lowerer.array(lowerer.has("seed") ? lowerer.tensor("seed") : View())};
+  for (const ArgName arg : read) handwritten.arrays.push_back(lowerer.array(lowerer.tensor(arg)));
   for (int index = 0; index < results; ++index) {
     const View result = lowerer.result(index);
     if (result.rank() == 4 && !is_dense_along(result, 2) && !is_dense_along(result, 3))
       return false;
-    routine.arrays.push_back(lowerer.array(result, /*is_written=*/true));
+    handwritten.arrays.push_back(lowerer.array(result, /*is_written=*/true));
   }
-  lowerer.begin_routine(std::move(routine));
+  lowerer.begin_handwritten(std::move(handwritten));
   lowerer.operand("dropout_p", DType::Double);
   lowerer.operand("scale", DType::Double);
   return true;
 }
 
 bool lower_attention(Lowerer& lowerer) {
-  return begin_attention(lowerer, Routine::Kind::Attention, {}, 2);
+  return begin_attention(lowerer, Handwritten::Kind::Attention, {}, 2);
 }
 
 bool lower_attention_backward(Lowerer& lowerer) {
-  return begin_attention(lowerer, Routine::Kind::AttentionBackward,
+  return begin_attention(lowerer, Handwritten::Kind::AttentionBackward,
                          {"out", "logsumexp", "grad_out"}, 3);
 }
 
 constexpr auto kAttentions = std::to_array<Entry>({
     {"_scaled_dot_product_flash_attention_for_cpu", attention_rule, lower_attention, 0,
-     Role::Product},
+     Role::Matmul},
     {"_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward_rule,
-     lower_attention_backward, 0, Role::Product},
-    {"_dropout_attention", attention_rule, lower_attention, 0, Role::Product},
+     lower_attention_backward, 0, Role::Matmul},
+    {"_dropout_attention", attention_rule, lower_attention, 0, Role::Matmul},
     {"_dropout_attention_backward", attention_backward_rule, lower_attention_backward, 0,
-     Role::Product},
+     Role::Matmul},
 });
 
 }  // namespace

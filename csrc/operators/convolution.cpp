@@ -105,7 +105,7 @@ View with_phases(const View& view, size_t dim, int64_t first, int64_t step, int6
 // A plain convolution. A transposed one is the gradient of its input.
 struct Convolution {
   // Convolution, Narrow or Depthwise. The last counts as one group.
-  Routine::Kind kind;
+  Handwritten::Kind kind;
   View filter;  // [group, filter, channel, taps...]
   Window window;
 
@@ -114,17 +114,17 @@ struct Convolution {
 
 std::optional<Convolution> find_convolution(const Lowerer& lowerer) {
   const View input = lowerer.tensor("input");
-  if (!lowerer.is_vouched() || !suits_routine(input)) return std::nullopt;
+  if (!lowerer.is_vouched() || !suits_handwritten(input)) return std::nullopt;
   const View filter = as_images(lowerer.tensor("weight"));
   const int64_t groups = lowerer.integer("groups");
-  Routine::Kind kind = Routine::Kind::Convolution;
+  Handwritten::Kind kind = Handwritten::Kind::Convolution;
   Quantity filters = filter.sizes[0] / groups;
   if (groups > 1 && filters == 1 && filter.sizes[1] == 1) {
-    kind = Routine::Kind::Depthwise;
+    kind = Handwritten::Kind::Depthwise;
     filters = filter.sizes[0];
   } else if (groups > 1 &&
              std::min(filters, filter.sizes[1]) <= lowerer.traits().max_narrow_width) {
-    kind = Routine::Kind::Narrow;
+    kind = Handwritten::Kind::Narrow;
   }
   const auto pair = [&](ArgName arg, int64_t of_sequence) {
     const Window::Pair given = pair_argument(lowerer.integers(arg));
@@ -143,7 +143,7 @@ std::optional<Convolution> find_convolution(const Lowerer& lowerer) {
 void store_phases(Lowerer& lowerer, const Convolution& call, const View& image, const View& result,
                   const View& bias) {
   const Quantity filters = call.filter.sizes[1];
-  const bool is_narrow = call.kind == Routine::Kind::Narrow;
+  const bool is_narrow = call.kind == Handwritten::Kind::Narrow;
   // Of [batch, channels, positions..., phases...]
   const auto ordered = [&](const View& view) {
     const View grouped = view.split(1, filters);
@@ -156,7 +156,7 @@ void store_phases(Lowerer& lowerer, const Convolution& call, const View& image, 
     lowerer.begin(target.sizes);
     value = lowerer.constant(0, DType::Float);
   } else {
-    value = lowerer.begin_product(
+    value = lowerer.begin_matmul(
         target.sizes,
         {.kind = call.kind,
          .dtype = result.dtype,
@@ -181,12 +181,12 @@ void store_convolved(Lowerer& lowerer, Convolution call, const View& image, cons
 // many.
 bool store_transposed(Lowerer& lowerer, const Convolution& call, const View& image,
                       const View& result, const View& bias) {
-  const bool joins = call.kind == Routine::Kind::Convolution;
+  const bool joins = call.kind == Handwritten::Kind::Convolution;
   const std::vector<Phases> downs = find_phases(call.window, 0, result.sizes[2], joins);
   const std::vector<Phases> acrosses = find_phases(call.window, 1, result.sizes[3], joins);
   if (std::ssize(downs) * std::ssize(acrosses) > lowerer.traits().max_phase_launches) return false;
   const View filter =
-      call.kind == Routine::Kind::Depthwise ? call.filter : call.filter.transposed(1, 2);
+      call.kind == Handwritten::Kind::Depthwise ? call.filter : call.filter.transposed(1, 2);
   for (const Phases& down : downs) {
     for (const Phases& across : acrosses) {
       Convolution part{call.kind, filter, {.stride = {1, 1}}};
@@ -223,27 +223,27 @@ bool lower_convolution(Lowerer& lowerer) {
 void store_filter_gradient(Lowerer& lowerer, const Convolution& call, const View& image,
                            const View& grad) {
   View result = as_images(lowerer.result(1));
-  RoutineDraft routine{.dtype = result.dtype,
-                       .arrays = {lowerer.array(image), lowerer.array(grad)},
-                       .columns = element_count(result.sizes) / result.sizes[0],
-                       .positions = {grad.sizes[2], grad.sizes[3]},
-                       .window = call.window,
-                       .groups = call.groups()};
-  if (call.kind == Routine::Kind::Depthwise) {
-    routine.kind = Routine::Kind::DepthwiseGradient;
-    routine.columns = result.sizes[0];
+  HandwrittenDraft handwritten{.dtype = result.dtype,
+                               .arrays = {lowerer.array(image), lowerer.array(grad)},
+                               .columns = element_count(result.sizes) / result.sizes[0],
+                               .positions = {grad.sizes[2], grad.sizes[3]},
+                               .window = call.window,
+                               .groups = call.groups()};
+  if (call.kind == Handwritten::Kind::Depthwise) {
+    handwritten.kind = Handwritten::Kind::DepthwiseGradient;
+    handwritten.columns = result.sizes[0];
     result = permuted(result, {1, 2, 3, 0});
-  } else if (call.kind == Routine::Kind::Narrow) {
-    routine.kind = Routine::Kind::NarrowGradient;
+  } else if (call.kind == Handwritten::Kind::Narrow) {
+    handwritten.kind = Handwritten::Kind::NarrowGradient;
   } else {
     const int64_t channels = result.sizes[1].fixed();
     const int64_t run = lowerer.traits().channel_run;
     const bool has_runs = channels % run == 0 && call.window.taps != Window::Pair{1, 1};
-    routine.kind = Routine::Kind::FilterGradient;
-    routine.channel_run = has_runs ? run : channels;
-    result = permuted(result.split(1, routine.channel_run), {0, 1, 3, 4, 2});
+    handwritten.kind = Handwritten::Kind::FilterGradient;
+    handwritten.channel_run = has_runs ? run : channels;
+    result = permuted(result.split(1, handwritten.channel_run), {0, 1, 3, 4, 2});
   }
-  lowerer.store(result, lowerer.begin_product(result.sizes, std::move(routine)));
+  lowerer.store(result, lowerer.begin_matmul(result.sizes, std::move(handwritten)));
 }
 
 bool lower_convolution_backward(Lowerer& lowerer) {

@@ -15,7 +15,7 @@ namespace {
 constexpr std::array kTables{
     attention_operators, convolution_operators, gating_operators,        group_norm_operators,
     indexing_operators,  loss_operators,        normalization_operators, pooling_operators,
-    product_operators,   rearranging_operators, recurrence_operators,    reduction_operators,
+    matmul_operators,    rearranging_operators, recurrence_operators,    reduction_operators,
     scan_operators,      scatter_operators,     unlowered_operators,     upsampling_operators,
 };
 

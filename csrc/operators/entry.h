@@ -59,7 +59,7 @@ struct Entry {
   int effects = 0;
   Role role = Role::Plain;
   // What a product multiplies, or a convolution's filter. Its routine casts these as it reads them.
-  std::array<ArgName, 2> factors;
+  std::array<ArgName, 2> matmul_operands;
   HiddenWrites hidden_writes;
   Baked baked;
   const Pointwise* pointwise = nullptr;

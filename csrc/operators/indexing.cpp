@@ -81,13 +81,13 @@ bool lower_embedding_backward(Lowerer& lowerer) {
   const View result = lowerer.result();
   Quantities sizes = indices.sizes;
   sizes.push_back(result.sizes[1]);
-  if (grad.dtype != DType::Float || !suits_routine(grad) || !suits_routine(result) ||
+  if (grad.dtype != DType::Float || !suits_handwritten(grad) || !suits_handwritten(result) ||
       indices.dtype != DType::Long || lowerer.flag("scale_grad_by_freq") || grad.sizes != sizes) {
     return false;
   }
-  lowerer.begin_routine({.kind = Routine::Kind::SumRows,
-                         .arrays = {lowerer.array(grad), lowerer.array(indices),
-                                    lowerer.array(result, /*is_written=*/true)}});
+  lowerer.begin_handwritten({.kind = Handwritten::Kind::SumRows,
+                             .arrays = {lowerer.array(grad), lowerer.array(indices),
+                                        lowerer.array(result, /*is_written=*/true)}});
   lowerer.number(lowerer.quantity("padding_idx"), DType::Long);
   return true;
 }

@@ -15,7 +15,7 @@ void begin_loss(Lowerer& lowerer, const Quantities& sizes, int64_t reduction) {
   if (reduction == at::Reduction::None) {
     lowerer.begin(sizes);
   } else {
-    lowerer.begin_total(sizes);
+    lowerer.begin_full_reduction(sizes);
   }
 }
 

@@ -5,8 +5,8 @@
 
 #include <vector>
 
+#include "compiler/handwritten.h"
 #include "compiler/quantity.h"
-#include "compiler/routine.h"
 
 namespace kiln {
 

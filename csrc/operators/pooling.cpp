@@ -223,38 +223,38 @@ void unroll_average_pool_backward(Lowerer& lowerer, const Window& window) {
   lowerer.store(lowerer.result(), total);
 }
 
-void pool_by_routine(Lowerer& lowerer, Routine::Kind kind, const Window& window) {
-  RoutineDraft routine{.kind = kind, .window = window};
-  if (!lowerer.has("kernel_size")) routine.sampling = Sampling::Adaptive;
+void pool_by_handwritten(Lowerer& lowerer, Handwritten::Kind kind, const Window& window) {
+  HandwrittenDraft handwritten{.kind = kind, .window = window};
+  if (!lowerer.has("kernel_size")) handwritten.sampling = Sampling::Adaptive;
   if (lowerer.has("count_include_pad") && lowerer.flag("count_include_pad"))
-    routine.sampling = Sampling::PaddedWindow;
+    handwritten.sampling = Sampling::PaddedWindow;
   View places;
-  if (kind == Routine::Kind::Maxima) places = lowerer.result(1);
-  if (kind == Routine::Kind::MaximaBackward) places = lowerer.tensor("indices");
+  if (kind == Handwritten::Kind::Maxima) places = lowerer.result(1);
+  if (kind == Handwritten::Kind::MaximaBackward) places = lowerer.tensor("indices");
   const View source = lowerer.tensor(lowerer.has("grad_output") ? "grad_output" : "self");
-  lower_resampling(lowerer, std::move(routine), source, places, [&](size_t /*axis*/) {
+  lower_resampling(lowerer, std::move(handwritten), source, places, [&](size_t /*axis*/) {
     return lowerer.has("divisor_override") ? lowerer.operand("divisor_override", DType::Double)
                                            : Value();
   });
 }
 
-template <Routine::Kind kKind, void (*kUnroll)(Lowerer&, const Window&)>
+template <Handwritten::Kind kKind, void (*kUnroll)(Lowerer&, const Window&)>
 bool lower_pooling(Lowerer& lowerer) {
   if (!lowerer.is_vouched()) return false;
   const Window window = find_window(lowerer);
   const bool is_small = lowerer.has("kernel_size") && window.dilation == Window::Pair{1, 1} &&
                         window.taps[0] * window.taps[1] <= lowerer.traits().max_pooling_taps;
   is_small&& has_channels_inside(lowerer.result()) ? kUnroll(lowerer, window)
-                                                   : pool_by_routine(lowerer, kKind, window);
+                                                   : pool_by_handwritten(lowerer, kKind, window);
   return true;
 }
 
-constexpr auto kLowerAverage = lower_pooling<Routine::Kind::Resample, unroll_average_pool>;
+constexpr auto kLowerAverage = lower_pooling<Handwritten::Kind::Resample, unroll_average_pool>;
 constexpr auto kLowerAverageBackward =
-    lower_pooling<Routine::Kind::ResampleBackward, unroll_average_pool_backward>;
-constexpr auto kLowerMax = lower_pooling<Routine::Kind::Maxima, unroll_max_pool>;
+    lower_pooling<Handwritten::Kind::ResampleBackward, unroll_average_pool_backward>;
+constexpr auto kLowerMax = lower_pooling<Handwritten::Kind::Maxima, unroll_max_pool>;
 constexpr auto kLowerMaxBackward =
-    lower_pooling<Routine::Kind::MaximaBackward, unroll_max_pool_backward>;
+    lower_pooling<Handwritten::Kind::MaximaBackward, unroll_max_pool_backward>;
 
 constexpr auto kPoolings = std::to_array<Entry>({
     {"avg_pool2d", pool_rule<false>, kLowerAverage},

@@ -130,23 +130,23 @@ bool roll_rule(ShapeCall& call) {
 }
 
 // For each dimension that is rolled, the position in the source of the result's first element.
-using Turns = c10::SmallVector<std::optional<Quantity>, 5>;
+using Rotations = c10::SmallVector<std::optional<Quantity>, 5>;
 
-Turns find_turns(const Lowerer& lowerer, const View& input) {
+Rotations find_rotations(const Lowerer& lowerer, const View& input) {
   const Quantities shifts = lowerer.quantities("shifts");
   Dims dims = lowerer.integers("dims");
   dims.resize(shifts.size());
-  Turns turns(input.rank());
+  Rotations rotations(input.rank());
   for (size_t at = 0; at < dims.size(); ++at) {
     const size_t dim = wrap_dim(dims[at], input.rank());
     const Quantity size = input.sizes[dim];
-    turns[dim] = (turns[dim].value_or(0) - shifts[at] % size + size) % size;
+    rotations[dim] = (rotations[dim].value_or(0) - shifts[at] % size + size) % size;
   }
-  return turns;
+  return rotations;
 }
 
 // Copies the two ranges of each dimension from `dim` on. Alone, that beats computing positions.
-void copy_rolled(Lowerer& lowerer, const View& from, const View& to, const Turns& turns,
+void copy_rolled(Lowerer& lowerer, const View& from, const View& to, const Rotations& rotations,
                  size_t dim) {
   if (dim == from.rank()) {
     lowerer.begin(to.sizes);
@@ -156,11 +156,11 @@ void copy_rolled(Lowerer& lowerer, const View& from, const View& to, const Turns
   const auto copy_range = [&](Quantity source, Quantity target, Quantity length) {
     if (length > 0)
       copy_rolled(lowerer, from.narrowed(dim, source, length), to.narrowed(dim, target, length),
-                  turns, dim + 1);
+                  rotations, dim + 1);
   };
-  const Quantity turn = turns[dim].value_or(0);
-  copy_range(turn, 0, from.sizes[dim] - turn);
-  copy_range(0, from.sizes[dim] - turn, turn);
+  const Quantity rotation = rotations[dim].value_or(0);
+  copy_range(rotation, 0, from.sizes[dim] - rotation);
+  copy_range(0, from.sizes[dim] - rotation, rotation);
 }
 
 bool lower_roll(Lowerer& lowerer) {
@@ -174,19 +174,19 @@ bool lower_roll(Lowerer& lowerer) {
       view->strides = {1};
     }
   }
-  copy_rolled(lowerer, input, result, find_turns(lowerer, input), 0);
+  copy_rolled(lowerer, input, result, find_rotations(lowerer, input), 0);
   return true;
 }
 
 Value rolled_element(Lowerer& lowerer) {
   const View input = lowerer.tensor("self");
   if (lowerer.length("dims") == 0 && input.rank() > 1) return {};
-  const Turns turns = find_turns(lowerer, input);
+  const Rotations rotations = find_rotations(lowerer, input);
   Displaced source(lowerer, input);
-  for (size_t dim = 0; dim < turns.size(); ++dim) {
-    const std::optional<Quantity> turn = turns[dim];
-    if (!turn) continue;
-    const Value position = lowerer.index_along(dim, *turn);
+  for (size_t dim = 0; dim < rotations.size(); ++dim) {
+    const std::optional<Quantity> rotation = rotations[dim];
+    if (!rotation) continue;
+    const Value position = lowerer.index_along(dim, *rotation);
     const Value size = whole_number(lowerer, input.sizes[dim]);
     source.move(dim, select(position < size, position, position - size));
   }

@@ -80,24 +80,24 @@ bool recurrence_backward_rule(ShapeCall& call) {
          call.give(sizes_of(layer.parts.gradients), DType::Float);
 }
 
-template <Routine::Kind kKind>
+template <Handwritten::Kind kKind>
 bool lower_recurrence(Lowerer& lowerer) {
   using namespace recurrence;
   if (!lowerer.is_vouched()) return false;
-  RoutineDraft routine{.kind = kKind};
-  routine.arrays.resize(kArrayCount);
+  HandwrittenDraft handwritten{.kind = kKind};
+  handwritten.arrays.resize(kArrayCount);
   const auto read = [&](size_t first, const std::vector<View>& views) {
-    for (const View& view : views) routine.arrays[first++] = lowerer.array(view);
+    for (const View& view : views) handwritten.arrays[first++] = lowerer.array(view);
   };
   const auto write = [&](size_t first, std::initializer_list<int> results) {
     for (const int result : results)
-      routine.arrays[first++] = lowerer.array(lowerer.result(result), /*is_written=*/true);
+      handwritten.arrays[first++] = lowerer.array(lowerer.result(result), /*is_written=*/true);
   };
   read(kBatchSizes, {lowerer.tensor("batch_sizes")});
   read(kGivenStates, {lowerer.tensor("hidden"), lowerer.tensor("cell")});
   read(kWeights, lowerer.tensors("weights"));
   write(kFinalStates, {0, 1});
-  if constexpr (kKind == Routine::Kind::Recurrence) {
+  if constexpr (kKind == Handwritten::Kind::Recurrence) {
     read(kInputs, lowerer.tensors("inputs"));
     read(kBiases, lowerer.tensors("biases"));
     write(kOutput, {2});
@@ -107,7 +107,7 @@ bool lower_recurrence(Lowerer& lowerer) {
     read(kSaved, {lowerer.tensor("saved")});
     write(kGradients, {2});
   }
-  lowerer.begin_routine(std::move(routine));
+  lowerer.begin_handwritten(std::move(handwritten));
   lowerer.number(lowerer.quantity("kind"), DType::Long);
   return true;
 }
@@ -115,12 +115,12 @@ bool lower_recurrence(Lowerer& lowerer) {
 constexpr auto kRecurrences = std::to_array<Entry>({
     {.name = "_recur",
      .rule = recurrence_rule,
-     .lower = lower_recurrence<Routine::Kind::Recurrence>,
-     .role = Role::Product},
+     .lower = lower_recurrence<Handwritten::Kind::Recurrence>,
+     .role = Role::Matmul},
     {.name = "_recur_backward",
      .rule = recurrence_backward_rule,
-     .lower = lower_recurrence<Routine::Kind::RecurrenceBackward>,
-     .role = Role::Product},
+     .lower = lower_recurrence<Handwritten::Kind::RecurrenceBackward>,
+     .role = Role::Matmul},
 });
 
 }  // namespace

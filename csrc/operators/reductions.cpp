@@ -92,7 +92,7 @@ bool lower_reduction(Lowerer& lowerer, Gives gives, Summary summary) {
       reduced == 0 && (!lowerer.has("dim") || lowerer.is_none("dim") || reads_empty_as_all(gives));
   if (takes_all || reduced == first_dims(input.rank())) {
     reduced = first_dims(input.rank());
-    lowerer.begin_total(input.sizes);
+    lowerer.begin_full_reduction(input.sizes);
   } else {
     lowerer.begin(input.sizes, reduced);
   }

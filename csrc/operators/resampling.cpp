@@ -65,23 +65,24 @@ bool vouch_for_resampling(ShapeCall& call, const at::Tensor& source) {
   return call.vouch(source.scalar_type());
 }
 
-void lower_resampling(Lowerer& lowerer, RoutineDraft routine, const View& source,
+void lower_resampling(Lowerer& lowerer, HandwrittenDraft handwritten, const View& source,
                       const View& places, c10::function_ref<Value(size_t axis)> read_parameter) {
   // The array that is as a rule the larger sets the layout, and any copy is of the other.
   const bool is_gradient = lowerer.has("grad_output");
-  const bool is_inside =
-      has_channels_inside(is_pooling(routine.sampling) == is_gradient ? lowerer.result() : source);
+  const bool is_inside = has_channels_inside(
+      is_pooling(handwritten.sampling) == is_gradient ? lowerer.result() : source);
   const Staged from(lowerer, 0, source, is_inside);
   const Staged to(lowerer, 1, lowerer.result(), is_inside);
   const Staged winners(lowerer, 2, places, is_inside);
-  const bool writes_places = routine.kind == Routine::Kind::Maxima;
+  const bool writes_places = handwritten.kind == Handwritten::Kind::Maxima;
 
   from.copy_in(lowerer);
   if (!writes_places) winners.copy_in(lowerer);
-  routine.dtype = math_dtype(source.dtype);
-  routine.arrays = {lowerer.array(from.images()), lowerer.array(to.images(), /*is_written=*/true),
-                    lowerer.array(winners.images(), writes_places)};
-  lowerer.begin_routine(std::move(routine));
+  handwritten.dtype = math_dtype(source.dtype);
+  handwritten.arrays = {lowerer.array(from.images()),
+                        lowerer.array(to.images(), /*is_written=*/true),
+                        lowerer.array(winners.images(), writes_places)};
+  lowerer.begin_handwritten(std::move(handwritten));
   for (size_t axis = 0; axis < 2; ++axis) {
     if (!read_parameter(axis)) lowerer.number(0, DType::Long);
   }

@@ -45,7 +45,7 @@ bool vouch_for_resampling(ShapeCall& call, const at::Tensor& source);
 // Starts the routine, from `source` to the first result. `places` are those of the maxima, and
 // `read_parameter` reads an axis's, if any. Arrays that it cannot take as they are go through
 // kernels.
-void lower_resampling(Lowerer& lowerer, RoutineDraft routine, const View& source,
+void lower_resampling(Lowerer& lowerer, HandwrittenDraft handwritten, const View& source,
                       const View& places, c10::function_ref<Value(size_t axis)> read_parameter);
 
 }  // namespace kiln

@@ -34,7 +34,9 @@ struct ShapeCall {
   bool has(ArgName arg) const { return op.has(arg); }
   const c10::IValue& value(ArgName arg) const { return args[op.position(arg)]; }
   const at::Tensor& tensor(ArgName arg) const;  // undefined for None
-  const at::Tensor& factor(size_t index) const { return tensor(ArgName::at(op.factors[index])); }
+  const at::Tensor& matmul_operand(size_t index) const {
+    return tensor(ArgName::at(op.matmul_operands[index]));
+  }
   const at::Tensor& written() const { return tensor(ArgName::at(written_arg)); }
   int64_t integer(ArgName arg) const { return value(arg).toInt(); }
   Dims integers(ArgName arg) const;

@@ -34,7 +34,7 @@ std::span<const Entry> indexing_operators();
 std::span<const Entry> loss_operators();
 std::span<const Entry> normalization_operators();
 std::span<const Entry> pooling_operators();
-std::span<const Entry> product_operators();
+std::span<const Entry> matmul_operators();
 std::span<const Entry> rearranging_operators();
 std::span<const Entry> recurrence_operators();
 std::span<const Entry> reduction_operators();

@@ -145,7 +145,7 @@ bool lower_upsampling(Lowerer& lowerer) {
     lower_by_pixels(lowerer, sampling);
     return true;
   }
-  const auto kind = is_gradient ? Routine::Kind::ResampleBackward : Routine::Kind::Resample;
+  const auto kind = is_gradient ? Handwritten::Kind::ResampleBackward : Handwritten::Kind::Resample;
   lower_resampling(lowerer, {.kind = kind, .sampling = sampling}, source, {},
                    [&](size_t axis) { return read_scale(lowerer, source.rank(), axis); });
   return true;

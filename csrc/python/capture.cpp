@@ -128,7 +128,7 @@ bool suit_functional_graph(const py::tuple& args, const std::vector<size_t>& wri
   return are_writes_apart(read, changed);
 }
 
-Region region_of(const at::Tensor& tensor) {
+StridedRange range_of(const at::Tensor& tensor) {
   return {tensor.sizes(), tensor.strides(), tensor.element_size(),
           tensor.storage_offset() * tensor.element_size()};
 }
@@ -191,9 +191,9 @@ void bind_capture(py::module_& module) {
       .def("call", wrapped([](CapturedCall& call, Tensors inputs, std::vector<int64_t> streams) {
              return call.call(std::move(inputs), std::move(streams), /*is_lazy=*/true);
            }))
-      .def("repeat", wrapped([](CapturedCall& call, int64_t turns, const Walks& inputs,
+      .def("repeat", wrapped([](CapturedCall& call, int64_t iterations, const Walks& inputs,
                                 const Walks& outputs, const std::vector<int64_t>& streams) {
-             call.repeat(turns, as_walks(inputs), as_walks(outputs), streams);
+             call.repeat(iterations, as_walks(inputs), as_walks(outputs), streams);
            }));
   py::class_<Replayer>(module, "Replayer")
       .def(py::init<>())
@@ -206,7 +206,7 @@ void bind_capture(py::module_& module) {
     return has_distinct_elements(tensor.sizes(), tensor.strides());
   });
   module.def("same_or_disjoint", [](const at::Tensor& left, const at::Tensor& right) {
-    return same_or_disjoint(region_of(left), region_of(right));
+    return same_or_disjoint(range_of(left), range_of(right));
   });
   module.def("is_placeholder", is_placeholder);
   module.def("can_replay_at_once", can_replay_at_once);

@@ -171,7 +171,7 @@ class NodeRecorder {
   }
 
   static bool overlap(const UsedView& left, const UsedView& right) {
-    return !same_or_disjoint(left.view.region(), right.view.region());
+    return !same_or_disjoint(left.view.range(), right.view.range());
   }
 
   template <typename Predicate>

@@ -47,7 +47,7 @@ void Signature::digest(const Entry& entry) {
                entry.baked.cases};
   if (entry.lower != nullptr) op.lowering = &lowering_;
   op.role = entry.role;
-  std::ranges::transform(entry.factors, op.factors.begin(), position);
+  std::ranges::transform(entry.matmul_operands, op.matmul_operands.begin(), position);
   std::ranges::transform(entry.hidden_writes.args, hidden_writes_.begin(), position);
   written_if_ = position(entry.hidden_writes.condition);
 }

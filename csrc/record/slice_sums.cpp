@@ -57,7 +57,7 @@ class SliceSum {
       return false;
     std::optional<BufferPart> doubtful = find_negative_zeros(total);
     if (!doubtful ||
-        (doubtful->exists() && !same_or_disjoint(region_of(*doubtful), region_of(slice->to)))) {
+        (doubtful->exists() && !same_or_disjoint(range_of(*doubtful), range_of(slice->to)))) {
       const bool keeps =
           doubtful && element_count(doubtful->sizes) <= element_count(slice->to.sizes);
       trace_.negative_zeros[next_node()] = keeps ? *doubtful : slice->to;
@@ -84,7 +84,9 @@ class SliceSum {
   TensorView view_in(Buffer* buffer, const BufferPart& part) const {
     return {buffer, result_.dtype, part.sizes, part.strides, part.byte_offset};
   }
-  Region region_of(const BufferPart& part) const { return view_in(result_.buffer, part).region(); }
+  StridedRange range_of(const BufferPart& part) const {
+    return view_in(result_.buffer, part).range();
+  }
 
   TensorView view_at(uint32_t index) const { return recorded_view(trace_, index); }
 

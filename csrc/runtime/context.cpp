@@ -16,7 +16,7 @@ namespace kiln {
 namespace {
 
 constexpr size_t kSoftNodeLimit = 16'384;
-constexpr int64_t kSoftPinnedLimit = int64_t{256} << 20;
+constexpr int64_t kSoftRetainedLimit = int64_t{256} << 20;
 constexpr int kHardLimitFactor = 4;
 
 thread_local SourceLine current_line;
@@ -292,9 +292,9 @@ void Context::wait(bool is_exit) {
 void Context::cut_if_too_large(const Lock& lock, bool is_boundary) {
   if (diverted_to != nullptr) return;
   const size_t nodes = own().trace.graph.nodes.size();
-  const int64_t pinned = Buffer::pinned_bytes().load(std::memory_order_relaxed);
+  const int64_t retained = Buffer::retained_bytes().load(std::memory_order_relaxed);
   const auto is_past = [&](int factor) {
-    return nodes >= factor * kSoftNodeLimit || pinned >= factor * kSoftPinnedLimit;
+    return nodes >= factor * kSoftNodeLimit || retained >= factor * kSoftRetainedLimit;
   };
   if (!is_past(1)) return;
   if (!is_past(kHardLimitFactor) &&
@@ -302,7 +302,7 @@ void Context::cut_if_too_large(const Lock& lock, bool is_boundary) {
     return;
   }
   cut(lock, {Cause::Kind::Size});
-  if (Buffer::pinned_bytes() >= kSoftPinnedLimit)
+  if (Buffer::retained_bytes() >= kSoftRetainedLimit)
     run_others(Cause::Kind::Size, /*only_ended=*/false);
 }
 

@@ -6,7 +6,7 @@
 #include <bit>
 #include <utility>
 
-#include "compiler/routine.h"
+#include "compiler/handwritten.h"
 #include "runtime/aten_call.h"
 #include "runtime/explain/journal.h"
 #include "runtime/guards.h"
@@ -100,14 +100,14 @@ class Executor {
     if (steps.size() > 3) prefetch(&steps[3], sizeof(Step));
     if (steps.size() > 2) {
       const Step& step = steps[2];
-      if (step.routine) prefetch(step.routine.get(), sizeof(Routine));
+      if (step.handwritten) prefetch(step.handwritten.get(), sizeof(Handwritten));
       prefetch(step.addresses.data(), step.addresses.size_in_bytes());
       prefetch(step.geometry.strides.data(), step.geometry.strides.size() * sizeof(int64_t));
     }
     if (steps.size() <= 1) return;
     const Step& step = steps[1];
-    if (step.routine)
-      prefetch(step.routine->arrays.data(), step.routine->arrays.size() * sizeof(Array));
+    if (step.handwritten)
+      prefetch(step.handwritten->arrays.data(), step.handwritten->arrays.size() * sizeof(Array));
     for (const Address& address : step.addresses) {
       if (address.buffer < 0) continue;
       __builtin_prefetch(&frame_.slots[address.buffer]);
@@ -141,10 +141,11 @@ class Executor {
       if (profiled->isActive()) profiled->before(step_name(job_.graph, step.nodes, true));
     }
     if (options_.checks_guards) set_guards(step, frame_);
-    Launch launch{index, step.kernel.get(), step.routine.get(), step.geometry, addresses, params};
-    for (size_t at = 0; step.routine && step.routine->is_product() && at < launch.sources.size();
-         ++at)
-      launch.sources[at] = frame_.slots[step.routine->arrays[at].address.buffer].source;
+    Launch launch{index,         step.kernel.get(), step.handwritten.get(),
+                  step.geometry, addresses,         params};
+    for (size_t at = 0;
+         step.handwritten && step.handwritten->is_matmul() && at < launch.sources.size(); ++at)
+      launch.sources[at] = frame_.slots[step.handwritten->arrays[at].address.buffer].source;
     queue_->enqueue(launch);
     if (!options_.checks_guards) return;
     queue_->wait();

@@ -32,8 +32,8 @@ void append_family(Key& key, const Outline& graph, const std::vector<bool>& kept
 
 PlanCache::PlanCache(KernelCache& kernels, const Settings& settings)
     : kernels_(kernels),
-      families_(kMaxEntries / PlanFamily::kMaxBlueprints,
-                kMaxKeyWords / PlanFamily::kMaxBlueprints),
+      families_(kMaxEntries / PlanFamily::kMaxPlanTemplates,
+                kMaxKeyWords / PlanFamily::kMaxPlanTemplates),
       settings_(settings),
       graphs_(kMaxEntries, kMaxKeyWords),
       plans_(kMaxEntries, kMaxKeyWords) {}

@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "compiler/routine.h"
+#include "compiler/handwritten.h"
 #include "runtime/aten_call.h"
 
 namespace kiln {
@@ -61,8 +61,8 @@ class Recovery {
     // ATen needs what these steps would have computed or cast as they read.
     for (const Step& step : std::span(plan_.steps).subspan(failed_step_)) {
       for (const int32_t node : step.inlined) progress[node] = kUnfinished;
-      if (!step.routine) continue;
-      for (const Array& array : step.routine->arrays) {
+      if (!step.handwritten) continue;
+      for (const Array& array : step.handwritten->arrays) {
         if (array.cast_node >= 0) progress[array.cast_node] = kUnfinished;
       }
     }

@@ -105,8 +105,8 @@ void Stream::rerun(Run& run, const Rerun& rerun) {
     log->end_update(/*is_pending=*/true);
   }
   try {
-    for (int64_t turn = 0; turn < rerun.turns; ++turn) {
-      if (turn > 0) rerun.bind(turn);
+    for (int64_t iteration = 0; iteration < rerun.iterations; ++iteration) {
+      if (iteration > 0) rerun.bind(iteration);
       execute({trace.graph, *run.choice.plan, trace.bindings.byte_offsets, rerun.values},
               rerun.slots, target_, {settings_.guards, run.step_ns, log ? &*log : nullptr});
     }

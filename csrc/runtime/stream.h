@@ -23,7 +23,7 @@ struct Rerun {
   std::span<const c10::IValue> values;
   std::span<Slot> slots;
   c10::function_ref<void(int64_t)> bind;  // fills in the values and the slots for a turn
-  int64_t turns = 1;
+  int64_t iterations = 1;
   Cause::Kind kind = Cause::Kind::Replay;
   // With this, running out of memory undoes its writes. An optimizer's update begins at that node.
   std::optional<size_t> update_start;

@@ -1,5 +1,5 @@
 #ifdef __x86_64__
-#include "cpu/routines/amx.h"
+#include "cpu/handwritten/amx.h"
 
 #include <ATen/cpu/Utils.h>
 #include <gtest/gtest.h>
@@ -43,32 +43,31 @@ class Words {
   std::vector<int> values_;
 };
 
-void check_tiles(Word word, int64_t rows, int64_t depth, int64_t columns, int64_t gap) {
+void check_tiles(Word word, int64_t rows, int64_t k, int64_t columns, int64_t gap) {
   VectorLoops loops{};
   use_amx(loops);
   const Multiply multiply =
       word == Word::Int8Quad ? loops.multiply_int8_quads : loops.multiply_bfloat16_pairs;
   const int64_t width = round_up(columns, 64);
-  const Words left(word, rows * depth * gap);
-  const Words right(word, depth * width);
+  const Words left(word, rows * k * gap);
+  const Words right(word, k * width);
   // The last row must stay as it is.
   std::vector<float> sums((rows + 1) * width, 7);
   for (const bool accumulates : {false, true}) {
-    multiply({left.data(), depth * gap, gap, kStripRows * depth * gap},
-             {right.data(), 64, 64 * depth}, depth, {sums.data(), width, rows, columns},
-             accumulates, {});
+    multiply({left.data(), k * gap, gap, kStripRows * k * gap}, {right.data(), 64, 64 * k}, k,
+             {sums.data(), width, rows, columns}, accumulates, {});
   }
   for (int64_t at = 0; at < rows * columns; ++at) {
     const int64_t row = at / columns;
     const int64_t column = at % columns;
     int expected = 0;
-    for (int64_t step = 0; step < depth; ++step)
-      expected += left.dot((row * depth + step) * gap, right,
-                           (column / 64 * depth + step) * 64 + column % 64);
+    for (int64_t step = 0; step < k; ++step)
+      expected +=
+          left.dot((row * k + step) * gap, right, (column / 64 * k + step) * 64 + column % 64);
     const float sum = sums[row * width + column];
     ASSERT_EQ(word == Word::Int8Quad ? std::bit_cast<int>(sum) : static_cast<int>(sum),
               2 * expected)
-        << rows << 'x' << depth << 'x' << columns << " at " << row << ", " << column;
+        << rows << 'x' << k << 'x' << columns << " at " << row << ", " << column;
   }
   EXPECT_EQ(sums[rows * width], 7);
 }

@@ -97,15 +97,15 @@ TEST_F(Device, ExplainsANewGraph) {
 
 TEST_F(Device, ServesThreadsThatShareTensors) {
   constexpr int kThreads = 4;
-  constexpr int kTurns = 50;
+  constexpr int kIterations = 50;
   const Tensor shared = ramp(5, 19).to(kiln_device());
   const Tensor total = shared.new_zeros({});
   const Tensor expected = program(ramp(5, 19));
   const auto work = [&] {
-    for (int turn = 0; turn < kTurns; ++turn) {
+    for (int iteration = 0; iteration < kIterations; ++iteration) {
       const Tensor result = program(shared);
       total.add_(1);
-      if (turn % 2 == 0) {
+      if (iteration % 2 == 0) {
         EXPECT_TRUE(result.cpu().allclose(expected, 1e-4, 1e-4));
       }
     }
@@ -114,7 +114,7 @@ TEST_F(Device, ServesThreadsThatShareTensors) {
     std::vector<std::jthread> threads(kThreads);
     for (std::jthread& thread : threads) thread = std::jthread(work);
   }
-  EXPECT_EQ(total.item<float>(), kThreads * kTurns);
+  EXPECT_EQ(total.item<float>(), kThreads * kIterations);
 }
 
 }  // namespace

@@ -7,10 +7,10 @@
 
 #include <array>
 
+#include "compiler/handwritten.h"
 #include "compiler/ir.h"
 #include "compiler/passes.h"
 #include "compiler/quantity.h"
-#include "compiler/routine.h"
 #include "device/device.h"
 #include "record/tensor.h"
 #include "runtime/context.h"
@@ -120,7 +120,7 @@ class Family : public testing::Test {
 
 TEST_F(Family, LeavesAnEarlierPlanAsItWas) {
   record(9);
-  EXPECT_EQ(family_->reuse(trace_, options_).value_or(plan_).steps[1].routine->columns, 9);
+  EXPECT_EQ(family_->reuse(trace_, options_).value_or(plan_).steps[1].handwritten->columns, 9);
   record(7);
   EXPECT_NO_THROW(verify());
 }
@@ -130,10 +130,10 @@ TEST_F(Family, FindsAStaleLoop) {
   EXPECT_THROW(verify(), c10::Error);
 }
 
-TEST_F(Family, FindsAStaleRoutine) {
-  Routine routine = *plan_.steps[1].routine;
-  routine.arrays[0].sizes[1] = 5;
-  plan_.steps[1].routine = std::make_shared<const Routine>(routine);
+TEST_F(Family, FindsAStaleHandwrittenKernel) {
+  Handwritten handwritten = *plan_.steps[1].handwritten;
+  handwritten.arrays[0].sizes[1] = 5;
+  plan_.steps[1].handwritten = std::make_shared<const Handwritten>(handwritten);
   EXPECT_THROW(verify(), c10::Error);
 }
 

@@ -25,7 +25,7 @@ class DeferringQueue final : public Queue {
   std::byte* arena() override { return inner_->arena(); }
 
   void enqueue(const Launch& launch) override {
-    const auto& [step, kernel, routine, geometry, addresses, params, sources] = launch;
+    const auto& [step, kernel, handwritten, geometry, addresses, params, sources] = launch;
     waiting_.push_back(
         {launch, {addresses.begin(), addresses.end()}, {params.begin(), params.end()}});
     longest_ = std::max(longest_, waiting_.size());

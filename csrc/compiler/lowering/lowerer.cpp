@@ -56,7 +56,7 @@ View View::split(size_t dim, Quantity inner) const {
   return view;
 }
 
-bool suits_routine(const View& view) {
+bool suits_handwritten(const View& view) {
   return math_dtype(view.dtype) == DType::Float && element_count(view.sizes) > 0;
 }
 
@@ -153,27 +153,27 @@ void Lowerer::begin(const Quantities& sizes, DimMask reduced) {
   group.body.reserve(16);
 }
 
-void Lowerer::begin_total(const Quantities& sizes) {
+void Lowerer::begin_full_reduction(const Quantities& sizes) {
   begin(sizes, first_dims(sizes.size()));
-  piece().is_total = true;
+  piece().is_full_reduction = true;
 }
 
-Value Lowerer::begin_product(const Quantities& sizes, RoutineDraft routine) {
+Value Lowerer::begin_matmul(const Quantities& sizes, HandwrittenDraft handwritten) {
   begin(sizes);
   Group& group = piece();
-  const DType dtype = math_dtype(routine.dtype);
-  group.routine = std::make_unique<const RoutineDraft>(std::move(routine));
-  const Value value(group, {.prim = Prim::Product, .dtype = dtype});
-  group.accesses.push_back({.prim = Prim::Product,
+  const DType dtype = math_dtype(handwritten.dtype);
+  group.handwritten = std::make_unique<const HandwrittenDraft>(std::move(handwritten));
+  const Value value(group, {.prim = Prim::Matmul, .dtype = dtype});
+  group.accesses.push_back({.prim = Prim::Matmul,
                             .dtype = dtype,
                             .strides = row_major_strides(sizes),
                             .instr = value.id()});
   return value;
 }
 
-void Lowerer::begin_routine(RoutineDraft routine) {
+void Lowerer::begin_handwritten(HandwrittenDraft handwritten) {
   begin({});
-  piece().routine = std::make_unique<const RoutineDraft>(std::move(routine));
+  piece().handwritten = std::make_unique<const HandwrittenDraft>(std::move(handwritten));
 }
 
 ArrayDraft Lowerer::array(const View& view, bool is_written) const {

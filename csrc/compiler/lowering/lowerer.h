@@ -42,7 +42,7 @@ struct View {
 };
 
 // Whether routines take it: it has elements, and they are real, of 32 bits or 16.
-bool suits_routine(const View& view);
+bool suits_handwritten(const View& view);
 
 // What all nodes of a plan share.
 struct LoweringContext {
@@ -70,7 +70,9 @@ class Lowerer {
   bool has(ArgName arg) const { return node_.op->has(arg); }
   bool is_none(ArgName arg) const;
   View tensor(ArgName arg) const;  // empty unless it is a device tensor
-  View factor(size_t index) const { return tensor(ArgName::at(node_.op->factors[index])); }
+  View matmul_operand(size_t index) const {
+    return tensor(ArgName::at(node_.op->matmul_operands[index]));
+  }
   std::vector<View> tensors(ArgName arg) const;
   // An int for number(). Reading it by the next two instead ties the plan to its value.
   Quantity quantity(ArgName arg) const;
@@ -89,11 +91,11 @@ class Lowerer {
 
   // Starts a piece. Values of earlier pieces must not be used after this.
   void begin(const Quantities& sizes, DimMask reduced = 0);
-  void begin_total(const Quantities& sizes);
+  void begin_full_reduction(const Quantities& sizes);
   // One over the elements of a product, in its row-major order. Returns the element.
-  Value begin_product(const Quantities& sizes, RoutineDraft routine);
+  Value begin_matmul(const Quantities& sizes, HandwrittenDraft handwritten);
   // A routine that stands alone. Its parameters are those that are read next.
-  void begin_routine(RoutineDraft routine);
+  void begin_handwritten(HandwrittenDraft handwritten);
   // An absent view gives an absent array. A factor that was only just cast gives its source.
   ArrayDraft array(const View& view, bool is_written = false) const;
 

@@ -24,8 +24,9 @@ Value Value::to(DType dtype) const {
     return narrow;
   }
   // As in c10, every conversion from or to a narrow float passes through float.
-  const bool is_narrow = math_dtype(instr.dtype) != instr.dtype || math_dtype(dtype) != dtype;
-  const bool takes_two_steps = is_narrow && instr.dtype != DType::Float && dtype != DType::Float;
+  const bool is_half_float = math_dtype(instr.dtype) != instr.dtype || math_dtype(dtype) != dtype;
+  const bool takes_two_steps =
+      is_half_float && instr.dtype != DType::Float && dtype != DType::Float;
   return (takes_two_steps ? apply(Prim::Cast, DType::Float) : *this).apply(Prim::Cast, dtype);
 }
 

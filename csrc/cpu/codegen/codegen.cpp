@@ -53,7 +53,7 @@ class KernelEmitter {
   struct Scope {
     std::vector<Value*> values;
     std::vector<Value*> starts;  // of each access, at the current turn of the outer loops
-    Value* middle_turn = nullptr;
+    Value* middle_index = nullptr;
     Position at;
   };
 
@@ -125,12 +125,13 @@ class KernelEmitter {
   void loop(Loop level, llvm::function_ref<void()> body) {
     const Scope outside = scope_;
     const bool is_reduced = level >= free_loops(spec_.kind);
-    builder_.loop(extents_[level], [&](Value* turn) {
+    builder_.loop(extents_[level], [&](Value* iteration) {
       for (size_t access = 0; access < scope_.starts.size(); ++access) {
         if (is_reduced && !spec_.accesses[access].spans_reduced) continue;
-        scope_.starts[access] = builder_.offset(scope_.starts[access], turn, stride(level, access));
+        scope_.starts[access] =
+            builder_.offset(scope_.starts[access], iteration, stride(level, access));
       }
-      if (is_reduced && spec_.kind != LoopKind::Columns) scope_.middle_turn = turn;
+      if (is_reduced && spec_.kind != LoopKind::Columns) scope_.middle_index = iteration;
       body();
     });
     scope_ = outside;
@@ -275,8 +276,8 @@ class KernelEmitter {
   // Scratch lines are padded to whole vectors, so the tail needs no mask here.
   Value* scratch_address(Value* scratch, int slot, DType dtype) {
     Value* address = builder_.offset(scratch, builder_.getInt64(slot), slot_bytes_);
-    if (scope_.middle_turn != nullptr) {
-      address = builder_.offset(address, scope_.middle_turn, line_bytes_);
+    if (scope_.middle_index != nullptr) {
+      address = builder_.offset(address, scope_.middle_index, line_bytes_);
     }
     return builder_.offset(address, scope_.at.index, builder_.getInt64(item_bytes(dtype)));
   }
@@ -348,7 +349,7 @@ class KernelEmitter {
     }
     for (const int id : pass.stashed) is_stashed_[id] = true;
 
-    if (spec_.kind == LoopKind::Total) exchange_partials(pass, accumulators);
+    if (spec_.kind == LoopKind::FullReduction) exchange_partials(pass, accumulators);
     for (size_t at = 0; at < accumulators.size(); ++at) {
       scope_.values[pass.reductions[at]] = accumulators[at].narrow(total_of(accumulators[at]));
     }
@@ -420,9 +421,9 @@ class KernelEmitter {
 
     Value* shift = tile_number(offsetof(Tile, fold_shift));
     Value* count = builder_.CreateShl(tile_number(offsetof(Tile, partial_count)), shift);
-    builder_.loop(count, [&](Value* turn) {
-      Value* call = builder_.CreateLShr(turn, shift);
-      Value* fold = builder_.CreateSub(turn, builder_.CreateShl(call, shift));
+    builder_.loop(count, [&](Value* iteration) {
+      Value* call = builder_.CreateLShr(iteration, shift);
+      Value* fold = builder_.CreateSub(iteration, builder_.CreateShl(call, shift));
       Value* slots = builder_.CreateMul(builder_.CreateAdd(call, builder_.getInt64(1)),
                                         builder_.getInt64(schedule_.slot_count));
       Value* other = builder_.offset(scratch_, slots, slot_bytes_);

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "compiler/philox.h"
-#include "cpu/narrow_floats.h"
+#include "cpu/half_floats.h"
 #include "cpu/vector_math.h"
 
 namespace kiln::cpu {
@@ -125,8 +125,8 @@ Value* emit_integer_power(VectorBuilder& builder, DType dtype, Value* base, Valu
 
   Value* power = builder.variable(type);
   builder.CreateStore(number(1), power);
-  builder.loop(count, [&](Value* turn) {
-    Value* shift = builder.CreateSub(builder.CreateSub(count, turn), builder.getInt64(1));
+  builder.loop(count, [&](Value* iteration) {
+    Value* shift = builder.CreateSub(builder.CreateSub(count, iteration), builder.getInt64(1));
     Value* bit =
         builder.CreateLShr(bits, builder.splat(builder.CreateTrunc(shift, type->getScalarType())));
     Value* factor = builder.CreateSelect(builder.CreateTrunc(bit, builder.type_of(DType::Bool)),

@@ -1,0 +1,50 @@
+// A routine's call in which words stand for the arrays of narrow numbers, so that the code for
+// floats serves them too.
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+#include <vector>
+
+#include "cpu/handwritten/kernels.h"
+
+namespace kiln::cpu {
+
+class Recoded {
+ public:
+  Recoded(const HandwrittenCall& original, Word word);
+  Recoded(const Recoded&) = delete;
+  Recoded& operator=(const Recoded&) = delete;
+
+  const HandwrittenCall& call() const { return call_; }
+
+  // Gives an array its sizes and strides as words, which take their numbers along `dim`.
+  void lay_out(size_t array, size_t dim);
+  // Gives it its memory, and its values if it is read. A second call does nothing.
+  void fill(size_t array);
+  void convert(size_t array, size_t dim = 0) {
+    lay_out(array, dim);
+    fill(array);
+  }
+  // Rounds a result into the original array.
+  void write_back(size_t array) const;
+
+ private:
+  struct Conversion {
+    size_t dim = 0;
+    bool is_needed = false;
+    c10::DataPtr memory;
+  };
+
+  const HandwrittenCall& original_;
+  Word word_;
+  Handwritten handwritten_;
+  c10::SmallVector<int64_t, 32> addresses_;
+  HandwrittenCall call_;
+  std::vector<Conversion> conversions_;
+};
+
+// Runs a routine on its first two arrays, widened to floats.
+bool run_on_floats(const HandwrittenCall& call, bool (*handwritten)(const HandwrittenCall&));
+
+}  // namespace kiln::cpu

@@ -1,0 +1,7 @@
+#include "cpu/handwritten/loops/table.h"
+
+namespace kiln::cpu {
+
+const VectorLoops& avx2_loops() { return kLoops; }
+
+}  // namespace kiln::cpu

@@ -1,7 +1,0 @@
-#include "cpu/routines/loops/table.h"
-
-namespace kiln::cpu {
-
-const VectorLoops& baseline_loops() { return kLoops; }
-
-}  // namespace kiln::cpu
