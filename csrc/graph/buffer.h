@@ -1,4 +1,4 @@
-// The bytes behind a kiln storage, which exist only once something needs them.
+// The bytes behind a kiln storage, which are allocated only once something needs them.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -44,17 +44,17 @@ class Buffer final : public c10::intrusive_ptr_target {
   // The bytes of inputs that only a pending trace keeps alive.
   static std::atomic<int64_t>& retained_bytes();
   std::atomic<bool> is_pending_input{false};
-  // A module's parameter or buffer, which has to outlive a step that fails.
+  // Marks a module's parameter or buffer, which must survive a failed step.
   std::atomic<bool> is_state{false};
 
-  // For graph/packed.h, whose lock guards the second.
+  // For graph/packed.h, whose lock protects `wasted_packings`.
   std::atomic<bool> may_be_packed{false};
   uint8_t wasted_packings = 0;
-  // A product has read it where it lies, for a few rows. That is most of a decoder's time, so a
-  // packed copy would double its memory for the sake of its prompts alone.
+  // A matmul with few rows has read it in place, without packing. Decoding spends most of its time
+  // in those, so a packed copy would double the model's memory and speed up only the prompts.
   std::atomic<bool> is_streamed{false};
 
-  // Grows with each buffer that is made.
+  // Increases with each new buffer.
   uint64_t serial() const { return serial_; }
   static uint64_t next_serial();
 
@@ -62,8 +62,8 @@ class Buffer final : public c10::intrusive_ptr_target {
     Trace* trace;
     int32_t slot;
   };
-  // Several threads' traces may read it. One that writes it has it alone. The context's lock guards
-  // this list.
+  // Several threads' traces may read the buffer, but a trace that writes it has exclusive use. The
+  // context's lock protects this list.
   c10::SmallVector<PendingUse, 1> pending;
 
   enum class State : uint8_t {
@@ -73,14 +73,14 @@ class Buffer final : public c10::intrusive_ptr_target {
     Failed,    // its contents are lost, and reading raises the error
   };
   State state() const { return state_.load(std::memory_order_acquire); }
-  // Whether a job's use stands in the way of this one.
+  // Whether a running job's use conflicts with this one.
   bool is_busy(bool for_writing) const {
     return state() == State::InFlight || (for_writing && readers_ > 0);
   }
 
   // The rest is for a caller that has claimed the buffer.
   std::byte* data() const { return static_cast<std::byte*>(memory_.get()); }
-  // Makes it ready. A stand-in that no job will use may be given no memory.
+  // Marks the buffer ready. A placeholder that no job will use may be given no memory.
   void fill(c10::DataPtr memory);
   void raise_if_failed() const;
   void forget_failure();
@@ -89,7 +89,7 @@ class Buffer final : public c10::intrusive_ptr_target {
   void note_write();
   // Equal versions mean equal contents. There is none while a write may be under way.
   std::optional<uint64_t> version() const;
-  // Its memory for code outside the jobs. The loan keeps it alive.
+  // Lends the memory to code outside the jobs. The loan keeps the buffer alive.
   c10::DataPtr lend(bool for_writing, int64_t byte_offset = 0);
   // The buffer that lent this memory for reading, or null.
   static Buffer* lender_of(const c10::DataPtr& memory);
@@ -98,7 +98,7 @@ class Buffer final : public c10::intrusive_ptr_target {
   friend class Hold;
   friend BufferRef;
 
-  // A weak reference puts off the destructor.
+  // Frees the memory early, because a weak reference delays the destructor.
   void release_resources() override;
 
   int64_t bytes_;

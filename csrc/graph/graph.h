@@ -66,11 +66,12 @@ struct Node {
   uint32_t first_operand = 0;
   uint32_t first_result = 0;
   uint32_t end_operand = 0;
-  DType promoted = DType::Undefined;  // the common dtype, if the shape rule vouches for it
-  // The default dtype or its complex twin, if the node promotes integer tensors to that.
+  DType promoted = DType::Undefined;  // the common dtype, if the shape rule validated the call
+  // The default dtype or its complex counterpart, if the node promotes integer tensors to that.
   DType integers_become = DType::Undefined;
   bool can_fail = false;
-  // An operand that it writes overlaps itself or another, so only ATen's loop gives ATen's answer.
+  // A written operand overlaps itself or another operand, so the result depends on ATen's loop
+  // order.
   bool is_order_dependent = false;
 };
 
@@ -81,7 +82,7 @@ struct BufferInfo {
   int32_t last_writer = -1;
   int32_t previous_writer = -1;  // the one before the last
 
-  // Its contents will be right only once the trace has run.
+  // Whether its contents are valid only after the trace has run.
   bool awaits_run() const { return !is_input || first_writer >= 0; }
 };
 

@@ -6,8 +6,8 @@
 namespace kiln {
 namespace {
 
-// The bytes that a region covers within each period, provided that its larger strides are
-// multiples of the period; otherwise the whole period.
+// The bytes that a view covers within each period, provided that its larger strides are multiples
+// of the period; otherwise the whole period.
 int64_t bytes_within_period(const StridedRange& range, int64_t period) {
   int64_t bytes = range.item_bytes;
   for (size_t dim = 0; dim < range.sizes.size(); ++dim) {
@@ -17,7 +17,7 @@ int64_t bytes_within_period(const StridedRange& range, int64_t period) {
   return std::min(bytes, period);
 }
 
-// Two columns of a matrix overlap in range, yet never meet.
+// Whether the views interleave: two columns of a matrix overlap in range but share no element.
 bool interleaved(const StridedRange& left, const StridedRange& right) {
   return std::ranges::any_of(left.strides, [&](int64_t stride) {
     const int64_t period = stride * left.item_bytes;
@@ -28,7 +28,7 @@ bool interleaved(const StridedRange& left, const StridedRange& right) {
   });
 }
 
-// As most tensors are, which saves sorting their dimensions.
+// A fast path that most tensors take, which avoids sorting their dimensions.
 bool are_nested_in_order(IntArrayRef sizes, IntArrayRef strides) {
   int64_t span = 1;
   for (size_t dim = sizes.size(); dim-- > 0;) {

@@ -50,8 +50,8 @@ struct StridedRange {
   int64_t byte_offset;
 };
 
-// True when the regions name the same elements in the same order, or provably none in common.
-// Then an elementwise write of one from the other does not depend on the order of its loop.
+// True when the views name the same elements in the same order, or provably none in common. Then an
+// elementwise write of one from the other does not depend on the order of its loop.
 bool same_or_disjoint(const StridedRange& left, const StridedRange& right);
 
 }  // namespace kiln

@@ -40,8 +40,8 @@ class ArgName {
 };
 using ArgNames = std::initializer_list<ArgName>;
 
-// A long trace may be cut before a product or a convolution. Attention counts as a product.
-// The pixels that ATen upsamples from may depend on the layout.
+// A long trace may be cut before a matmul or a convolution. Attention counts as a matmul.
+// Upsampling is marked because the pixels that ATen reads may depend on the layout.
 enum class Role : uint8_t { Plain, Upsampling, Scatter, Matmul, Convolution };
 
 // Made when the device is registered and never freed, so its address identifies it.
@@ -55,13 +55,13 @@ struct Operator {
   const Lowering* lowering = nullptr;
   Counter* unfused_count = nullptr;
   Role role = Role::Plain;
-  std::array<int, 2> matmul_operands{-1, -1};  // the positions of those that its entry names
+  std::array<int, 2> matmul_operands{-1, -1};  // argument positions, from its entry
   bool allocates = true;                       // ATen's kernel may ask for memory
 
   bool is_heavy() const { return role >= Role::Matmul; }
   int find(ArgName arg) const;  // -1 if it has none
   bool has(ArgName arg) const { return find(arg) >= 0; }
-  int position(ArgName arg) const;  // of one that it must have
+  int position(ArgName arg) const;  // asserts that it has the argument
 };
 
 }  // namespace kiln

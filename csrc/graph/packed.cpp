@@ -16,15 +16,16 @@
 namespace kiln::packed {
 namespace {
 
-// A copy is made at this request, so the forward and backward pass of one step make none.
+// A copy is made on the third request, so one step's forward and backward pass make none.
 constexpr int64_t kFirstPatience = 3;
-// One that is written before this many uses was wasted, and the next waits this many times longer.
+// A copy that is invalidated before this many uses was wasted, so the next one waits this many
+// times longer.
 constexpr int64_t kRepayingUses = 8;
 constexpr uint8_t kMaxWasted = 4;
-// A copy gives way to one that was asked for this often since it was last used. Taking the oldest
-// at once would leave nothing to reuse in a model that is larger than the limit.
+// A copy is evicted only for one that was requested this often since its last use. Plain LRU would
+// get no hits in a model that is larger than the limit.
 constexpr int64_t kEvictingRequests = 32;
-// Views that move through a buffer ask for ever new ones.
+// Bounds the entries of a buffer, since a sliding view requests a new layout every time.
 constexpr size_t kMaxLayouts = 64;
 
 struct Entry {
@@ -37,7 +38,8 @@ struct Entry {
   int64_t time = 0;
 };
 
-// Copies are freed only after its lock is let go, so that the allocator's is never taken under it.
+// Copies are freed after the store's lock is released, so that the allocator's lock is never taken
+// under it.
 class Store {
  public:
   // It is made when the library loads, and never destroyed.
@@ -101,7 +103,8 @@ Store* const Store::kInstance = new Store;
 Copy find_or_make(Buffer& buffer, IntArrayRef layout, int64_t bytes,
                   c10::function_ref<c10::DataPtr()> make) {
   Store& store = *Store::kInstance;
-  // Set before the version is read, so that a write in another thread sees it or is seen.
+  // Set before the version is read, so that a concurrent write either sees the flag or changes the
+  // version that is read.
   buffer.may_be_packed = true;
   const std::optional<uint64_t> version = buffer.version();
   if (!version) return nullptr;
@@ -145,7 +148,7 @@ Copy find_or_make(Buffer& buffer, IntArrayRef layout, int64_t bytes,
 
 Copy find(Buffer& buffer, IntArrayRef layout, int64_t bytes,
           c10::function_ref<c10::DataPtr()> make) {
-  // The caller can do without, and a matmul must not fail for want of memory.
+  // The copy is optional, and a matmul must not run out of memory because of it.
   try {
     return find_or_make(buffer, layout, bytes, make);
   } catch (const c10::OutOfMemoryError&) {

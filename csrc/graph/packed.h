@@ -1,4 +1,4 @@
-// Copies of buffers in the layouts that products read, kept while the buffers stay as they are.
+// Packed copies of buffers, in the layouts that matmuls read. A write to a buffer drops its copies.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -16,9 +16,9 @@ namespace packed {
 
 using Copy = std::shared_ptr<const c10::DataPtr>;
 
-// The copy with this `layout`, which must tell it from all others of the buffer. It is made once it
-// has been asked for a few times with no write between. Until then, or if there is no room, this
-// gives null.
+// Returns the copy with this `layout`, which must be unique among the buffer's copies. The copy is
+// made after a few requests with no write between them. Until then, or if there is no room, returns
+// null.
 Copy find(Buffer& buffer, IntArrayRef layout, int64_t bytes,
           c10::function_ref<c10::DataPtr()> make);
 

@@ -8,7 +8,7 @@
 namespace kiln {
 namespace {
 
-// Several small fields as one word of a key: a byte each, but for the first.
+// Packs several small fields into one word of a key. All but the first take one byte.
 template <typename... Bytes>
 int64_t pack(int64_t word, Bytes... bytes) {
   ((word = word * 256 + static_cast<uint8_t>(bytes)), ...);

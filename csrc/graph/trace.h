@@ -48,11 +48,12 @@ class Trace {
  public:
   Graph graph;
   Bindings bindings;
-  // For each node, as far as they were recorded while someone watched.
+  // One for each node, as far as the nodes were recorded while source lines were being collected.
   std::vector<SourceLine> lines;
   // The last node that can fail on its data, or is large enough to run out of memory.
   int32_t last_risky = -1;
-  // For a node that adds a slice to a sum: where that may then hold one (record/slice_sums.h).
+  // For a node that adds a slice to a sum: the part of the sum that may then hold -0
+  // (record/slice_sums.h).
   std::unordered_map<int32_t, BufferPart> negative_zeros;
 
   bool empty() const { return graph.nodes.empty(); }

@@ -1,13 +1,13 @@
-// What stands in for a function's static where the context's lock is not held.
+// A replacement for function-local statics in code that does not hold the context's lock.
 #pragma once
 
 #include <atomic>
 
 namespace kiln {
 
-// The result of `make`, which is a lambda, kept from its first use for the life of the process.
-// Threads wait for a static that another is making, and a forked child would wait for ever. Here
-// each that finds none makes its own, and all keep the first.
+// Returns the result of the lambda `make`, cached for the life of the process. A static makes
+// threads wait for its initialization, which can deadlock a forked child. Here racing threads each
+// make a value, and all use the first that was published.
 template <typename Make>
 const auto& made_once(const Make& make) {
   using Value = decltype(make());

@@ -63,7 +63,7 @@ class Stopwatch {
 Counter& counter(const std::string& name);
 Timing& timing(const std::string& name);
 
-// Those that have counted something since the last clear.
+// The entries that have counted something since the last clear.
 std::map<std::string, int64_t> counter_values();
 std::map<std::string, TimingData> timing_values();
 void clear_metrics();

@@ -4,8 +4,8 @@
 
 namespace kiln {
 
-// Starts fetching memory, which need not exist. Unless this and its callers are inlined, GCC takes
-// a function that only prefetches to do nothing.
+// Prefetches memory, which need not be mapped. This and its callers must be inlined, or GCC removes
+// the call to a function that only prefetches.
 [[gnu::always_inline]] inline void prefetch(const void* first, size_t bytes) {
   constexpr size_t kLineBytes = 64;
   for (size_t at = 0; at < bytes; at += kLineBytes)
