@@ -8,14 +8,14 @@
 namespace kiln {
 namespace {
 
-// Smaller temporaries are better off in the arena's few lines, which stay in the cache.
+// Smaller temporaries stay in the arena, whose few cache lines remain hot.
 constexpr int64_t kMinLodgedBytes = 64 << 10;
 constexpr int64_t kMinLodgingPeak = 4 << 20;
-// Lowering the peak moves it to another step.
+// Lowering the peak moves it to another step, so this takes several rounds.
 constexpr int kLodgingRounds = 4;
-// Each new size lays the arena out again, which must take far less time than filling it.
+// The arena is laid out for each new size, which must take far less time than writing it.
 constexpr int64_t kBytesOfComparison = 128;
-// One part in this many.
+// Gaps of up to one part in this many are tolerated.
 constexpr int64_t kToleratedGaps = 100;
 
 // Best fit over the gaps, which are kept in order of address.
@@ -82,8 +82,8 @@ Peak find_peak(std::span<const Tenancy> tenancies) {
   return {static_cast<int32_t>(most - live.begin()), *most};
 }
 
-// Moves what is live at this step into the hosts, as a layer's activations fit into the gradients
-// of the layer before. Returns whether any moved.
+// Moves the temporaries that are live at this step into the hosts. For example, a layer's
+// activations fit into the gradients of the layer before. Returns whether any moved.
 bool lodge(std::span<Tenancy> tenancies, std::span<Host> hosts, int32_t step) {
   std::vector<Tenancy*> live;
   for (Tenancy& tenancy : tenancies) {
@@ -94,7 +94,7 @@ bool lodge(std::span<Tenancy> tenancies, std::span<Host> hosts, int32_t step) {
   std::ranges::stable_sort(live, std::greater<>(), &Tenancy::bytes);
   bool has_moved = false;
   for (Tenancy* tenancy : live) {
-    // The host that is needed soonest suits fewest others.
+    // Take the host that is written soonest, because it fits the fewest other temporaries.
     const auto host = std::find_if(
         std::ranges::upper_bound(hosts, tenancy->last_step, {}, &Host::first_step), hosts.end(),
         [&](const Host& any) { return any.used + tenancy->bytes <= any.bytes; });
@@ -123,7 +123,8 @@ int64_t place_in_order(std::span<Tenancy> tenancies) {
   return arena.size();
 }
 
-// Leaves fewer gaps, but takes quadratic time. Each lies as low as those before it allow.
+// Leaves fewer gaps, but takes quadratic time. Each tenancy gets the lowest offset that is still
+// free.
 int64_t place_largest_first(std::span<Tenancy> tenancies) {
   std::vector<Tenancy*> order;
   for (Tenancy& tenancy : tenancies) {

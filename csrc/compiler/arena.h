@@ -1,4 +1,4 @@
-// Where temporaries lie: in one arena, or in results that are not yet written.
+// Assigns memory to temporaries: in one arena, or inside results that are not yet written.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace kiln {
 
-// The memory of a temporary, and of those that take it over.
+// The memory of one temporary, and of the later ones that reuse it in place.
 struct Tenancy {
   int64_t bytes;
   int32_t first_step;
@@ -17,7 +17,8 @@ struct Tenancy {
   int64_t offset = 0;
 };
 
-// A result, which has its memory from the start of a run.
+// A result's memory. It exists from the start of a run, so it can hold temporaries until it is
+// written.
 struct Host {
   int32_t buffer;
   int32_t first_step;

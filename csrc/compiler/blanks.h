@@ -1,4 +1,4 @@
-// The numbers in a plan that follow from varying sizes, each with its formula.
+// The numbers in a plan that depend on varying sizes, each with its formula.
 #pragma once
 
 #include <span>
@@ -18,7 +18,7 @@ class Blanks {
     LoopStride,
     AddressBytes,
     ParamBits,
-    // Of a step's routine.
+    // Of a step's hand-written kernel.
     Columns,
     Position,
     ArrayBytes,
@@ -37,7 +37,7 @@ class Blanks {
     return quantity.value_;
   }
 
-  // `plan` is a copy of the one that was noted. Routines are copied before they change.
+  // `plan` is a copy of the one that was noted. Hand-written kernels are copied before they change.
   void fill(std::span<const int64_t> values, Plan& plan) const;
 
  private:
@@ -53,11 +53,12 @@ class Blanks {
   static int64_t& find(const Blank& blank, Plan& plan, Handwritten* handwritten);
 
   std::vector<Blank> blanks_;
-  std::vector<int32_t> handwritten_steps_;  // that have blanks
+  std::vector<int32_t> handwritten_steps_;  // those that have blanks
   int32_t step_ = -1;
 };
 
-// Gives these steps copies of their routines, side by side in one block, and returns the copies.
+// Gives these steps copies of their hand-written kernels, side by side in one block, and returns
+// the copies.
 std::span<Handwritten> copy_handwritten(std::span<const int32_t> steps, Plan& plan);
 
 }  // namespace kiln

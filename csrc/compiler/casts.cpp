@@ -14,7 +14,7 @@ bool is_matmul_operand_of(const Graph& graph, const Node& node, uint32_t positio
   });
 }
 
-// A cast that narrows is better fused after what computes its source, unless that is a weight.
+// A narrowing cast is better fused with its producer, unless its source is a weight.
 bool is_worth_folding(DType from, DType to, bool is_input) {
   const bool is_byte = from == DType::Char || from == DType::Byte;
   const bool is_half_float = from == DType::BFloat16 || from == DType::Half;

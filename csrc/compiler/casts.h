@@ -1,4 +1,4 @@
-// Finds the casts that products can do as they read a factor, so that no copy of it is stored.
+// Finds the casts that a matmul can apply as it reads an operand, so that no cast copy is stored.
 #pragma once
 
 #include <vector>
@@ -8,8 +8,8 @@
 
 namespace kiln {
 
-// For each buffer, the node that casts it from a view with the same layout, or -1. Only factors of
-// products read such a buffer, and its source stays as it is until the last of them has.
+// For each buffer, the node that casts it from a view with the same layout, or -1. Such a buffer is
+// read only as a matmul operand, and its source is not written before the last of those reads.
 std::vector<int32_t> find_casts(const Graph& graph, Measures& measures,
                                 const std::vector<bool>& live, const std::vector<bool>& kept,
                                 const std::vector<bool>& is_channels_last);

@@ -1,7 +1,7 @@
-// The cells of recurrent layers, and the arrays of their routines.
+// The cells of recurrent layers, and the arrays of their hand-written kernels.
 //
-// A sequence is a matrix with a row for each member of the batch at each step of time, ordered by
-// time. In a packed batch the longest members come first, and later steps have fewer rows.
+// A sequence is a matrix with a row for each batch entry at each time step, ordered by time. In a
+// packed batch the longest entries come first, and later steps have fewer rows.
 #pragma once
 
 #include <cstddef>
@@ -37,7 +37,7 @@ inline constexpr size_t kFinalStates = 3;  // as those
 inline constexpr size_t kOutput = 5;       // [rows, directions * width]
 inline constexpr size_t kSaved = 6;        // [directions, rows, saved * width], if it is wanted
 inline constexpr size_t kGradients = 7;    // [directions, rows, gradients * width]
-// Each of these has a place for either direction.
+// Each of these has one array for each direction.
 inline constexpr size_t kWeights = 8;  // [gates * width, width]
 inline constexpr size_t kInputs = 10;  // [rows, gates * width]
 inline constexpr size_t kBiases = 12;  // [gates * width], if there are any

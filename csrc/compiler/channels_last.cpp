@@ -10,8 +10,9 @@
 namespace kiln {
 namespace {
 
-// Its lowering does, and so must ATen, which may yet run the node. ATen's attention does not, and
-// its upsampling only where the shape rule found that every kernel takes the same pixels.
+// Whether both the lowering and ATen, which may still run the node, accept any layout. ATen's
+// attention does not. Its upsampling does only if the shape rule found that all its kernels read
+// the same pixels.
 bool takes_any_layout(const Node& node, const Operand& operand) {
   if (node.op->role == Role::Upsampling)
     return node.promoted != DType::Undefined && operand.rank == 4;
@@ -21,8 +22,8 @@ bool takes_any_layout(const Node& node, const Operand& operand) {
 // A sequence is an image with one axis.
 bool has_image_rank(const Operand& operand) { return operand.rank == 3 || operand.rank == 4; }
 
-// Calls visit(operand) for each that may hold a batch of images. Those of a lower rank than the
-// node's others are broadcast.
+// Calls visit(operand) for each operand that may hold a batch of images. Those of a lower rank than
+// the node's others are broadcast.
 template <typename Visit>
 void for_each_image(const Graph& graph, const Node& node, const Visit& visit) {
   const std::span<const Operand> operands = graph.operands_of(node);
@@ -47,7 +48,7 @@ bool is_row_major(const Quantities& sizes, const Quantities& strides) {
   return true;
 }
 
-// The temporaries that are only ever seen whole, as the same row-major batch of images.
+// The temporaries that are only ever accessed whole, as the same row-major batch of images.
 std::vector<bool> find_movable(const Graph& graph, Measures& measures,
                                const std::vector<bool>& live, const std::vector<bool>& kept) {
   std::vector<bool> is_movable(graph.buffers.size());

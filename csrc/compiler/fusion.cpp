@@ -6,8 +6,9 @@
 namespace kiln {
 namespace {
 
-// Sinking a group keeps its inputs alive. Two calls or routines let a layer's gradient pass that of
-// its weights, and `silu(gate(x))` pass `up(x)`.
+// Moving a group later keeps its inputs alive, so it may cross only this many ATen calls or
+// hand-written kernels. Two let a layer's input gradient cross its weight gradient, and
+// `silu(gate(x))` cross `up(x)`.
 constexpr int32_t kMaxCallsCrossed = 2;
 
 }  // namespace
@@ -27,8 +28,8 @@ void Fuser::add_if_open(int32_t position, Positions& found) {
   }
 }
 
-// Notes a use by the work that is about to be added, and collects the open groups that must
-// precede.
+// Notes a use by the work that is about to be added, and collects the open groups that must run
+// before it.
 void Fuser::use(int32_t buffer, bool writes, Positions& dependencies) {
   const auto position = static_cast<int32_t>(entries_.size());
   Users& users = users_[buffer];
@@ -55,7 +56,7 @@ void Fuser::close_fallible() {
 }
 
 bool Fuser::is_near(const Entry& entry) const {
-  // A reduction's inputs are larger than its results, so holding them is never a gain.
+  // A reduction's inputs are larger than its results, so delaying it never saves memory.
   const bool reduces = entry.work.group && entry.work.group->reduced != 0;
   return calls_ - entry.calls_before <= (reduces ? 0 : kMaxCallsCrossed);
 }

@@ -2,7 +2,7 @@
 //
 // A group stays open until something that cannot join it depends on it. Open groups are independent
 // of each other, so no merge can make a cycle. A group runs where its last piece was recorded:
-// work only ever sinks, and not far.
+// fusion only moves an operator later, and across at most two matmuls or ATen calls.
 #pragma once
 
 #include <optional>
@@ -37,7 +37,7 @@ class Fuser {
     int32_t calls_before = 0;
   };
 
-  // The groups that used a buffer since the last one that wrote it, and that one.
+  // The last group that wrote a buffer, and the groups that have read it since.
   struct Users {
     int32_t writer = -1;
     Positions readers;

@@ -9,7 +9,7 @@
 namespace kiln {
 namespace {
 
-// The first access that moves along both dimensions decides, and stores speak before loads.
+// The first access that moves along both dimensions decides, and stores take precedence over loads.
 bool belongs_outside(const Group& group, size_t dim, size_t other) {
   for (const bool stores : {true, false}) {
     for (const Access& access : group.accesses) {
@@ -36,7 +36,8 @@ bool can_join(const Group& group, size_t outer, size_t inner) {
          });
 }
 
-// Accesses and parameters lie in the order of their instructions, so they can close up in place.
+// Accesses and parameters are in the order of their instructions, so they can be compacted in
+// place.
 template <typename T>
 int64_t keep(std::vector<T>& items, int64_t index, int64_t& kept_count) {
   TORCH_INTERNAL_ASSERT(index >= kept_count);

@@ -16,14 +16,14 @@ namespace kiln {
 struct Access {
   Prim prim = Prim::Load;  // one that uses an access
   DType dtype = DType::Long;
-  int32_t buffer = -1;   // none for an Index or a Product
+  int32_t buffer = -1;   // none for an Index or a Matmul
   int32_t operand = -1;  // whose offset in the bindings it starts from
   Quantity extra_bytes;
   Quantities strides;
   int16_t instr = -1;
 };
 
-// A plan's Param, Array and Routine, while their numbers are still quantities.
+// A plan's Param, Array and Handwritten, while their numbers are still quantities.
 struct ParamDraft {
   int32_t value = -1;
   bool is_double = false;
@@ -68,7 +68,7 @@ struct Group {
   std::vector<Instr> body;
   c10::SmallVector<int32_t, 4> nodes;
   c10::SmallVector<int32_t, 2> inlined;  // nodes
-  // A product that feeds the body, or another routine, beside which the body is empty.
+  // A matmul that feeds the body, or another hand-written kernel, in which case the body is empty.
   std::unique_ptr<const HandwrittenDraft> handwritten;
 
   bool is_full_reduction = false;  // it reduces a whole tensor, whatever the sizes
@@ -83,19 +83,19 @@ struct Group {
   const Access* scatter() const;  // null if it has none
 };
 
-// Drops dimensions of size 1, orders the rest as memory does (outermost first), and joins
-// neighbours that every access walks as one.
+// Drops dimensions of size 1, orders the rest as memory does (outermost first), and coalesces
+// neighbours that are contiguous in every access.
 void simplify_loops(Group& group);
 
 // Whether the reduced dimensions fit the two loops that a kernel has for them, and the elements
-// that a scatter brings together lie along one, which keeps them in eager's order.
+// that a scatter combines lie along one, which keeps them in eager's order.
 bool fits_loop_nest(const Group& group);
 
-// Whether each loop runs over a product's rows or over its columns, or can be cut in two that do.
-// `strides` are those of its access.
+// Whether each loop runs over either a matmul's rows or its columns, or can be split into two loops
+// that do. `strides` are those of the matmul's access.
 bool separates_columns(const Quantities& sizes, const Quantities& strides, Quantity columns);
 
-// Removes the stores whose access has lost its buffer, and all that nothing needs.
+// Removes the stores whose access has lost its buffer, and all unused instructions.
 void remove_dead_code(Group& group);
 
 }  // namespace kiln

@@ -1,4 +1,5 @@
-// Work that is no loop nest over primitives, and that each target implements in its own way.
+// Hand-written kernels: work that is not a loop nest over primitives, and that each target
+// implements in its own way.
 #pragma once
 
 #include <array>
@@ -10,13 +11,13 @@
 
 namespace kiln {
 
-// A view that a routine uses at any position.
+// A view that a hand-written kernel accesses at arbitrary positions.
 struct Array {
   Address address;
   Dims sizes;
   Dims strides;
   DType dtype = DType::Undefined;
-  // A node that casts it to the routine's dtype. The routine does that as it reads.
+  // A node that casts it to the kernel's dtype. The kernel applies that cast as it reads.
   int32_t cast_node = -1;
 
   explicit operator bool() const { return address.buffer >= 0; }
@@ -39,16 +40,16 @@ struct Window {
 
 struct Handwritten {
   enum class Kind : uint8_t {
-    // The products. Each element of one goes to Prim::Matmul, and its kernel does the storing.
-    // (left [batch, rows, depth], right [batch, depth, columns])
+    // The matmuls. Each result element goes to Prim::Matmul in the epilogue kernel, which stores
+    // it. (left [batch, rows, K], right [batch, K, columns])
     Matrices,
-    // (left [groups?, rows, depth], right [groups?, depth, columns], int32 ends [groups]). The ends
-    // cut the rows or the columns of the factor that has no groups, or the depth if neither has.
+    // (left [groups?, rows, K], right [groups?, K, columns], int32 ends [groups]). The ends split
+    // the rows or the columns of the operand that has no groups, or K if neither has.
     GroupedMatrices,
-    // (left [1, rows, depth], int8 [columns, depth], scales [columns, groups], int8 zeros as those)
+    // (left [1, rows, K], int8 [columns, K], scales [columns, groups], int8 zeros as those)
     ScaledBytes,
-    // (left [1, rows, depth], int4 in ATen's blocks [columns, depth / 2], scales and zeros
-    // [groups, columns, 2])
+    // (left [1, rows, K], int4 in ATen's blocks [columns, K / 2], scales and zeros [groups,
+    // columns, 2])
     ScaledNibbles,
     // (image [n, groups * c, h, w], filter [o, c, taps..., groups, phases...]), with rows
     // (groups, n, positions...) and columns (phases..., o)
@@ -82,16 +83,16 @@ struct Handwritten {
     // The arrays that compiler/cell.h lists, with a parameter for the Cell.
     Recurrence,
     RecurrenceBackward,
-    // (rows [..., width], int64 indices [...]) -> sums [any, width], with a parameter for the
-    // index that is skipped. So is one outside the sums.
+    // (rows [..., width], int64 indices [...]) -> sums [any, width], with a parameter for the index
+    // that is skipped. Out-of-range indices are skipped too.
     SumRows,
   };
 
   Kind kind = Kind::Matrices;
-  // Of the factors. Sums are floats, unless this is Int or Double.
+  // The operands' dtype. Accumulators are float, unless this is Int or Double.
   DType dtype = DType::Float;
   std::vector<Array> arrays;
-  int64_t columns = 0;  // of a product
+  int64_t columns = 0;  // of a matmul
   Window window;
   int64_t groups = 1;
   int64_t channel_run = 0;
@@ -100,7 +101,7 @@ struct Handwritten {
 
   static bool is_matmul_kind(Kind kind) { return kind <= Kind::DepthwiseGradient; }
   bool is_matmul() const { return is_matmul_kind(kind); }
-  // A matmul must not: an optimizer's update fuses into it, and would have to be saved first.
+  // A matmul must not allocate: an optimizer's update fuses into it, and would need an undo copy.
   bool may_allocate() const { return kind > Kind::ScaledNibbles && kind != Kind::SumRows; }
   bool operator==(const Handwritten&) const = default;
 };

@@ -9,7 +9,7 @@
 namespace kiln {
 namespace {
 
-// Each part of a `cat` costs its reader a load, whichever holds the element.
+// Each input of a `cat` costs its reader a load, whichever input holds the element.
 constexpr size_t kMaxInlinedOperands = 4;
 
 // The outermost dimension whose stride is at most `distance`.
@@ -76,7 +76,7 @@ class Inliner {
 
  private:
   // A gather fuses with its reader in the ordinary way. Only a scatter, which cannot share a kernel
-  // with a check, gains from having it apart, and only if it takes whole rows.
+  // with a check, gains from inlining it, and only if it takes whole rows.
   bool is_candidate(const Node& node) const {
     if (node.op->lowering == nullptr || node.op->lowering->element == nullptr ||
         node.first_result - node.first_operand > kMaxInlinedOperands)

@@ -13,14 +13,14 @@ namespace kiln {
 enum class Prim : uint8_t {
   // `immediate` names an access.
   Load,
-  // A load, moved by its operand's number of elements. With a second operand it promises that
-  // neighbours mostly see neighbours, and gives any value where that operand is false.
+  // A load, offset by its operand's number of elements. A second operand promises that neighbouring
+  // lanes mostly read neighbouring elements, and the result is unspecified where it is false.
   Gather,
-  Index,   // the element offset that the access stands at
-  Matmul,  // the element of the group's routine at that row-major offset; a kernel sees a Load
+  Index,   // the access's current element offset
+  Matmul,  // the matmul's element at that row-major offset; a kernel sees a Load
   Store,
-  // A store, moved by its second operand's number of elements. Those that meet do so in the order
-  // of the loops, and all but the first kind combine their value with what they find.
+  // A store, offset by its second operand's number of elements. Colliding stores happen in loop
+  // order, and all but plain Scatter combine their value with the one in memory.
   Scatter,
   ScatterAdd,
   ScatterMul,
@@ -67,7 +67,7 @@ enum class Prim : uint8_t {
   Xor,
   Not,
   Select,
-  // Of all elements so far along the kernel's reduced dimension, of which it must have only one.
+  // Inclusive scans along the kernel's reduced dimension, of which it must have only one.
   ScanSum,
   ScanProd,
   // Over the kernel's reduced dimensions.

@@ -1,4 +1,4 @@
-// Finds what must run and what must be stored, by walking back from the buffers that are kept.
+// Finds what must run and what must be stored, by walking back from the kept buffers.
 #pragma once
 
 #include <vector>

@@ -49,7 +49,7 @@ LoopOrder order_loops(const Group& group, LoopKind kind) {
   return loops;
 }
 
-// Cuts in two the loop that runs over both the rows and the columns of the group's product.
+// Splits the loop that runs over both the rows and the columns of the group's matmul.
 void separate_columns(Group& group) {
   const Quantity columns = group.handwritten->columns;
   for (size_t dim = 0; dim < group.sizes.size(); ++dim) {
@@ -65,7 +65,7 @@ void separate_columns(Group& group) {
   }
 }
 
-// The product's own order, but with the rows inside if that is how memory has them.
+// The matmul's own order, but with the rows innermost if they are so in memory.
 LoopOrder order_matmul_loops(Group& group, Geometry& geometry) {
   separate_columns(group);
   const Access& matmul = group.matmul();
@@ -87,8 +87,8 @@ LoopOrder order_matmul_loops(Group& group, Geometry& geometry) {
   return outer;
 }
 
-// Pairs of a load and a store that walk alike. A kernel that can fail has none, since its inputs
-// must outlast the failure.
+// Finds each store that could reuse a load's memory, because both have the same strides. A kernel
+// that can fail has none, since its inputs must survive the failure.
 void find_overlays(const Group& group, Step& step) {
   if (group.can_fail) return;
   const auto is_sole_use = [&](const Access& access) {
@@ -106,8 +106,8 @@ void find_overlays(const Group& group, Step& step) {
   }
 }
 
-// A kernel for columns computes what all its rows share only once. After a product, that pays if
-// it takes a root or the like, as batch norm does.
+// A column kernel computes values that all rows share only once. In a matmul's epilogue that pays
+// off if they include a square root or the like, as in batch norm.
 void share_across_rows(const Group& group, std::span<const int> outer_loops, KernelSpec& spec) {
   const auto moves = [&](const Access& access) {
     return std::ranges::any_of(outer_loops,
@@ -129,7 +129,7 @@ void share_across_rows(const Group& group, std::span<const int> outer_loops, Ker
 }
 
 InnerStride classify(const Access& access, int inner) {
-  // A single element runs on the same code as a dense tensor, and a product arrives as one.
+  // A single element uses the same code as a dense tensor, and a matmul's block is always dense.
   if (inner == kAbsent || access.prim == Prim::Matmul || access.strides[inner] == 1)
     return InnerStride::Unit;
   return access.strides[inner] == 0 ? InnerStride::Broadcast : InnerStride::Other;

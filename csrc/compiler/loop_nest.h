@@ -1,4 +1,4 @@
-// Splits a fused group into what machine code depends on and what each launch is told.
+// Splits a fused group into what the machine code depends on and the arguments of each launch.
 #pragma once
 
 #include "compiler/blanks.h"
@@ -8,7 +8,7 @@
 namespace kiln {
 
 // Fills all of `step` but its kernel, and returns the description of that kernel. Its body is empty
-// for a routine that stands alone.
+// for a stand-alone hand-written kernel.
 KernelSpec make_loop_nest(Group group, Step& step, Blanks& blanks);
 
 }  // namespace kiln

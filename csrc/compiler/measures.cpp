@@ -21,7 +21,7 @@ Measures::Measures(const Trace& trace, const SizePattern& pattern, Formulas& for
   for (const uint32_t position : pattern.variables()) {
     variables_.push_back(read({Reading::Of::Number, position}, /*may_vary=*/true));
   }
-  // The passes take an operand's form straight from the graph.
+  // The passes read an operand's form directly from the graph, so the plan is specialized on it.
   for (size_t position = form_position(trace.graph, 0); position < pattern.size(); ++position) {
     number(position, 0).fixed();
   }

@@ -28,8 +28,8 @@ void for_each_buffer(const Graph& graph, const Step& step, const Visit& visit) {
   }
 }
 
-// Whether a temporary that the step begins can lie over one that it ends. That saves the memory,
-// and the fetch of every line that is about to be overwritten.
+// Whether a temporary that the step first writes can reuse the memory of one that it last reads.
+// That saves memory, and avoids fetching cache lines only to overwrite them.
 bool can_overlay(const Graph& graph, const Plan& plan, int32_t step, const Overlay& overlay) {
   const Placement& loaded = plan.placements[overlay.loaded];
   const Placement& stored = plan.placements[overlay.stored];
@@ -92,7 +92,8 @@ bool allocates(const Graph& graph, const Step& step) {
                           : step.kernel->allocates(step.geometry);
 }
 
-// The nodes before a failure still run, so a write precedes it in the plan's order or the graph's.
+// The nodes before a failure still run, so a write counts as preceding an allocation if it does in
+// either the plan's order or the graph's.
 void find_input_writes(const Graph& graph, Plan& plan) {
   int32_t last_node = -1;
   const Step* end = plan.steps.data();

@@ -7,9 +7,9 @@
 
 namespace kiln {
 
-// The part that no size bears on.
+// The part that does not depend on sizes.
 void find_lifetimes(const Graph& graph, const std::vector<bool>& kept, Plan& plan);
-// The rest, which is never reused.
+// The part that depends on sizes, and so is redone for each plan.
 void place_buffers(const Graph& graph, const PlanOptions& options, Plan& plan);
 
 }  // namespace kiln

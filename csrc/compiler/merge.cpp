@@ -9,7 +9,7 @@
 namespace kiln {
 namespace {
 
-// In elementary functions. The limit leaves room for a cross-entropy.
+// Costs are counted in elementary functions. The limit leaves room for a cross-entropy.
 constexpr int kPowCost = 3;
 constexpr int kMaxCostPerRow = 2;
 
@@ -79,9 +79,10 @@ DimMask reduced_parts(const Group& group, const Parts& parts) {
   return mask;
 }
 
-// The two links see the same elements, which pairs up the dimensions that they move along. Only
-// strides decide, so sizes that are equal by accident do not. The links may stand still along a
-// group's reduced dimensions if the other group has none: that one then runs once for each row.
+// The two links access the same elements, which pairs up the dimensions that they move along. Only
+// strides decide, so sizes that are equal by accident have no effect. A link may be invariant along
+// its group's reduced dimensions if the other group has none. That other group then runs once for
+// each row.
 std::optional<Alignment> align(const Group& early, const Access& early_link, const Group& late,
                                const Access& late_link) {
   Walk first(early, early_link);
@@ -121,12 +122,12 @@ std::optional<Alignment> align(const Group& early, const Access& early_link, con
   if (early_reduced != 0 && late_reduced != 0 && early_reduced != late_reduced) return std::nullopt;
   loops.reduced = early_reduced | late_reduced;
   if (std::popcount(loops.reduced) > 2) return std::nullopt;
-  // A second pass would keep threads from sharing the first.
+  // A second pass would prevent threads from sharing the first.
   if (early.is_full_reduction && early.reduced != 0 && !late.sizes.empty()) return std::nullopt;
   return loops;
 }
 
-// Two loops over a scan's dimension might be put in another order.
+// If a scan's dimension were split into two loops, they might be reordered.
 bool keeps_scan_ordered(const Group& group, const Alignment& loops) {
   return std::popcount(loops.reduced) == 1 ||
          std::ranges::none_of(group.body, is_scan, &Instr::prim);
@@ -154,8 +155,8 @@ int cost_per_row(const Group& group, const Parts& parts, DimMask reduced) {
   return cost;
 }
 
-// A row's own value is computed in every lane of a vector, where a kernel of its own would give
-// each lane a row. A target can do that for short rows too, but not in a kernel that gathers.
+// A per-row value is computed redundantly in every lane, whereas a separate kernel would give each
+// lane its own row. A target can do that for short rows too, but not in a kernel that gathers.
 bool wastes_lanes(const Group& early, const Group& late, const Alignment& loops) {
   const auto has_rows = [](const Group& group) {
     return group.reduced != 0 && !group.is_full_reduction &&
@@ -206,10 +207,10 @@ bool conflict(const Access& left, const Access& right) {
          (writes(left.prim) || writes(right.prim));
 }
 
-// A product's elements come a block at a time, and its factors are read until the last.
+// A matmul produces its result block by block, and reads its operands until the last block.
 bool hinders_matmul(const Group& matmul, const Group& other) {
   if (!matmul.handwritten) return false;
-  // A filter's gradient comes in another order than its memory has, which suits only a store.
+  // A filter's gradient is not produced in memory order, so only a plain store can follow it.
   const Handwritten::Kind kind = matmul.handwritten->kind;
   return kind == Handwritten::Kind::FilterGradient || kind == Handwritten::Kind::NarrowGradient ||
          kind == Handwritten::Kind::DepthwiseGradient || other.handwritten || other.reduced != 0 ||
@@ -221,7 +222,7 @@ bool hinders_matmul(const Group& matmul, const Group& other) {
          });
 }
 
-// A scatter's kernel is pointwise, and its loops must not bring elements together in another order.
+// A scatter's kernel is pointwise, and fusion must not reorder its colliding stores.
 bool keeps_scatter_ordered(const Group& early, const Group& late, const Alignment& loops) {
   const Access* scatter = late.scatter();
   return scatter == nullptr ||
@@ -321,7 +322,8 @@ Refusal Merger::merge_through(Group& early, Group& late, const Access& early_lin
   return Refusal::None;
 }
 
-// The access among the first of `early` whose value `load` would see: a store before a load.
+// Among the first accesses of `early`, the one whose value `load` would see. Stores take
+// precedence.
 const Access* Merger::source_of(const Group& early, size_t access_count, const Access& load) const {
   const Access* source = nullptr;
   for (const Access& access : std::span(early.accesses).first(access_count)) {

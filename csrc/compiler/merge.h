@@ -1,4 +1,4 @@
-// Joins two groups into one loop nest, where that leaves every result as it was.
+// Fuses two groups into one loop nest, if that changes no result.
 #pragma once
 
 #include <vector>
@@ -18,7 +18,7 @@ class Merger {
 
   // On success `early` does the work of both. On a refusal neither changes.
   Refusal merge(Group& early, Group& late);
-  // A view that an inlined node is read through has to stay where it is.
+  // Records that the plan depends on the offset of a view through which an inlined node is read.
   void rely_on_offset(int32_t operand, int32_t whole_operand);
   // The relations between offsets that the merges so far rely on.
   std::vector<OffsetCheck> offset_checks(Blanks& blanks) const;

@@ -38,8 +38,8 @@ Plan make_steps(const Trace& trace, const std::vector<bool>& kept, const PlanOpt
   // 1. Drop the nodes that nothing needs.
   const std::vector<bool> live = live_nodes(graph, measures, kept);
 
-  // 2. Choose the layout of the images between convolutions, the casts that products do, and what
-  // readers compute for themselves.
+  // 2. Choose the layout of the images between convolutions, the casts that matmuls apply, and the
+  // nodes that are inlined into their readers.
   plan.is_channels_last = options.fuse ? choose_channels_last(graph, measures, live, kept)
                                        : std::vector<bool>(graph.buffers.size());
   const std::vector<int32_t> casts = find_casts(graph, measures, live, kept, plan.is_channels_last);

@@ -19,11 +19,11 @@ struct PlanOptions {
 };
 
 // `kept` marks the buffers whose contents must outlive the run. The plan depends on the bindings
-// only through its guards.
+// only through its offset checks.
 Plan make_plan(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
                const KernelSource& kernels);
 
-// The same but for the last pass, which places the buffers. Notes in `blanks` what may vary.
+// As make_plan, without the last pass, which places the buffers. Notes in `blanks` what may vary.
 Plan make_steps(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
                 const KernelSource& kernels, Measures& measures, Blanks& blanks);
 

@@ -9,7 +9,7 @@
 namespace kiln {
 
 bool Step::operator==(const Step& other) const {
-  // A field that is added must be named here.
+  // The structured binding stops compiling when a field is added, so none is missed.
   const auto by_value = [](const Step& step) {
     const auto& [nodes, inlined, kernel, handwritten, refusal, geometry, addresses, params,
                  released, overlays, is_skipped] = step;

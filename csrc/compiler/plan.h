@@ -14,7 +14,7 @@ namespace kiln {
 
 enum class Refusal : uint8_t;
 
-// Offsets are bindings. A plan that takes two views for the same one records it here.
+// Offsets are bindings, so a plan that assumes that two views coincide records the assumption here.
 struct OffsetCheck {
   int32_t left = 0;  // operands
   int32_t right = 0;
@@ -23,7 +23,7 @@ struct OffsetCheck {
   bool operator==(const OffsetCheck&) const = default;
 };
 
-// A kernel that writes `stored` element by element where it has read `loaded`.
+// A kernel reads `loaded` and writes `stored` element by element, so they can share memory.
 struct Overlay {
   int32_t loaded = 0;  // buffers
   int32_t stored = 0;
@@ -33,7 +33,7 @@ struct Overlay {
 
 // A run-time scalar, passed as a double or an int64.
 struct Param {
-  int32_t value = -1;  // in the bindings; if none, `bits` holds what follows from the sizes
+  int32_t value = -1;  // in the bindings; if none, `bits` holds what the sizes determine
   bool is_double = false;
   int64_t bits = 0;
 
@@ -43,7 +43,7 @@ struct Param {
 // Most fit their inline storage, so copying a plan takes few allocations.
 struct Step {
   c10::SmallVector<int32_t, 4> nodes;
-  // Nodes whose results it computes where it reads them.
+  // Nodes whose results it recomputes instead of loading them.
   c10::SmallVector<int32_t, 2> inlined;
   std::shared_ptr<const Kernel> kernel;
   std::shared_ptr<const Handwritten> handwritten;
@@ -54,12 +54,12 @@ struct Step {
   // Buffers outside the arena that no later step uses.
   c10::SmallVector<int32_t, 2> released;
   c10::SmallVector<Overlay, 2> overlays;
-  // It would copy a temporary onto itself.
+  // The step would copy a temporary onto itself.
   bool is_skipped = false;
 
   // There is one node, and ATen runs it.
   bool is_call() const { return !kernel && !handwritten; }
-  // Routines are compared by value.
+  // Hand-written kernels are compared by value.
   bool operator==(const Step& other) const;
 };
 
@@ -75,8 +75,8 @@ enum class Place : uint8_t {
 
 struct Placement {
   Place place = Place::None;
-  // A temporary may lie in a kept result that is only written later. Its offset then counts from
-  // that one's first aligned byte.
+  // A temporary may reuse the memory of a kept result that is written only later. Its offset then
+  // counts from that result's first aligned byte.
   int32_t host = -1;
   int64_t arena_offset = 0;
   int32_t first_step = -1;

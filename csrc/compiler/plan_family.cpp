@@ -15,7 +15,7 @@
 namespace kiln {
 namespace {
 
-// A model's run leaves nothing of a blueprint in the CPU's caches, so it should lie in few pieces.
+// Running a model evicts a plan template from the CPU's caches, so keep it in few allocations.
 void gather_handwritten(Plan& plan) {
   std::vector<int32_t> steps;
   for (int32_t step = 0; std::cmp_less(step, plan.steps.size()); ++step) {
@@ -31,7 +31,8 @@ struct PlanFamily::PlanTemplate {
   Formulas formulas;
   Plan plan;  // at the sizes that were planned, with nothing placed
   Blanks blanks;
-  // A kernel that its cache has dropped comes back as another object, so verifying goes by these.
+  // A kernel that was evicted from its cache comes back as another object, so verification uses
+  // these.
   std::vector<std::pair<std::shared_ptr<const Kernel>, KernelSpec>> kernels;
 };
 

@@ -1,7 +1,7 @@
 // Plans one graph at new sizes without lowering or fusing it again.
 //
 // When its sizes first change, the graph is planned with formulas for those that did. The steps are
-// kept as a blueprint, which serves all later sizes that meet its conditions: they cost a copy,
+// kept as a plan template, which serves all later sizes that meet its conditions: they cost a copy,
 // some arithmetic and the arena's layout. The plan is the one that make_plan would give.
 #pragma once
 
@@ -28,9 +28,9 @@ class PlanFamily {
   PlanFamily& operator=(PlanFamily&&) noexcept;
   ~PlanFamily();
 
-  // Empty unless a blueprint serves.
+  // Empty unless a plan template matches.
   std::optional<Plan> reuse(const Trace& trace, const PlanOptions& options);
-  // Runs the passes, and keeps their blueprint.
+  // Runs the passes, and keeps the result as a plan template.
   Plan make(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
             const KernelSource& kernels);
 

@@ -1,6 +1,6 @@
-// The integer that the planner holds sizes, strides and offsets in. If it follows from sizes that
-// vary between runs it also has a formula, and each comparison of it becomes a condition. Sizes
-// that meet the same conditions would take the planner down the same path.
+// The planner's integer type for sizes, strides and offsets. If it depends on sizes that vary
+// between runs it also has a formula, and each comparison of it becomes a condition. Sizes that
+// meet the same conditions would take the planner down the same path.
 #pragma once
 
 #include <concepts>
@@ -33,7 +33,7 @@ class Quantity {
   Quantity() = default;
   Quantity(std::integral auto value) : value_(static_cast<int64_t>(value)) {}
 
-  // The plan then holds only for this value.
+  // Specializes the plan on this value.
   int64_t fixed() const {
     if (formula_ != nullptr) record(Op::Equal, *this, value_, 1);
     return value_;
@@ -108,7 +108,8 @@ class Formulas {
   Quantity input(int64_t value);
   size_t size() const { return formulas_.size(); }
 
-  // Each formula's value, unless a comparison comes out otherwise than it did.
+  // Each formula's value, or nothing if a comparison has a different outcome than it had in
+  // planning.
   std::optional<std::vector<int64_t>> evaluate(std::span<const int64_t> inputs) const;
 
  private:

@@ -19,9 +19,9 @@ enum class Refusal : uint8_t {
   FailureInPlace,  // a check could fail after a store had replaced earlier contents
   Loops,           // no shared view lines the loops up, or they reduce different dimensions
   Overlap,         // one writes a buffer that the other sees through a different view
-  Matmul,          // a product takes one pointwise kernel, which must leave its factors alone
+  Matmul,          // a matmul takes one pointwise epilogue, which must not write its operands
   CostPerRow,      // costly work for each row would take a whole vector
-  TooFar,          // its inputs would stay alive across too many products or calls of ATen
+  TooFar,          // its inputs would stay alive across too many matmuls or ATen calls
 };
 
 }  // namespace kiln

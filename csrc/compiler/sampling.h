@@ -40,7 +40,7 @@ struct UpsampledAxis {
                      : static_cast<Real>(pixels) / static_cast<Real>(positions);
   }
 
-  // Eager floors as a float, whatever the dtype.
+  // Eager rounds to float before it takes the floor, whatever the dtype.
   int64_t pixel_at(double place) const {
     return static_cast<int64_t>(
         std::min(static_cast<float>(place), static_cast<float>(pixels - 1)));

@@ -1,5 +1,6 @@
 // Which of a graph's numbers have varied between its runs, and which of those were always equal.
-// Thousands of sizes and strides come down to a few variables. A wrong guess costs only a planning.
+// Thousands of sizes and strides come down to a few variables. A wrong guess costs only one more
+// run of the passes.
 #pragma once
 
 #include <optional>
@@ -24,7 +25,8 @@ class SizePattern {
 
   // The graph must have the structure of the first.
   bool matches(const Graph& graph) const;
-  // Makes it match this graph too, and all that it did unless their numbers are more or fewer.
+  // Generalizes the pattern to match this graph too. It starts over if the count of numbers
+  // differs.
   void widen(const Graph& graph);
 
   // Negative for a number that has never varied.
@@ -34,7 +36,7 @@ class SizePattern {
   size_t size() const { return codes_.size(); }
 
  private:
-  // A number itself, or the complement of a variable. What does not fit counts as a variable.
+  // Each is a constant, or the complement of a variable. A number that does not fit is a variable.
   std::vector<int32_t> codes_;
   std::vector<uint32_t> variables_;
 };

@@ -25,8 +25,8 @@ struct Geometry {
   // For each dimension, every access's stride: in bytes, or in elements for an Index.
   c10::SmallVector<int64_t, 18> strides;
 
-  // After a product there are only outer and inner dimensions, at least one of each. One kind
-  // counts its rows in row-major order, and the other its columns.
+  // A matmul's epilogue has only outer and inner dimensions, at least one of each. One kind counts
+  // the matmul's rows in row-major order, and the other its columns.
   size_t outer_dims = 0;
   bool has_rows_inside = false;
   size_t matmul_access = 0;
@@ -45,13 +45,13 @@ class Kernel {
 // One step's work. A queue copies the spans if it needs them later.
 struct Launch {
   int32_t step;
-  const Kernel* kernel;            // with a routine, what its product goes to
+  const Kernel* kernel;            // with a matmul, its epilogue
   const Handwritten* handwritten;  // may be null
   const Geometry& geometry;
-  // The first element of each access, and then of each of the routine's arrays.
+  // The first element of each access, and then of each of the hand-written kernel's arrays.
   std::span<const int64_t> addresses;
   std::span<const int64_t> params;  // their bits
-  // Of a product's first two arrays: the buffers that it may keep packed copies of, or null.
+  // For a matmul's first two arrays: the buffers that it may keep packed copies of, or null.
   std::array<Buffer*, 2> sources{};
 };
 
@@ -91,7 +91,7 @@ class Target {
   virtual Traits traits() const = 0;
 
   virtual c10::DataPtr allocate(int64_t bytes) = 0;
-  // Takes charge of memory that ATen allocated.
+  // Takes ownership of memory that ATen allocated.
   virtual c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) = 0;
   // Also reserves what launches need, unless they say that they allocate. Each thread may have one.
   virtual std::unique_ptr<Queue> open_queue(int64_t arena_bytes) = 0;

@@ -12,11 +12,11 @@ struct Traits {
   size_t max_instrs;
   // Of each temporary in the arena, in bytes.
   int64_t alignment;
-  // A pooling with a larger window is a routine, and is not unrolled.
+  // Pooling with a larger window uses a hand-written kernel instead of being unrolled.
   int64_t max_pooling_taps;
-  // It keeps a transposed convolution, or an input's gradient, that takes more launches.
+  // ATen runs a transposed convolution, or an input's gradient, that would take more launches.
   int64_t max_phase_launches;
-  // Groups with no more channels or no more filters each are narrow.
+  // A convolution's groups are narrow if each has at most this many channels, or filters.
   int64_t max_narrow_width;
   // A filter's gradient comes in runs of this many channels.
   int64_t channel_run;

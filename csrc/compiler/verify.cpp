@@ -31,7 +31,7 @@ class Verifier {
       if (!operand.writes() || element_count(graph.sizes(operand)) == 0) continue;
       Promise& promise = promised_[operand.buffer];
       if (promise.operand >= 0) continue;
-      // A scatter into a new tensor leaves what it does not hit.
+      // A scatter into a new tensor does not write the elements that it does not hit.
       promise = {static_cast<int32_t>(&operand - graph.operands.data()),
                  operand.is_whole && !operand.reads() ? graph.buffers[operand.buffer].bytes : 1};
     }
@@ -101,7 +101,7 @@ class Verifier {
   int64_t begin_of(int32_t buffer) const { return plan_.placements[buffer].arena_offset; }
   int64_t end_of(int32_t buffer) const { return begin_of(buffer) + graph_.buffers[buffer].bytes; }
 
-  // A kernel may store an element where it has just loaded one, for the last time.
+  // A kernel's output may reuse the memory of an input that it reads for the last time.
   bool takes_over(int32_t loaded, int32_t stored) const {
     return plan_.placements[loaded].last_step == step_ && begin_of(loaded) == begin_of(stored) &&
            std::ranges::any_of(plan_.steps[step_].overlays, [&](const Overlay& overlay) {

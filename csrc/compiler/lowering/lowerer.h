@@ -37,11 +37,11 @@ struct View {
   View transposed(size_t dim, size_t other) const;
   // Every `step`th element along `dim`, from `first` on.
   View sliced(size_t dim, int64_t first, int64_t step) const;
-  // With `dim` cut in two, of which the second has `inner` elements.
+  // With `dim` split in two, of which the second has `inner` elements.
   View split(size_t dim, Quantity inner) const;
 };
 
-// Whether routines take it: it has elements, and they are real, of 32 bits or 16.
+// Whether hand-written kernels accept it: it is non-empty, and float32, bfloat16 or float16.
 bool suits_handwritten(const View& view);
 
 // What all nodes of a plan share.
@@ -74,7 +74,8 @@ class Lowerer {
     return tensor(ArgName::at(node_.op->matmul_operands[index]));
   }
   std::vector<View> tensors(ArgName arg) const;
-  // An int for number(). Reading it by the next two instead ties the plan to its value.
+  // An int to pass to number(). Reading it with integer() or integers() instead specializes the
+  // plan on its value.
   Quantity quantity(ArgName arg) const;
   Quantities quantities(ArgName arg) const;
   int64_t integer(ArgName arg) const { return quantity(arg).fixed(); }
@@ -86,24 +87,24 @@ class Lowerer {
   double baked() const;
   // A new tensor that the node returns (empty if undefined), or else the argument that it writes.
   View result(int index = 0) const;
-  // One of those that the shape rule gave, with as many elements.
+  // A temporary that the shape rule added, viewed with the same number of elements.
   View temporary(int index, const Quantities& sizes, const Quantities& strides) const;
 
   // Starts a piece. Values of earlier pieces must not be used after this.
   void begin(const Quantities& sizes, DimMask reduced = 0);
   void begin_full_reduction(const Quantities& sizes);
-  // One over the elements of a product, in its row-major order. Returns the element.
+  // Starts a piece over a matmul's elements, in row-major order. Returns the element.
   Value begin_matmul(const Quantities& sizes, HandwrittenDraft handwritten);
-  // A routine that stands alone. Its parameters are those that are read next.
+  // Starts a stand-alone hand-written kernel. Its parameters are the ones that are read next.
   void begin_handwritten(HandwrittenDraft handwritten);
-  // An absent view gives an absent array. A factor that was only just cast gives its source.
+  // An absent view gives an absent array. A matmul operand whose cast is folded gives its source.
   ArrayDraft array(const View& view, bool is_written = false) const;
 
   Value load(const View& view);  // in its math dtype
   Value load(const View& view, DType dtype) { return load(view).to(dtype); }
   // The element `position` steps along `dim` from view.first_along(dim). Checks the bounds.
   Value gather(const View& view, size_t dim, Value position);
-  // Its two halves, for several dimensions at once.
+  // The two halves of that gather, for indexing several dimensions at once.
   Value checked_offset(const View& view, size_t dim, Value position);
   // With `is_wanted`, the offset mostly steps by one or minus one, and may be anything where that
   // is false.
@@ -114,7 +115,7 @@ class Lowerer {
   // A scalar argument or a device tensor, converted to `dtype`; empty for None.
   Value operand(ArgName arg, DType dtype);
   Value constant(double number, DType dtype) { return make_constant(piece(), dtype, number); }
-  // A number that follows from sizes, and so must not be baked into the kernel.
+  // A number that depends on sizes, and so must not be baked into the kernel.
   Value number(Quantity number, DType dtype);
   Value reduced_count(DType dtype);
   // Uniform in [0, 1), from the node's random stream and the element's position.
@@ -138,9 +139,9 @@ class Lowerer {
   const c10::IValue& value(ArgName arg) const;
   View view_of(uint32_t operand) const;
   Value param(const ParamDraft& param, DType dtype);
-  // Along each of `sizes`, to which the view is broadcast.
+  // The view's strides when it is broadcast to `sizes`.
   Quantities strides_in(const View& view, const Quantities& sizes);
-  // From strides along the node's own dimensions to those of the loops, and where the loops start.
+  // Converts strides along the node's own dimensions to strides along the loops and a start offset.
   std::pair<Quantities, Quantity> through_sight(const Quantities& strides) const;
   Value access(Prim prim, const View& view, Value operand = {}, Value second = {});
   Value compute_inlined(const View& view);
@@ -155,7 +156,7 @@ class Lowerer {
   std::vector<Group>& pieces_;
   bool succeeded_ = true;
   bool follows_checks_ = false;
-  // Of an inlined node: its result, as the reader's piece sees it.
+  // For an inlined node: how the reader's loops map onto its result.
   std::optional<Sight> sight_;
   Quantities result_sizes_;
 };

@@ -23,7 +23,8 @@ enum class Refusal : uint8_t;
 struct Lowering {
   bool (*lower)(Lowerer&) = nullptr;  // false: this case is left to ATen
   const Pointwise* pointwise = nullptr;
-  // If it only moves elements: the result's, in a piece that has begun. Empty if it cannot say.
+  // For an operator that only moves elements: computes the result's element in the current piece.
+  // Returns an empty value if it cannot.
   Value (*element)(Lowerer&) = nullptr;
   // A scalar argument whose value selects an algorithm, as 2 does in `x ** 2`.
   int baked_arg = -1;

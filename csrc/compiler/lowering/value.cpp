@@ -23,7 +23,7 @@ Value Value::to(DType dtype) const {
     narrow.id_ = instr.operands[0];
     return narrow;
   }
-  // As in c10, every conversion from or to a narrow float passes through float.
+  // As in c10, every conversion from or to bfloat16 or float16 passes through float.
   const bool is_half_float = math_dtype(instr.dtype) != instr.dtype || math_dtype(dtype) != dtype;
   const bool takes_two_steps =
       is_half_float && instr.dtype != DType::Float && dtype != DType::Float;
