@@ -1,5 +1,5 @@
-// Notes how each launch is cut into tasks, to see how it would spread over more threads than there
-// are cores.
+// Records how each launch is split into tasks, to predict how it would scale to more threads than
+// there are cores.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,8 @@
 
 namespace kiln::cpu {
 
-// While one exists, its thread's launches are split for `threads` threads and run on itself alone.
+// While one exists, its thread's launches are split for `threads` threads and run on that thread
+// alone.
 class Census {
  public:
   // For each task of a loop, the multiplications that it noted. A loop on one thread is one task.

@@ -38,7 +38,7 @@ std::string build_id() {
   TORCH_INTERNAL_ASSERT(false, "kiln was linked without --build-id");
 }
 
-// Packed weights give way to memory that is needed.
+// If an allocation fails, drops the packed weights and retries.
 c10::DataPtr before_packed_copies(const auto& allocate) {
   try {
     return allocate();
@@ -92,7 +92,7 @@ class CpuTarget final : public Target {
         .alignment = 64,
         .max_pooling_taps = 9,
         .max_phase_launches = 64,
-        // Up to this, gathering patches costs too much beside multiplying them.
+        // Up to this, gathering patches costs too much compared with multiplying them.
         .max_narrow_width = 64,
         // A block of the gradient is then compact.
         .channel_run = 32,

@@ -18,7 +18,7 @@ constexpr int64_t kMaxFoldedWidth = 64;
 // Past this width a kernel of several passes fills its vectors well enough.
 constexpr int64_t kMaxRepeatedWidth = 24;
 
-// It reads the same elements in each line.
+// Whether the access reads the same elements in each line.
 bool is_of_columns(const Nest& nest, size_t access) {
   return nest.summary().accesses[access].prim == Prim::Load &&
          nest.stride(nest.outer_dim(), access) == 0 &&

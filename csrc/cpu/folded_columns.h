@@ -1,4 +1,4 @@
-// Runs a kernel over narrow, dense columns with several of their lines side by side, as one.
+// Runs a column reduction with few, dense columns by treating several rows ("folds") as one line.
 #pragma once
 
 #include "cpu/nest.h"

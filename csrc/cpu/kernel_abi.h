@@ -1,4 +1,4 @@
-// The agreement between the launcher and generated code.
+// The ABI between the launcher and generated code.
 #pragma once
 
 #include <cstddef>
@@ -12,12 +12,13 @@ struct Tile {
   int64_t middle = 1;
   int64_t inner = 1;
 
-  // The calling thread's own memory, in slots that hold a line for each turn of the middle loop.
+  // The calling thread's own memory, in slots that hold a line for each iteration of the middle
+  // loop.
   std::byte* scratch = nullptr;
   int64_t slot_bytes = 0;
   int64_t line_bytes = 0;
 
-  // A total reduction that threads share. With `partial_out`, a call leaves one word for each
+  // A full reduction that threads share. With `partial_out`, a call leaves one word for each
   // reduction there and stops. The last call folds in `partials` and stores the results.
   int64_t* partial_out = nullptr;
   const int64_t* partials = nullptr;
@@ -30,7 +31,7 @@ struct Tile {
   // Each line of those calls held 2^fold_shift of this one's, side by side.
   int64_t fold_shift = 0;
 
-  // Each lane has a row of its own, so nothing is reduced across lanes, an access that stands still
+  // Each lane has a row of its own, so nothing is reduced across lanes, an access that is invariant
   // along the inner loop has a whole vector, and that loop takes a vector for each element.
   bool has_row_lanes = false;
 };

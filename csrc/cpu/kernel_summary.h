@@ -14,7 +14,7 @@ struct AccessSummary {
   int64_t item_bytes = 0;
   bool is_in_pass = false;  // and not only in what follows the passes
 
-  // It reads or writes the elements that its strides name, so a copy of them can stand in.
+  // It reads or writes the elements that its strides name, so a copy can replace them.
   bool is_plain() const { return prim == Prim::Load || prim == Prim::Store; }
 };
 
@@ -30,7 +30,7 @@ struct Costs {
   int64_t across_lanes = 0;
 };
 
-// A line of scratch memory in which a pass leaves a total for each column, or its rounding error.
+// A line of scratch memory in which a pass leaves each column's accumulator, or its rounding error.
 struct TotalSlot {
   int64_t slot;
   int64_t pass;
@@ -48,7 +48,7 @@ struct KernelSummary {
   int64_t pass_count = 0;
   bool takes_row_lanes = false;
   bool only_reduces = false;  // in one pass, which stores and checks nothing
-  bool scans = false;         // so its reduced loop cannot be cut
+  bool scans = false;         // so its reduced loop cannot be split
   Costs costs;
   std::vector<TotalSlot> total_slots;
 };

@@ -15,13 +15,14 @@ namespace {
 
 // A column reduction's accumulators stay in the first-level cache.
 constexpr int64_t kMaxColumnTile = 512;
-// Columns that are too few to share out are split into chunks of at least this many rows.
+// Columns that are too few to divide among threads are split into chunks of at least this many
+// rows.
 constexpr int64_t kColumnChunk = 256;
 // In elements.
 constexpr int64_t kShortCall = 1024;
 constexpr int64_t kInterchangedRows = 64;
 
-// The width of the pieces that the inner loop is cut into.
+// The width of the pieces that the inner loop is split into.
 int64_t tile_width(const Nest& nest, int64_t threads) {
   int64_t tiles = nest.rows() < 4 * threads ? threads : 1;
   if (nest.summary().kind == LoopKind::Columns) {
@@ -32,7 +33,8 @@ int64_t tile_width(const Nest& nest, int64_t threads) {
   return round_up(divide_up(nest.whole().inner, tiles), kMaxLanes);
 }
 
-// Cuts `tile` down to as many rows from `row` on as one call can run, up to `most`. Returns those.
+// Shrinks `tile` to as many rows from `row` on as one call can run, up to `most`. Returns their
+// number.
 int64_t take_rows(Tile& tile, LoopKind kind, int64_t row, int64_t most) {
   if (kind == LoopKind::Columns) return 1;
   const int64_t per_iteration = kind == LoopKind::Pointwise ? tile.middle : 1;
@@ -65,8 +67,8 @@ void run_tiles(Nest& nest) {
   });
 }
 
-// A kernel has one loop over rows, which may be over a few heads. It then gets a block of the loop
-// around that instead, and a call is worth its cost again.
+// A kernel has one loop over rows, which may be as short as a few heads. That loop is then
+// interchanged with a block of the enclosing loop, to amortize the cost of a call.
 bool has_short_calls(const Nest& nest) {
   const Tile& whole = nest.whole();
   return nest.summary().kind == LoopKind::Rows && nest.outer_dim() > 0 &&
@@ -94,7 +96,7 @@ void run_interchanged(Nest& nest) {
 }
 
 // Threads share a loop that the scatter moves along, so each element gets its values in order, from
-// one thread. They keep to their own cache lines.
+// one thread. No two threads write the same cache line.
 void run_scatter(Nest& nest, size_t access) {
   made_once([] { return &counter("ScatterLaunch"); })->add();
   size_t dim = nest.inner_dim();

@@ -17,7 +17,7 @@ namespace {
 constexpr int64_t kHeaderBytes = 64;
 // malloc keeps the pages of smaller blocks by itself.
 constexpr int64_t kSmallestCached = int64_t{64} << 10;
-// Blocks are cut from mappings this large, so that small ones lie in huge pages too.
+// Blocks are carved from mappings this large, so that small ones are in huge pages too.
 constexpr int64_t kSmallestMapping = int64_t{32} << 20;
 constexpr int64_t kCacheSlack = int64_t{32} << 20;
 
@@ -54,7 +54,7 @@ c10::DataPtr MemoryPool::allocate(int64_t bytes) {
       size < kSmallestCached ? static_cast<std::byte*>(c10::alloc_cpu(size)) : take_cached(size);
   const int64_t peak = std::max(peak_bytes_, allocated_bytes_ + size);
   if (block == nullptr) {
-    // The cache never lifts the total far above what has been in use at once.
+    // Keep the total, with the cache, close to the peak that has been in use at once.
     trim_cache(peak + peak / 8 + kCacheSlack - allocated_bytes_ - size);
     block = map_or_throw(size);
   }
@@ -195,7 +195,7 @@ void MemoryPool::release_unused() {
   while (!free_arenas_.empty()) release_last_arena();
   peak_bytes_ = allocated_bytes_;
 #ifdef __GLIBC__
-  // Small blocks are malloc's, and so were the tensors that a model was loaded or quantized from.
+  // Small blocks come from malloc, as did the tensors that a model was loaded or quantized from.
   malloc_trim(0);
 #endif
 }

@@ -1,4 +1,4 @@
-// The loops of one launch, which the ways of running a kernel cut into calls.
+// The loops of one launch, which each launch strategy splits into kernel calls.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -18,7 +18,7 @@ inline constexpr int64_t kCacheLine = 64;
 inline constexpr int64_t kReductionChunk = 32'768;
 inline constexpr int64_t kMaxChunks = 32;
 
-// A lone part runs outside any parallel loop, so it may start one.
+// A single part runs outside any parallel loop, so it may start one.
 void for_parts(int64_t count, c10::function_ref<void(int64_t)> body, bool in_parallel = true);
 
 class Nest {
@@ -34,7 +34,8 @@ class Nest {
 
   size_t outer_dim() const { return outer_dim_; }
   size_t inner_dim() const { return outer_dim_ + 2; }
-  // The loops outside the inner one that are not reduced come first. A row is a turn of them all.
+  // The loops outside the inner one that are not reduced come first. A row is one iteration of them
+  // all.
   size_t row_dims() const { return outer_dim_ + free_loops(summary().kind); }
   int64_t rows() const { return element_count(IntArrayRef(geometry_.sizes).slice(0, row_dims())); }
   IntArrayRef sizes() const { return geometry_.sizes; }

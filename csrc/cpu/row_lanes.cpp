@@ -35,7 +35,7 @@ struct RowCopy {
   int64_t offset = 0;       // in scratch memory
 
   int64_t count() const { return sizes[0] * sizes[1] * sizes[2]; }
-  // Whole groups of these lie as the kernel wants them.
+  // Whether whole groups already have the layout that the kernel needs.
   bool is_in_place() const { return count() == 1 && lane_stride == item_bytes; }
 
   void add_inner_loop(int64_t size, int64_t stride) {
@@ -69,7 +69,8 @@ class RowLanes {
     kernel_bytes_ = nest.kernel().lay_out_scratch(tile_);
   }
 
-  // The instructions saved, but for the copies. It needs no layout, so most launches end here.
+  // The instructions saved, not counting the copies. This needs no layout, and rules out most
+  // launches.
   int64_t gain_in_kernel() const {
     const Costs& costs = summary_.costs;
     const int64_t lines = tile_.outer * tile_.middle;

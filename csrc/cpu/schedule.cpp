@@ -90,7 +90,7 @@ void stash_column_values(const KernelSpec& spec, Schedule& schedule) {
 }
 
 // The launcher must know which elements a kernel touches, to copy them. A spare lane repeats a
-// row's elements but not its index, which a check might refuse.
+// row's elements but not its index, which a check might reject.
 bool takes_row_lanes(const KernelSpec& spec) {
   const auto has = [&](Prim prim) { return std::ranges::count(spec.body, prim, &Instr::prim) > 0; };
   const bool computes_addresses = std::ranges::any_of(spec.body, [](const Instr& instr) {

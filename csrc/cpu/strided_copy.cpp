@@ -14,7 +14,7 @@ namespace {
 constexpr int kPieceBytes = 16;
 // Matrices of at most this many bytes have too few tiles to make the inner loop.
 constexpr int64_t kTinyMatrix = 256;
-// The CPU does not foresee rows that are this many bytes apart.
+// The hardware prefetcher does not follow rows that are this many bytes apart.
 constexpr int64_t kDistantRows = 1024;
 constexpr int64_t kRowsAhead = 16;
 

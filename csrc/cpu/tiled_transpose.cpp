@@ -1,4 +1,4 @@
-// The transposed operands of a square go through scratch memory, where the kernel finds them dense.
+// Each tile of a transposed operand is copied to scratch memory, where the kernel reads it densely.
 #include "cpu/tiled_transpose.h"
 
 #include <algorithm>
@@ -11,7 +11,8 @@
 namespace kiln::cpu {
 namespace {
 
-// Runs of this length are worth fetching from memory, and their square fits the second-level cache.
+// Runs of this length are worth fetching from memory, and a square tile of them fits the
+// second-level cache.
 constexpr int64_t kTransposeTileSide = 128;
 constexpr int64_t kMinTransposeElements = 256;
 

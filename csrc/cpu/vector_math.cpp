@@ -197,7 +197,7 @@ constexpr double kLargestInlineAngle = 0x1p20;
 
 Lanes subtract_quarter_turns(Lanes angle, Lanes turns, Isa isa) {
   if (isa != Isa::Baseline) {
-    // A fused product is exact however long its factors are.
+    // An FMA's product is exact however many bits its factors have.
     return subtract_multiple(
         angle, turns, for_type(angle, polynomials::kHalfPiFloat, polynomials::kHalfPiDouble));
   }
@@ -426,7 +426,7 @@ llvm::Value* emit_pow(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm:
 }
 
 // A rounded quotient that is small enough to have a fraction truncates to the true one, or to one
-// more. Either leaves a remainder that a fused product gives exactly.
+// more. Either leaves a remainder that an FMA gives exactly.
 llvm::Value* emit_fmod(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* y) {
   const Lanes dividend(builder, x);
   const Lanes divisor(builder, y);

@@ -29,8 +29,8 @@ llvm::Value* emit_normal_cdf(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x
 llvm::Value* emit_sin(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
 llvm::Value* emit_cos(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x);
 
-// Exact. It branches to libm when a lane's quotient is too large to have a fraction, and always
-// on the baseline, which may lack a fused product.
+// Exact. It branches to libm when a lane's quotient is too large to have a fraction, and always on
+// the baseline, which may lack FMA.
 llvm::Value* emit_fmod(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* y);
 
 }  // namespace kiln::cpu

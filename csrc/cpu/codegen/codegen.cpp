@@ -52,7 +52,7 @@ class KernelEmitter {
   // What is valid at the insertion point. Leaving a loop restores the scope around it.
   struct Scope {
     std::vector<Value*> values;
-    std::vector<Value*> starts;  // of each access, at the current turn of the outer loops
+    std::vector<Value*> starts;  // of each access, at the current iteration of the outer loops
     Value* middle_index = nullptr;
     Position at;
   };
@@ -171,7 +171,7 @@ class KernelEmitter {
             instr.dtype};
   }
 
-  // The launcher may put a dense copy in the place of a load's or a store's elements.
+  // The launcher may substitute a dense copy for a load's or a store's elements.
   Line plain_line_of(const Instr& instr) {
     Line line = line_of(instr);
     if (line.pattern == InnerStride::Broadcast && schedule_.takes_row_lanes) {
@@ -307,7 +307,7 @@ class KernelEmitter {
     store(schedule_.row_effects);
   }
 
-  // A row's second pass finds it in the cache, which leaves memory free to bring the next row.
+  // A row's second pass hits the cache, so the memory bandwidth is free to prefetch the next row.
   void fetch_ahead(Value* distances) {
     if (scope_.at.mask != nullptr) return;
     for (const Instr& instr : spec_.body) {
@@ -402,7 +402,7 @@ class KernelEmitter {
             [&] { inner_loop(schedule_.row_effects, [&] { store(schedule_.row_effects); }); });
   }
 
-  // It streams through whole lines, with one accumulator for each column in scratch memory.
+  // Streams through whole lines, with one accumulator for each column in scratch memory.
   void emit_column_pass(const Pass& pass) {
     if (!pass.reductions.empty() || !pass.stashed.empty() || !schedule_.scans.empty()) {
       inner_loop(pass.stashed, [&] {

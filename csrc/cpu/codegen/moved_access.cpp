@@ -17,7 +17,7 @@ Value* only_wanted(VectorBuilder& builder, Value* elements, Value* is_wanted) {
                               llvm::Constant::getNullValue(elements->getType()));
 }
 
-// Most vectors lie side by side in memory, forwards or backwards. The others, at an edge, take a
+// Most vectors are contiguous in memory, forwards or backwards. The others, at an edge, take a
 // small loop.
 Value* gather_neighbours(VectorBuilder& builder, const MovedLine& moved, const Position& at,
                          Value* is_wanted) {
@@ -88,7 +88,7 @@ void emit_scatter(VectorBuilder& builder, Prim prim, const MovedLine& moved, con
                  at, value);
     return;
   }
-  // Two lanes may meet.
+  // Two lanes may write the same element, so they are stored one at a time.
   Value* count = at.count == nullptr ? builder.getInt64(float_lanes(builder.isa())) : at.count;
   const auto stage = [&](Value* vector) {
     Value* staging = builder.variable(vector->getType());

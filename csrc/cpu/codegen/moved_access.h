@@ -1,4 +1,4 @@
-// Loads and stores that an operand moves: gathers and scatters.
+// Gathers and scatters: loads and stores whose offset is an operand.
 #pragma once
 
 #include "cpu/codegen/vector_builder.h"

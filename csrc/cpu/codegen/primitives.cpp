@@ -110,8 +110,8 @@ Value* emit_integer_division(VectorBuilder& builder, Prim prim, DType dtype, Val
   return builder.CreateSelect(negates, builder.CreateNeg(x), builder.CreateSDiv(x, divisor));
 }
 
-// By squaring, for as many bits as the largest exponent has. A negative power is 0 but for 1 and
-// -1.
+// Exponentiation by squaring, for as many bits as the largest exponent has. A negative power is 0
+// unless the base is 1 or -1.
 Value* emit_integer_power(VectorBuilder& builder, DType dtype, Value* base, Value* exponent) {
   llvm::Type* type = base->getType();
   const auto number = [&](int value) { return llvm::ConstantInt::getSigned(type, value); };

@@ -11,7 +11,7 @@ class RunningValue {
       : builder_(builder), instr_(instr), state_(state) {}
 
   void reset();
-  // Each returns the results for `value`. Its lanes go on from their own last results, or from
+  // Each returns the results for `value`. Its lanes continue from their own last results, or from
   // each other's, one at a time: another order would round and overflow differently.
   llvm::Value* step_each_lane(llvm::Value* value);
   llvm::Value* step_through_lanes(llvm::Value* value);

@@ -9,7 +9,7 @@ namespace {
 using llvm::BasicBlock;
 using llvm::Value;
 
-// Views start anywhere.
+// A view can start at any offset.
 const llvm::Align kUnaligned;
 
 }  // namespace
@@ -128,7 +128,7 @@ Value* VectorBuilder::lane_address(const Line& line, const Position& at, Value* 
   return lane == nullptr ? first : offset(first, lane, stride);
 }
 
-// Where a masked access is no instruction, LLVM would unroll it into a branch for each lane. A
+// Where a masked access has no instruction, LLVM would unroll it into a branch for each lane. A
 // small loop through the stack compiles much faster.
 bool VectorBuilder::moves_whole_vectors(const Line& line, const Position& at) const {
   return line.pattern == InnerStride::Unit &&

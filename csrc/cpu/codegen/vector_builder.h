@@ -9,7 +9,7 @@
 
 namespace kiln::cpu {
 
-// Where one vector stands in the inner loop.
+// The position of one vector in the inner loop.
 struct Position {
   llvm::Value* index = nullptr;
   // Only for the last, partial vector: how many lanes are active, and which.
@@ -17,13 +17,13 @@ struct Position {
   llvm::Value* mask = nullptr;
 };
 
-// One turn of the outer loops for one access.
+// One access in one iteration of the outer loops.
 struct Line {
   llvm::Value* start = nullptr;
   llvm::Value* stride = nullptr;  // in bytes
   InnerStride pattern = InnerStride::Unit;
   DType dtype = DType::Undefined;
-  // If given, tells at run time that the lanes lie side by side in spite of the pattern.
+  // If given, tells at run time that the lanes are contiguous in spite of the pattern.
   llvm::Value* is_dense = nullptr;
 };
 
@@ -32,7 +32,7 @@ class VectorBuilder : public llvm::IRBuilder<> {
   VectorBuilder(llvm::Function& function, Isa isa);
 
   Isa isa() const { return isa_; }
-  // Bool is i1, and the narrow floats are their bits.
+  // Bool is i1, and bfloat16 and float16 are i16.
   llvm::FixedVectorType* type_of(DType dtype);
   llvm::Value* splat(llvm::Value* scalar) { return CreateVectorSplat(lanes_, scalar); }
   llvm::Value* first_lane(llvm::Value* vector) { return CreateExtractElement(vector, uint64_t{0}); }

@@ -11,8 +11,8 @@ namespace kiln::cpu {
 #ifdef __x86_64__
 namespace {
 
-// A tile has this many rows, of this many words. Tiles 0 to 3 hold a square of sums, 4 and 5 the
-// left factor and 6 and 7 the right one.
+// A tile has this many rows, of this many words. Tiles 0 to 3 hold 2x2 tiles of accumulators, 4 and
+// 5 the left operand and 6 and 7 the right one.
 constexpr int64_t kSide = 16;
 constexpr int64_t kSquare = 2 * kSide;
 constexpr int64_t kAmxPanel = 64;
@@ -48,7 +48,7 @@ void multiply_tiles() {
   }
 }
 
-// To the corner of a block of zeros, whose rows are whole.
+// Copies `from` into the top left corner of `to`, and fills the rest with zeros.
 void copy_padded(const Matrix& from, int64_t rows, int64_t columns, const Block& to) {
   for (int64_t row = 0; row < to.rows; ++row) {
     float* line = to.data + row * to.row_stride;
@@ -64,7 +64,7 @@ void copy_padded(const Matrix& from, int64_t rows, int64_t columns, const Block&
   }
 }
 
-// Up to two tiles down and two across. The left factor and the sums have whole tiles.
+// Up to two tiles down and two across. The left operand and the sums have whole tiles.
 template <Word kWord>
 void multiply_square(const Matrix& left, const Matrix& right, int64_t k, const Block& sums,
                      bool accumulates) {

@@ -1,11 +1,11 @@
-// Products of words in AMX's tiles. A panel has the layout that they want already.
+// Matmuls on AMX tiles. A packed panel already has the layout that the tiles need.
 #pragma once
 
 #include "cpu/handwritten/vector_loops.h"
 
 namespace kiln::cpu {
 
-// In place of those for bfloat16 pairs and int8 quads. The loops must be AVX-512's.
+// Replaces the matmul loops for bfloat16 pairs and int8 quads. `loops` must be the AVX-512 set.
 void use_amx(VectorLoops& loops);
 
 }  // namespace kiln::cpu

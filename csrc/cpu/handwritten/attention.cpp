@@ -1,4 +1,5 @@
-// Attention, a block of queries at a time. Only that block's scores exist, in the cache.
+// Attention, a block of queries at a time. Only that block's scores are stored, and they stay in
+// the cache.
 #include "cpu/handwritten/attention.h"
 
 #include <algorithm>
@@ -29,12 +30,12 @@ struct Heads {
   }
 };
 
-// Some of one head's queries.
+// A block of one head's queries.
 struct Queries {
   int64_t batch;
   int64_t head;
   Range rows;
-  int64_t keys;  // the later ones are masked for them all
+  int64_t keys;  // later keys are masked for all of these queries
 };
 
 class Attention {
@@ -120,13 +121,13 @@ class Attention {
       }
     }
     const float largest = loops_.adjust(scores, count, scale_, bias);
-    // The block's products also cover the keys that only later queries see.
+    // The block's matmuls also cover the keys that only later queries see.
     const int64_t end = round_up(keys_seen(queries), loops_.lanes);
     std::fill(scores + round_up(count, loops_.lanes), scores + end, 0.0F);
     return largest;
   }
 
-  // One query's factors in `spare`, or null without dropout.
+  // Writes one query's dropout multipliers to `spare` and returns it, or null without dropout.
   const float* draw(const Queries& queries, int64_t row, float* spare) const {
     if (views_[Seed].data == nullptr) return nullptr;
     const int64_t index = ((queries.batch * heads_ + queries.head) * length_ + row) * keys_;
@@ -253,9 +254,9 @@ class Attention {
     return sum;
   }
 
-  // ATen's operator takes the weights from the logsumexp, and so must its lowering. The one with
-  // dropout stands for eager's softmax, and normalizes again: beside a fill such as -1e9, the
-  // logsumexp has no digits left for the sum.
+  // ATen's operator recomputes the weights from the logsumexp, so its lowering must too. The
+  // operator with dropout replaces eager's softmax, and normalizes again, because with a mask value
+  // such as -1e9 the logsumexp has no digits left for the sum.
   void restore_weights(const Queries& block, int64_t row, float* scores, float* spare) const {
     const int64_t count = keys_seen(block, row);
     const float largest = adjust(block, row, scores, spare);
@@ -298,7 +299,7 @@ class Attention {
   bool in_parallel_;
 };
 
-// Each element is used by many products, so widening all of them first costs little.
+// Each element is used by many multiplications, so widening all of them first costs little.
 void run_on_floats(const HandwrittenCall& call, void (Attention::*pass)() const) {
   if (call.has_only_floats()) {
     (Attention(call).*pass)();

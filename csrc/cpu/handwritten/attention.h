@@ -29,7 +29,7 @@ inline float scale_of(const HandwrittenCall& call) {
                                                    : 1 / std::sqrt(width));
 }
 
-// What a row's scores are lowered by, so that their exponentials cannot overflow.
+// The value that is subtracted from a row's scores, so that their exponentials cannot overflow.
 inline float shift_for(float largest) {
   return largest == -std::numeric_limits<float>::infinity() ? 0 : largest;
 }

@@ -18,19 +18,19 @@ constexpr int64_t kMaxHeldRows = 768;
 // And at most this many columns, so that it fits in the reserved scratch memory.
 constexpr int64_t kMaxTaskColumns = 8192;
 constexpr int64_t kMaxSlabSteps = 16;
-// Whole strips, and whole squares of AMX's tiles.
+// A multiple of the strip height and of AMX's 2x2 block of tiles.
 constexpr int64_t kTiledRows = 96;
-// With more tasks than this, what the last one leaves idle is not worth sharing.
+// With more tasks than this, the idle time at the end is too small for work stealing to pay off.
 constexpr int64_t kMaxSharedTasks = 32;
 constexpr int64_t kTriedRounds = 4;
 // What packing an element costs, in multiplications.
 constexpr int64_t kRightCost = 24;
 constexpr int64_t kLeftCost = 8;
-// And what a row of the result costs if threads share it: each prefetches the other's lines.
+// The cost of a result row that threads share, since each prefetches the other's cache lines.
 constexpr int64_t kSharedRowCost = 2000;
 
-// The floats of the right factor that stay in the second-level cache, beside all that passes
-// through it and what another thread of the core keeps there.
+// The floats of the right operand that stay in L2, allowing for the data that streams through and
+// for the core's other hardware thread.
 int64_t right_budget() {
   static const int64_t bytes =
       std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20) * 3 / 8;
@@ -42,18 +42,18 @@ struct Split {
   Parts columns;
 };
 
-// The one that ends soonest, among those with a few more parts than `fewest` has.
+// The split that finishes soonest, among those with a few more parts than `fewest`.
 Split balanced(Split fewest, const MatmulOperands::Sizes& sizes, int64_t threads) {
   const int64_t batches = sizes.batches;
   Split best = fewest;
   Split split = fewest;
   int64_t least = std::numeric_limits<int64_t>::max();
-  // Parts of whole panels come out equal only at some counts, which lie further apart with more
+  // Parts of whole panels come out equal only at some counts, which are further apart with more
   // threads.
   const int64_t most_columns =
       std::min(fewest.columns.count + 2 * threads - 3, fewest.columns.units());
   for (; threads > 1 && split.columns.count <= most_columns; ++split.columns.count) {
-    // The most parts of rows that take each of the first few numbers of turns.
+    // Try the first few numbers of rounds, each with the most row parts that fit.
     const int64_t across = batches * split.columns.count;
     const int64_t least_rounds = divide_up(across * fewest.rows.count, threads);
     for (int64_t rounds = least_rounds; rounds < least_rounds + kTriedRounds; ++rounds) {
@@ -87,10 +87,10 @@ class BlockedMatmul {
         sizes_.batches * std::max(sizes_.rows, kReadCost) * sizes_.columns * sizes_.k * floats_;
     threads_ = call.is_worth_threads(work) ? thread_count() : 1;
 
-    // A left factor that needs no packing is cheap to read again, so narrow blocks of the right one
-    // can have all of its depth. Otherwise they are wide, and go a slab of depth at a time.
-    // A kept factor shares the cache with its next block, which is fetched meanwhile. With few
-    // rows, the wait for the first is what counts.
+    // A left operand that needs no packing is cheap to reread, so blocks of the right one can be
+    // narrow and span all of K. Otherwise they are wide, and take one slab of K at a time. A
+    // prepacked operand shares the cache with its next block, which is prefetched meanwhile. With
+    // few rows, the wait for the first block dominates.
     const int64_t kept_shares = sizes_.rows <= sizes_.group_rows ? 4 : 2;
     const int64_t shares = kept ? kept_shares : 1;
     const int64_t budget = right_budget() * (sizes_.packs_left ? 3 : 2) / 2 / shares / floats_;
@@ -139,7 +139,8 @@ class BlockedMatmul {
     return {step * sizes_.k_step, std::min(sizes_.k_step, sizes_.k - step * sizes_.k_step)};
   }
 
-  // Or -1, if none has enough rows left to repay packing its right factor again.
+  // The task with the most rows left, or -1 if none has enough to justify repacking its right
+  // operand.
   int64_t most_behind() const {
     int64_t found = -1;
     int64_t most = 2 * kRightCost;
@@ -157,7 +158,8 @@ class BlockedMatmul {
                  : operands_.right(batch, k_range_of(step), columns, memory);
   }
 
-  // In a kept factor: from the slab at this step to the next, or to the first of the next columns.
+  // In a prepacked operand: the distance from this step's slab to the next slab, or to the first
+  // slab of the next columns.
   int64_t to_next_block(int64_t step, int64_t width) const {
     const int64_t step_floats = sizes_.k_step * loops_.panel;
     return step + slab_steps_ < steps_ ? slab_steps_ * step_floats

@@ -5,7 +5,7 @@
 
 namespace kiln::cpu {
 
-// The parts of a row lie CellState::width apart.
+// The parts of a row are CellState::width apart.
 struct CellRows {
   float* data;
   int64_t stride;

@@ -1,5 +1,5 @@
-// A convolution, and its filter's gradient, as products with the matrix of an image's patches.
-// Its groups are the product's batches.
+// A convolution and its filter's gradient, as matmuls with the matrix of an image's patches
+// (implicit im2col). The convolution's groups are the matmul's batches.
 #include <algorithm>
 
 #include "cpu/handwritten/filter.h"
@@ -11,9 +11,9 @@
 namespace kiln::cpu {
 namespace {
 
-// A step of depth holds every tap of some channels: 64 of them for a 3x3 filter.
+// A K step holds every tap of some channels: 64 of them for a 3x3 filter.
 constexpr int64_t kTapsKStep = 576;
-// The gathered right factor of a filter's gradient is used by few rows, so it had better be small.
+// The gathered right operand of a filter's gradient is used by few rows, so it is kept small.
 constexpr int64_t kFilterKStep = 256;
 // Gathered patches stay in the first-level cache.
 constexpr int64_t kGatheredRows = 2 * kStripRows;
@@ -104,7 +104,7 @@ class FilterGradient final : public MatmulOperands {
   Patches patches_;
 };
 
-// A word has neighbouring channels, which must be of one group.
+// A word holds neighbouring channels, which must belong to one group.
 bool convolve_as_words(const HandwrittenCall& call) {
   const bool has_pairs =
       call.handwritten.groups == 1 || call.handwritten.arrays[1].sizes[1] % 2 == 0;
@@ -122,7 +122,7 @@ bool convolve_as_words(const HandwrittenCall& call) {
   return multiply_in_blocks(recoded.call(), plain, kept);
 }
 
-// A word has the same pixel of neighbouring images.
+// A word holds the same pixel of neighbouring images.
 bool find_filter_gradient_as_words(const HandwrittenCall& call) {
   const Word word = call.handwritten.arrays[0].sizes[0] > 1 ? call.word() : Word::Float;
   Recoded recoded(call, word);

@@ -1,5 +1,5 @@
-// Attention for a few queries. It reads each key and value once, where it lies and in its own type,
-// for all the heads that share it.
+// Attention for a few queries. It reads each key and value once, in place and in its own dtype, for
+// all the heads that share it.
 #include <algorithm>
 #include <array>
 
@@ -11,7 +11,7 @@ namespace kiln::cpu::attention {
 namespace {
 
 constexpr int64_t kMaxQueries = 4;
-// The keys are cut into runs by their number alone, so the sums do not depend on the threads.
+// The keys are split into runs by their number alone, so the sums do not depend on the threads.
 constexpr int64_t kRunKeys = 64;
 constexpr int64_t kMaxKeyRuns = 64;
 
@@ -33,7 +33,8 @@ class Decoding {
 
   void run() const {
     const int64_t heads = arrays_[Query].sizes[0] * key_heads_;
-    // The weights have pushed the keys out of the caches, so they take several times as long.
+    // The weights have evicted the keys from the caches, so reading the keys takes several times as
+    // long.
     const bool in_parallel =
         call_.is_worth_threads(heads * std::max(rows_, 4 * kReadCost) * keys_ * 2 * width_);
     const c10::DataPtr memory =
@@ -53,7 +54,8 @@ class Decoding {
   }
 
  private:
-  // `head` counts the keys' heads through the batch, and `row` their queries through their heads.
+  // `head` is a flat index over the batch and the key heads, and `row` is one over the queries of
+  // the heads that share those keys.
   int64_t offset_of(ArrayIndex index, int64_t head, int64_t row) const {
     const Dims& strides = arrays_[index].strides;
     return head / key_heads_ * strides[0] +

@@ -11,11 +11,11 @@ namespace {
 // A task's sums stay in the first-level cache.
 constexpr int64_t kBlockFloats = 4096;
 constexpr int64_t kBlockChannels = 256;
-// Sums that are turned had better have many positions.
+// Blocks that will be transposed take fewer channels, so that they have many positions.
 constexpr int64_t kTransposedChannels = 32;
 // The gradient goes over a run of positions once for each row of taps and few channels.
 constexpr int64_t kCorrelatedPositions = 64;
-// Each product loads a factor, so it costs this many of a matrix product's.
+// Each multiplication needs a load, so it costs as much as this many in a matmul.
 constexpr int64_t kProductCost = 16;
 // The gradient is summed in parts of the positions. Their number does not depend on the threads.
 constexpr int64_t kMaxParts = 16;

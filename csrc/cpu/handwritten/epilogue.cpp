@@ -9,7 +9,7 @@ namespace {
 
 using Words = c10::SmallVector<int64_t, 32>;
 
-// Moves the addresses to a position that is counted through the dimensions from `first` to `end`.
+// Moves the addresses to `position`, a flat index over the dimensions from `first` to `end`.
 // Returns how many steps the last of them has left.
 int64_t advance(Words& addresses, const Geometry& geometry, size_t first, size_t end,
                 int64_t position) {

@@ -1,4 +1,5 @@
-// Hands finished blocks of a product, while they are still in the cache, to its generated kernel.
+// Passes finished blocks of a matmul to its generated epilogue kernel while they are still in the
+// cache.
 #pragma once
 
 #include <atomic>
@@ -7,7 +8,7 @@
 
 namespace kiln::cpu {
 
-// Where a block lies in the product. The rows of all its batches are counted through.
+// A block's position in the matmul's result. Rows are numbered across all batches.
 struct Corner {
   int64_t row;
   int64_t column;
@@ -21,7 +22,7 @@ class Epilogue {
   int64_t spare_floats(int64_t rows, int64_t columns, bool is_transposed) const {
     return needs_transposing(is_transposed) ? rows * columns * sum_floats_ : 0;
   }
-  // With `is_transposed`, the block's rows are the product's columns.
+  // With `is_transposed`, the block's rows are the matmul's columns.
   void finish(const Block& block, Corner corner, bool is_transposed, float* spare);
   Neighbours neighbours(Corner corner, bool is_transposed) const;
   bool passed_checks() const { return !has_failed_; }
@@ -36,7 +37,7 @@ class Epilogue {
   int64_t sum_floats_;
   size_t access_count_;
   c10::SmallVector<int64_t, 24> strides_;  // of the kernel's three loops
-  c10::SmallVector<size_t, 2> streams_;    // the last accesses that walk as the product does
+  c10::SmallVector<size_t, 2> streams_;    // the last accesses that have the result's layout
   std::atomic<bool> has_failed_{false};
 };
 

@@ -1,4 +1,4 @@
-// Products of matrices in groups, whose bounds are data. Each group is an ordinary product.
+// A grouped matmul, whose group offsets are run-time data. Each group is an ordinary matmul.
 #include <algorithm>
 #include <atomic>
 #include <vector>
@@ -12,7 +12,8 @@ namespace {
 constexpr int64_t kNoGroup = -1;
 constexpr int64_t kZeroRows = 48;
 constexpr int64_t kZeroColumns = 512;
-// A group goes to one thread if each thread's share of the work holds this many like it.
+// A group runs on one thread if each thread's share of the work is at least this many times its
+// size.
 constexpr int64_t kGroupsOfThread = 2;
 
 // A block of the result, and what is summed for it.
@@ -65,7 +66,7 @@ class GroupedMatmul {
     return {end_of(group - 1), std::max<int64_t>(end_of(group) - end_of(group - 1), 0)};
   }
 
-  // Each element of the result is in exactly one.
+  // Each element of the result is in exactly one block.
   std::vector<GroupBlock> find_blocks() const {
     const GroupBlock whole{
         kNoGroup, {0, row_count()}, {0, call_.handwritten.columns}, {0, left_.sizes.back()}};
@@ -77,7 +78,7 @@ class GroupedMatmul {
     return blocks;
   }
 
-  // Where offsets go back, the last group to cover a line is the one whose result eager leaves.
+  // If offsets decrease, groups overlap. The last group that covers a line wins, as in eager.
   std::vector<GroupBlock> cut_result(const GroupBlock& whole, Range GroupBlock::* lines) const {
     const int64_t size = (whole.*lines).count;
     std::vector<int64_t> owners(size, kNoGroup);

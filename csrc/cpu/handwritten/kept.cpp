@@ -7,7 +7,7 @@
 namespace kiln::cpu {
 namespace {
 
-// A smaller factor is packed about as fast as its copy is found.
+// A smaller operand is packed about as fast as its cached copy is looked up.
 constexpr int64_t kMinKeptWords = 2048;
 
 }  // namespace
@@ -38,7 +38,7 @@ KeptPanels::KeptPanels(const HandwrittenCall& call, size_t array, const MatmulOp
       k_(operands.sizes.k),
       width_(round_up(operands.sizes.columns * floats_, panel_)) {
   const MatmulOperands::Sizes& sizes = operands.sizes;
-  // A factor that is shared by a batch would be copied for each of it.
+  // An operand that is broadcast over the batch would be copied once for each entry.
   const bool is_shared = call.handwritten.kind == Handwritten::Kind::Matrices &&
                          sizes.batches > 1 && call.handwritten.arrays[array].strides[0] == 0;
   if (sizes.columns * k_ < kMinKeptWords || is_shared) return;

@@ -1,4 +1,4 @@
-// What routines work out from a weight alone, kept from one run to the next.
+// Data that hand-written kernels derive from a weight alone, cached from one run to the next.
 #pragma once
 
 #include "cpu/handwritten/blocked_matmul.h"
@@ -23,7 +23,7 @@ class Kept {
   packed::Copy copy_;
 };
 
-// A whole right factor. Each panel has all of the depth.
+// A whole right operand, prepacked. Each panel spans all of K.
 class KeptPanels {
  public:
   KeptPanels() = default;

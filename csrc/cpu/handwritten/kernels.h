@@ -1,4 +1,4 @@
-// The CPU's implementation of each Routine.
+// The CPU's implementation of each Handwritten::Kind.
 #pragma once
 
 #include <span>
@@ -29,21 +29,21 @@ struct HandwrittenCall {
     return may_use_threads && products >= kParallelProducts * loops.lanes;
   }
 
-  // The first element of one of the routine's arrays.
+  // The first element of one of the hand-written kernel's arrays.
   template <typename Type = float>
   Type* data(size_t array) const {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): kernels take addresses as words
     return reinterpret_cast<Type*>(addresses.last(handwritten.arrays.size())[array]);
   }
-  // Two dimensions of one. A dimension of one element counts as dense.
+  // Two dimensions of an array. A dimension of size 1 counts as dense.
   TypedMatrix matrix(size_t array, size_t row_dim, size_t column_dim) const;
   Element element(size_t array) const;
-  // Of a routine whose first two arrays are real.
+  // For a kernel whose first two arrays are floating-point: whether both are float32.
   bool has_only_floats() const {
     return element(0) == Element::Float && element(1) == Element::Float;
   }
 
-  // The one that multiplies the routine's factors fastest.
+  // The kind of word that multiplies these operands fastest.
   Word word() const;
   Multiply multiply(Word word) const;
 };

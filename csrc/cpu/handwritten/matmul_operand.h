@@ -1,4 +1,4 @@
-// One factor of a product of matrices, in whatever type it is stored, and its blocks as words.
+// One operand of a matmul, in whatever dtype it is stored, and its blocks as words.
 #pragma once
 
 #include <optional>
@@ -7,13 +7,13 @@
 
 namespace kiln::cpu {
 
-// Its lines are the rows of a left factor, or the columns of a right one.
+// Its lines are the rows of a left operand, or the columns of a right one.
 class MatmulOperand {
  public:
   static MatmulOperand left_of(const HandwrittenCall& call);
   static MatmulOperand right_of(const HandwrittenCall& call);
 
-  // Such a factor is always on the right.
+  // Such an operand is always on the right.
   bool has_scales() const { return kind_ != Handwritten::Kind::Matrices; }
   bool has_nibbles() const { return kind_ == Handwritten::Kind::ScaledNibbles; }
   bool has_dense_k() const { return matrix_.column_stride == 1; }
@@ -28,7 +28,7 @@ class MatmulOperand {
   // The block that has this line.
   ScaledNibbles nibbles_at(int64_t line) const;
 
-  // `k` counts words. The memory is as Factors gets it.
+  // `k` counts words. `memory` is as in MatmulOperands.
   Strips strips(int64_t batch, Word word, Range lines, Range k, float* memory) const;
   Panels panels(int64_t batch, Word word, Range lines, Range k, float* memory) const;
 

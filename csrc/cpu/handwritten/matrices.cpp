@@ -1,4 +1,4 @@
-// Products of matrices. Sizes and strides alone choose the method, so every run gives the same
+// Plain and batched matmuls. Sizes and strides alone choose the method, so every run gives the same
 // bits.
 #include <algorithm>
 #include <utility>
@@ -11,7 +11,7 @@
 namespace kiln::cpu {
 namespace {
 
-// With so few rows, the other factor is read once and never packed.
+// With so few rows, the other operand is read once and never packed.
 constexpr int64_t kMaxDottedRows = 4;
 constexpr int64_t kMaxStreamingRows = 2 * kStripRows;
 constexpr int64_t kMaxTransposedRows = 64;
@@ -33,7 +33,7 @@ class Matrices final : public MatmulOperands {
       if (sizes.columns < sizes.rows) transpose();
       return run_thin(Dots);
     }
-    // A narrow layer's weight gradient fills few lanes, and the other way round it fills all.
+    // A narrow layer's weight gradient fills few lanes, and its transpose fills them all.
     if (left_.has_dense_lines() && right_.has_dense_lines() && sizes.columns <= kMaxNarrowColumns &&
         sizes.rows >= 2 * sizes.columns) {
       transpose();
@@ -72,7 +72,8 @@ class Matrices final : public MatmulOperands {
     return ThinMatmul(call_, sizes, left_, right_, method).run();
   }
 
-  // Weights are stored narrow to save memory, so no copy is kept of bytes, or that is wider.
+  // Weights have a small dtype to save memory, so no copy is kept of 8-bit weights, nor one that is
+  // wider than the weight.
   bool is_worth_keeping() const {
     const Buffer* source = call_.sources[right_array()];
     const int64_t bytes = bytes_of(right_.element());
@@ -86,7 +87,7 @@ class Matrices final : public MatmulOperands {
     sizes.k_step = even_k_step(sizes.k, kMaxKStep / floats_in(sizes.word));
     const KeptPanels kept =
         is_worth_keeping() ? KeptPanels(call_, right_array(), *this) : KeptPanels();
-    // A sum's bits are the same either way round.
+    // Transposing the matmul does not change the bits of any sum.
     if (!kept && !right_.has_scales() && !right_.has_dense_lines() &&
         sizes.rows <= kMaxTransposedRows && sizes.rows < sizes.columns)
       transpose();

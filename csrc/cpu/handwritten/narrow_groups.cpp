@@ -1,4 +1,4 @@
-// A convolution whose groups are too narrow to repay gathering their patches, and its filter's
+// A convolution whose groups are too narrow to justify gathering their patches, and its filter's
 // gradient. A table of the pixels that some positions see serves one group after another.
 #include <algorithm>
 #include <vector>
@@ -72,7 +72,8 @@ class NarrowGroups {
   const int64_t width;
 
  private:
-  // They may fill more lanes. And with one vector, each product would need a load of its own.
+  // Pairs of channels may fill more lanes. Also, with one vector each multiplication would need its
+  // own load.
   bool suits_pairs(int64_t lanes) const {
     return channels % 2 == 0 &&
            (filters <= lanes || round_up(2 * filters, lanes) < 2 * round_up(filters, lanes));

@@ -9,7 +9,7 @@ namespace kiln::cpu {
 namespace {
 
 constexpr int64_t kParallelCopy = 32'768;
-// Few enough pixels for their copies to stay in the cache until every channel is in.
+// Few enough pixels for their copies to stay in the cache until every channel is copied.
 constexpr int64_t kCopiedPixels = 64;
 
 }  // namespace

@@ -1,5 +1,5 @@
-// A batch of images as a matrix, with a row for each position of a window and a column for each
-// tap and channel. The matrix is never stored: blocks of it are gathered as they are needed.
+// A batch of images as a matrix (im2col), with a row for each position of a window and a column for
+// each tap and channel. The matrix is never stored: blocks of it are gathered as they are needed.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -8,7 +8,8 @@
 
 namespace kiln::cpu {
 
-// Memory that a routine's threads share. It is aligned to a cache line, and not cleared.
+// Memory that a hand-written kernel's threads share. It is aligned to a cache line, and not
+// cleared.
 class Floats {
  public:
   explicit Floats(int64_t count = 0);
@@ -19,12 +20,12 @@ class Floats {
   c10::DataPtr memory_;
 };
 
-// Where a tap looks, along one axis of the image.
+// The pixel that a tap reads, along one axis of the image.
 inline int64_t place(const Window& window, size_t axis, int64_t position, int64_t tap) {
   return position * window.stride[axis] + window.origin[axis] + tap * window.dilation[axis];
 }
 
-// Those of some positions that lie on one line.
+// The part of a range of positions that is on one line of an image.
 struct Line {
   int64_t image;
   int64_t y;
@@ -32,7 +33,7 @@ struct Line {
   int64_t done;  // the positions before them
 };
 
-// The positions are counted through all images.
+// Positions are numbered across all images.
 template <typename Visit>
 void for_each_line(const Window& window, Range positions, const Visit& visit) {
   const auto [height, width] = window.positions;
@@ -48,7 +49,7 @@ void for_each_line(const Window& window, Range positions, const Visit& visit) {
   }
 }
 
-// Images with their channels innermost and no gaps: a copy, unless they already lie so.
+// Dense channels-last images. They are copied unless they already have that layout.
 class DenseImages {
  public:
   DenseImages(const HandwrittenCall& call, size_t array);

@@ -22,7 +22,7 @@ struct Axis {
   int64_t block = 1;  // the length that one task takes
 };
 
-// Those that the array moves along, innermost first. `paired` is among them in any case.
+// The dimensions that the array moves along, innermost first. `paired` is always included.
 c10::SmallVector<size_t, 6> dims_by_stride(const Array& array, std::optional<size_t> paired) {
   c10::SmallVector<size_t, 6> dims;
   for (size_t dim = 0; dim < array.sizes.size(); ++dim) {
@@ -34,8 +34,8 @@ c10::SmallVector<size_t, 6> dims_by_stride(const Array& array, std::optional<siz
   return dims;
 }
 
-// At least two, innermost first, with those joined that are walked as one. The paired one is among
-// the first two.
+// At least two axes, innermost first, with contiguous ones coalesced. The paired axis is among the
+// first two.
 c10::SmallVector<Axis, 6> axes_of(const Array& array, const Array& words, Word word, size_t dim) {
   const int64_t steps = steps_in(word);
   c10::SmallVector<Axis, 6> axes;

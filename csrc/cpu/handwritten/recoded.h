@@ -1,5 +1,5 @@
-// A routine's call in which words stand for the arrays of narrow numbers, so that the code for
-// floats serves them too.
+// A call whose bfloat16, float16 or 8-bit arrays are replaced by arrays of 32-bit words, so that
+// the float32 code can run it.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -18,7 +18,7 @@ class Recoded {
 
   const HandwrittenCall& call() const { return call_; }
 
-  // Gives an array its sizes and strides as words, which take their numbers along `dim`.
+  // Sets an array's sizes and strides in words. Each word packs neighbours along `dim`.
   void lay_out(size_t array, size_t dim);
   // Gives it its memory, and its values if it is read. A second call does nothing.
   void fill(size_t array);
@@ -44,7 +44,7 @@ class Recoded {
   std::vector<Conversion> conversions_;
 };
 
-// Runs a routine on its first two arrays, widened to floats.
+// Runs a hand-written kernel on its first two arrays, widened to floats.
 bool run_on_floats(const HandwrittenCall& call, bool (*handwritten)(const HandwrittenCall&));
 
 }  // namespace kiln::cpu

@@ -1,8 +1,8 @@
 // The loop over time of a recurrent layer, in both of its directions, and its gradient.
 //
-// Threads take directions and rows of the batch, which need nothing of each other until the end.
-// If those are too few, threads also share the state's columns, and wait for each other after each
-// step. Sizes alone decide the order of a sum, so every split gives the same bits.
+// Threads take directions and rows of the batch, which are independent until the end. If those are
+// too few, threads also share the state's columns, and wait for each other after each step. Sizes
+// alone decide the order of a sum, so every split gives the same bits.
 #include <c10/util/Exception.h>
 
 #include <algorithm>
@@ -38,7 +38,7 @@ struct Share {
   Range columns;
 };
 
-// The rows of a share that take part in a step.
+// The rows of a share that are active in a time step.
 struct Active {
   Range rows;
   int64_t first_in_sequence;
@@ -140,7 +140,7 @@ class Recurrence {
     }
   }
 
-  // By a panel of one gate's weights. The backward pass adds to `out`.
+  // Multiplies by a panel of one gate's weights. The backward pass adds to `out`.
   void multiply(const CellRows& left, int64_t direction, int64_t gate, int64_t column,
                 const Block& out, Neighbours neighbours) const {
     Census::note_size(out.rows * out.columns * width_);
@@ -198,13 +198,13 @@ class Recurrence {
   }
   float* packed() const { return static_cast<float*>(memory_.get()); }
 
-  // As a right factor, from this column on.
+  // As a right operand, from this column on.
   Matrix weights(int64_t direction, int64_t gate, int64_t column) const {
     const Matrix square{call_.data(kWeights + direction) + gate * width_ * width_, width_, 1};
     return starting_at(is_backward_ ? square : transposed(square), 0, column);
   }
 
-  // They lie in the order of their use.
+  // Panels are stored in the order of their use.
   float* panel(int64_t direction, int64_t gate, int64_t column) const {
     const int64_t index = (direction * panels() + column / loops_.panel) * parts_.gates + gate;
     return packed() + index * width_ * loops_.panel;
@@ -222,8 +222,8 @@ class Recurrence {
     });
   }
 
-  // The first member of the batch in one of `count` parts, which have nearly equal numbers of rows
-  // in the sequence.
+  // The first batch entry of one of `count` parts, which have nearly equal numbers of rows in the
+  // sequence.
   int64_t first_member(int64_t part, int64_t count) const {
     const auto is_early = [&](int64_t member) {
       int64_t rows = 0;
@@ -241,7 +241,8 @@ class Recurrence {
     const int64_t step_products = std::max(batch_, kStripRows) * weight_floats();
     const int64_t most_columns =
         std::clamp<int64_t>(step_products / (kStepProducts * loops_.lanes), 1, panels());
-    // A thread with few rows waits for its weights, so it is better off with fewer of those.
+    // A thread with few rows is bound by loading its weights, so it is faster with fewer columns
+    // instead.
     const int64_t least_rows = weight_floats() > kCachedWeights ? 2 * kStripRows : 2;
     const int64_t plenty = std::clamp<int64_t>(batch_ / least_rows, 1, wanted);
     const Parts columns{width_, loops_.panel, std::min(most_columns, divide_up(wanted, plenty))};

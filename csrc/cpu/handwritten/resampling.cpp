@@ -11,10 +11,10 @@ namespace kiln::cpu {
 namespace {
 
 constexpr int64_t kParallelPixels = 65'536;
-// What lies between the two passes stays in the first-level cache.
+// The intermediate result of the two passes stays in the first-level cache.
 constexpr int64_t kBandElements = 4096;
 
-// One of the routine's arrays.
+// One of the hand-written kernel's arrays.
 template <typename Number>
 struct Images {
   Number* data;
@@ -59,7 +59,8 @@ class Resampler {
                                 std::bit_cast<double>(call.params[1]))) {}
 
   void run() const {
-    // Without channels inside, the pass across has no vectors, and so takes the fewer rows.
+    // Without channels innermost, the horizontal pass is scalar, so it runs on the side with fewer
+    // rows.
     if (from_.length == 1 && from_.height < to_.height && down_.divisors.empty()) {
       across_first();
     } else {

@@ -31,7 +31,7 @@ struct TapTable {
 };
 
 // For a Resample or its gradient, from an axis of `from` elements to one of `to`. `parameter` is
-// the routine's for this axis.
+// the hand-written kernel's for this axis.
 template <typename Real>
 TapTable<Real> find_taps(const Handwritten& handwritten, size_t axis, int64_t from, int64_t to,
                          double parameter);

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kStreamingStep = 16;
 constexpr int64_t kMaxDottedColumns = 512;
 constexpr int64_t kMaxStreamedColumns = 1536;
-// Memory seldom serves two cores equally fast.
+// Cores seldom get equal memory bandwidth, so each thread gets several tasks.
 constexpr int64_t kDottedTasksOfThread = 4;
 // Scaled weights go through the first-level cache, this many columns at a time.
 constexpr int64_t kScaledColumns = 4;
@@ -42,7 +42,7 @@ int64_t ThinMatmul::longest_run() const {
                                                                           : kMaxKStep;
 }
 
-// Sweeps along a few rows of the right factor at a time.
+// Sweeps along a few rows of the right operand at a time.
 void ThinMatmul::sum_word_streams(const Part& part, const Matrix& right) const {
   const auto& [batch, column, k, left, sums, spare] = part;
   const Multiply multiply = call_.multiply(word_);

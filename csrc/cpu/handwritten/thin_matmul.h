@@ -1,4 +1,4 @@
-// Products with so few rows that the other factor is read once, and never packed.
+// Matmuls with so few rows that the other operand is read once, and never packed.
 #pragma once
 
 #include "cpu/handwritten/matmul_operand.h"
@@ -8,8 +8,8 @@ namespace kiln::cpu {
 class ThinMatmul {
  public:
   enum class Method : uint8_t {
-    Dots,     // the right factor has dense depth
-    Streams,  // it has dense lines
+    Dots,     // the right operand is contiguous along K
+    Streams,  // its lines are contiguous
   };
 
   // The sizes count elements.
@@ -27,7 +27,7 @@ class ThinMatmul {
   bool run() const;
 
  private:
-  // A run of the depth, for some columns.
+  // A range of K, for some columns.
   struct Part {
     int64_t batch;
     int64_t column;
@@ -51,7 +51,7 @@ class ThinMatmul {
   const MatmulOperand& left_;
   const MatmulOperand& right_;
   Method method_;
-  Word word_;  // narrow numbers are widened
+  Word word_;  // smaller dtypes are widened
 };
 
 }  // namespace kiln::cpu

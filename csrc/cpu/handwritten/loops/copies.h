@@ -1,4 +1,4 @@
-// Copies between layouts, above all into the packed ones that products read.
+// Copies between layouts, mainly into the packed layouts that matmuls read.
 #pragma once
 
 #include "cpu/handwritten/loops/vector.h"
@@ -6,7 +6,8 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): see table.h
 namespace kiln::cpu {
 
-// The hardware follows neither a long stride nor a short row, so rows are fetched this far ahead.
+// The hardware prefetcher follows neither long strides nor short rows, so rows are prefetched this
+// far ahead.
 constexpr int64_t kRowsAhead = 8;
 
 static inline void copy_row(const float* from, float* to, int64_t count) {

@@ -76,7 +76,7 @@ static inline Vec from_halves(Shorts x) {
 }
 #endif
 
-// To the nearest, and to the even one of two.
+// Rounds to nearest even.
 static inline Vec rounded_to_bfloat16(Vec value) {
   const Bits bits = bits_of(value);
   const Bits rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
@@ -115,7 +115,7 @@ template <Element kElement>
       [&]<typename Vector>() { return load_first<Vector>(from, count * bytes_of(kElement)); });
 }
 
-// The same, for elements that lie `stride` apart.
+// The same, for elements that are `stride` apart.
 template <Element kElement>
 [[gnu::noinline]] static Vec read_strided(const std::byte* from, int64_t count, int64_t stride) {
   return decode<kElement>([&]<typename Vector>() {

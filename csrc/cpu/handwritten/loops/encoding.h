@@ -1,4 +1,4 @@
-// Converts between elements of any type and the words that products multiply.
+// Converts between elements of any type and the words that matmuls multiply.
 #pragma once
 
 #include "cpu/handwritten/loops/copies.h"

@@ -1,4 +1,4 @@
-// Products with few rows. Their time is that of reading the other factor, which is widened in
+// Matmuls with few rows. They are bound by reading the other operand, which is widened in
 // registers.
 #pragma once
 
@@ -114,7 +114,8 @@ template <Element kElement, int kColumns>
 }
 
 static void dots(const Matrix& left, const TypedMatrix& right, int64_t k, const Block& out) {
-  // Columns that are summed together lie apart: memory serves several streams faster than one.
+  // Columns that are summed together are far apart, because memory serves several streams faster
+  // than one.
   const int64_t gap = out.columns / kDotColumns;
   const int64_t gap_bytes = gap * right.row_stride * bytes_of(right.element);
   for (int64_t at = 0; at < lesser(kBytesAhead, gap_bytes); at += kLineBytes) {

@@ -1,5 +1,5 @@
-// Sums over the taps and channels of one narrow group. Its pixels are read where they lie, through
-// a table of their addresses.
+// Sums over the taps and channels of one narrow group. Its pixels are read in place, through a
+// table of their addresses.
 #pragma once
 
 #include "cpu/handwritten/loops/words.h"
@@ -108,7 +108,7 @@ template <int kFloats, int kVectors, int kRunRows, int kRuns>
 #pragma GCC unroll 12
     for (int run = 0; run < kRuns; ++run) {
       const float* first = runs[run].pixels[position] + runs[run].channel;
-      // Or the compiler would keep an offset for each row, on the stack.
+      // Otherwise the compiler keeps an offset for each row on the stack.
       asm("" : "+r"(first));
 #pragma GCC unroll 4
       for (int row = 0; row < kRunRows; ++row) {
@@ -137,7 +137,7 @@ static void correlate_group_rows(const GroupPixels& from, const float* grads, in
                                  const Block& sums) {
   constexpr int kRuns = kVectors * kRunRows == 4 ? 3 : 4;
   const int64_t tap_rows = from.channels / kFloats;
-  // Neighbouring taps go together, since they see the same lines of the cache.
+  // Neighbouring taps go together, since they read the same cache lines.
   for (int64_t row = 0, tap = 0; row < tap_rows;) {
     GroupRun runs[kRuns];
 #pragma GCC unroll 4

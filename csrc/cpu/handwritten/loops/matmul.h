@@ -1,4 +1,4 @@
-// Sums of products, a tile of registers at a time.
+// The matmul micro-kernels, which accumulate one tile of the result in registers.
 #pragma once
 
 #include "cpu/handwritten/loops/words.h"
@@ -6,7 +6,7 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): see table.h
 namespace kiln::cpu {
 
-// A tile that is this narrow takes two strips, or it would wait for its own sums.
+// A tile this narrow takes two strips, or it would be bound by the latency of its accumulators.
 constexpr int64_t kMaxTallVectors = kPanelVectors / 2;
 
 template <typename Products>
@@ -17,7 +17,7 @@ struct TileStart {
   const float* right;
   float* out;
   const uint32_t* sums;  // of each row, if the words need that
-  // Memory to fetch, and how many lines of it for each kLineFloats steps.
+  // Memory to prefetch, and how many lines of it for each kLineFloats steps.
   const float* ahead;
   int64_t lines_ahead;
 };

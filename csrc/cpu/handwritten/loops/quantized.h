@@ -1,4 +1,4 @@
-// Weights of eight and four bits that have a scale for each group of depth.
+// int8 and int4 weights, with a scale for each group along K.
 #pragma once
 
 #include "cpu/handwritten/loops/encoding.h"
@@ -107,7 +107,8 @@ static void scale_nibbles(const ScaledNibbles& block, int64_t first, int64_t ski
   }
 }
 
-// Each group's scales lie apart. Past this block's last come the next block's.
+// The groups' scales are far apart, so they are prefetched. The next block's follow this block's
+// last.
 [[gnu::always_inline]] static inline void fetch_scales(const ScaledNibbles& block, int64_t group,
                                                        int64_t groups) {
   const int64_t bytes = 2 * bytes_of(block.scales.element);
@@ -117,8 +118,8 @@ static void scale_nibbles(const ScaledNibbles& block, int64_t first, int64_t ski
     __builtin_prefetch(block.scales.data + first * bytes + at);
 }
 
-// Two steps of depth. With one row, the second has sums of its own, or each would wait for the
-// last.
+// Two steps of K. With one row, the second step has its own accumulators, to shorten the dependency
+// chain.
 template <int kRows>
 [[gnu::always_inline]] static inline void add_nibbles(Vec (&sums)[2][4], const float* left,
                                                       int64_t row_stride, const std::byte* line,

@@ -67,7 +67,7 @@ static void blend_lines(Blend<Real> blend, const Real* from, Real* to) {
   const int64_t from_step = axis.pixels * axis.length;
   const int64_t to_step = axis.positions * axis.length;
   int64_t line = 0;
-  // With nothing to fill a vector, four lines at least share their taps.
+  // If there is nothing to vectorize over, four lines at least share their taps.
   for (; axis.length == 1 && line + 4 <= axis.count; line += 4) {
     for (int64_t position = 0; position < axis.positions; ++position) {
       blend_packs<Real, 4>(blend, axis.spans[position], from + line * from_step, from_step,
@@ -113,7 +113,7 @@ static inline void pick_down(const Pick<Real>& pick, const Real* from, int64_t a
 
 namespace {
 
-// Among the columns' winners, their places decide as a scan of the rows would.
+// Ties between the columns' maxima are broken by position, as a row-major scan would.
 template <typename Pack, typename Places>
 struct Winners {
   Pack best;

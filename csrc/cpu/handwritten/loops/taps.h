@@ -1,4 +1,4 @@
-// Sums over the taps of a window, in which each channel keeps to itself and has a lane.
+// Depthwise sums over the taps of a window, with one channel in each lane.
 #pragma once
 
 #include "cpu/handwritten/loops/vector.h"
@@ -46,7 +46,7 @@ template <int kTaps, int kStride>
     uint32_t inside = slide.inside;
 #pragma GCC unroll 32
     for (int at = 0; at < (kSlidingPositions - 1) * kStride + kTaps; ++at) {
-      // Or the compiler would keep an address and a flag for each pixel, on the stack.
+      // Otherwise the compiler keeps an address and a flag for each pixel on the stack.
       asm("" : "+r"(pixel), "+r"(inside));
       if (__builtin_expect(inside >> at & 1, 1) != 0) {
         const Vec value = kTaps > 1 ? held(load(pixel, lanes)) : load(pixel, lanes);
@@ -168,7 +168,7 @@ template <int kTaps, int kVectors>
     }
     first += taps.stride * taps.pixel_stride;
     grad += row.grads.row_stride;
-    // Or the compiler would keep an address for each tap, on the stack.
+    // Otherwise the compiler keeps an address for each tap on the stack.
     asm("" : "+r"(first));
   };
 #pragma GCC unroll 1

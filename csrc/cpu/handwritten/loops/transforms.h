@@ -1,5 +1,5 @@
-// Winograd's transforms for a 3x3 filter and 2x2 results. Each is given for one line of a square,
-// and applied down the columns and then along the rows.
+// Winograd's transforms for a 3x3 filter and 2x2 results. Each is given for one line of a tile, and
+// applied down the columns and then along the rows.
 #pragma once
 
 #include "cpu/handwritten/loops/vector.h"
@@ -66,7 +66,7 @@ template <auto kLine, int kIn, int kOut>
   }
 }
 
-// One vector of channels in each element of one square.
+// One vector of channels in each element of one tile.
 template <typename Float>
 static inline auto elements_of(const Squares<Float>& squares, int64_t square, int64_t channel) {
   return [first = squares.data + square * squares.next + channel, down = squares.down,
@@ -97,8 +97,8 @@ static inline Ints is_doubtful(Vec result, Vec magnitude) {
   return ~(absolute(result) - magnitude * kLeastTrusted >= 0);
 }
 
-// Appends a doubt like `first`, which stands for lane 0, for each lane that has one. False if
-// collect() has to give up.
+// Appends a Doubt for each doubtful lane. `first` describes lane 0. Returns false if collect() has
+// to give up.
 static inline bool list_doubts(Doubt first, Vec magnitudes, Doubt*& next, const Doubt* end) {
   const Ints doubts = is_doubtful(load(first.result), magnitudes);
   if (!any_lane(doubts)) return true;

@@ -1,6 +1,6 @@
-// How each kind of word is multiplied. Sums of integers lie in a Vec as their bits.
+// How each kind of word is multiplied. Sums of integers are held in a Vec as raw bits.
 //
-// The extensions' instructions are assembly, so that the compiler is never allowed to choose them.
+// The extensions' instructions are assembly, so that the compiler cannot emit them anywhere else.
 #pragma once
 
 #include "cpu/handwritten/loops/elements.h"
@@ -74,7 +74,8 @@ struct Int8Products : Int16Products {
 #endif
   }
 
-  // What a row's sums start from, to take back the 128 in each byte of the right factor.
+  // The initial value of a row's sums, which cancels the offset of 128 in each byte of the right
+  // operand.
   static uint32_t start_of(const float* row, int64_t stride, int64_t k) {
     Vec sum{};
     for (int64_t at = 0; at < k; at += kLanes) {

@@ -14,12 +14,14 @@
 namespace kiln::cpu::winograd {
 namespace {
 
-// The most that one product has. Its factors and sums, for all points, fit the second-level cache.
+// The largest block of one matmul. Its operands and sums, for all points, fit the second-level
+// cache.
 constexpr int64_t kGroupTiles = 24;
 constexpr int64_t kBlockColumns = 64;
 
-// Groups of tiles meet blocks of filters. Whichever of the two are fewer are transformed
-// beforehand; a task transforms its own part of the others, which then stays in its cache.
+// Groups of tiles are multiplied by blocks of filters. Whichever of the two are fewer are
+// transformed beforehand; a task transforms its own part of the others, which then stays in its
+// cache.
 class TiledConvolution {
  public:
   TiledConvolution(const HandwrittenCall& call, const DenseImages& images,
@@ -85,7 +87,7 @@ class TiledConvolution {
     const bool shares_tiles = tiling_.count() < blocks_.size;
     Side shared = shares_tiles ? tiles : filters;
     const Side& own = shares_tiles ? filters : tiles;
-    // Where there are too few parts to go round, several tasks transform the same one.
+    // If there are too few parts for the threads, several tasks transform the same one.
     const Parts slices{
         shared.count, 1,
         in_parallel_ ? std::min(shared.count, divide_up(2 * thread_count(), own.count)) : 1};
@@ -126,7 +128,7 @@ class TiledConvolution {
     pixels_.spread(loops_, tiling_, groups_[part], {0, channels_}, group_.at(to), spare);
   }
 
-  // A step of the plain factor has each tap's rows for some channels.
+  // A K step of the direct convolution's operand holds each tap's rows for some channels.
   void spread_block(int64_t part, float* to, float* spare) const {
     const Range block = blocks_[part];
     for (int64_t at = 0; at < block.count; at += loops_.panel) {
@@ -160,7 +162,8 @@ class TiledConvolution {
     }
   }
 
-  // For a small image on many threads: each stage is shared out by itself, with the same sums.
+  // For a small image on many threads: each stage is a parallel loop of its own, with the same
+  // sums.
   void run_by_points(Side filters) {
     const int64_t pairs = groups_.count * blocks_.count;
     const int64_t tile_floats = groups_.count * group_.floats();
@@ -269,7 +272,7 @@ class TiledConvolution {
 bool may_be_masked(const HandwrittenCall& call) {
   const Array& filter = call.handwritten.arrays[1];
   const int64_t span = element_span(filter.sizes, filter.strides);
-  // What lies in the gaps of a sliced filter must not decide.
+  // The memory between the elements of a sliced filter must not affect the choice.
   if (span != element_count(filter.sizes) || !has_distinct_elements(filter.sizes, filter.strides))
     return true;
   const auto find_zero = [&] {

@@ -1,4 +1,4 @@
-// Results that may have lost their digits to the transforms.
+// Results that may have lost precision in the transforms.
 //
 // The transforms multiply each pixel of a window by each tap, and rely on the unwanted terms to
 // cancel. Their rounding error stays, and can outweigh a result whose own terms are all small.
@@ -20,7 +20,7 @@ namespace kiln::cpu::winograd {
 bool collect_and_settle(Collect transform, const Squares<const float>& from,
                         const Squares<float>& to, int64_t count, int64_t channels,
                         const auto& settle) {
-  // Ten times as many as ordinary data give.
+  // Ten times as many as typical data gives.
   constexpr int64_t kMost = 256;
   const int64_t capacity = std::min(16 + count * channels / 8, kMost);
   std::array<Doubt, kMost> doubts;

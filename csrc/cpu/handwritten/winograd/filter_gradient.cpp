@@ -13,13 +13,14 @@
 namespace kiln::cpu::winograd {
 namespace {
 
-// The most that one product has. Its factors and sums, for all points, fit the second-level cache.
+// The largest block of one matmul. Its operands and sums, for all points, fit the second-level
+// cache.
 constexpr int64_t kSummedTiles = 64;
 constexpr int64_t kSummedWidth = 64;
-// The tiles are shared out until there are this many tasks.
+// The tiles are split until there are this many tasks.
 constexpr int64_t kMinSumTasks = 16;
-// Summing one result by itself takes as long as hundreds do by tiles. A task gives up after this
-// many, and one more for every so many of its results.
+// Summing one result directly takes as long as hundreds do by tiles. A task gives up after this
+// many, plus one for every kResultsPerRecount of its results.
 constexpr int64_t kMinRecounts = 8;
 constexpr int64_t kResultsPerRecount = 1024;
 

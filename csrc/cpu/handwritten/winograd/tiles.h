@@ -1,4 +1,4 @@
-// How images are cut into tiles of 2x2 results, and how transformed tiles lie in memory.
+// How images are split into tiles of 2x2 results, and how transformed tiles are laid out in memory.
 #pragma once
 
 #include <algorithm>
@@ -8,9 +8,9 @@
 namespace kiln::cpu::winograd {
 
 inline constexpr int64_t kTaps = 9;
-// The elements of a transformed tile. Each has a product of its own.
+// The elements of a transformed tile. Each has a matmul of its own.
 inline constexpr int64_t kPoints = 16;
-// Added to strides, or rows and points would compete for the same lines of the cache.
+// Added to strides, so that rows and points do not map to the same cache sets.
 inline constexpr int64_t kSkew = 16;
 
 // A matrix for each point.
@@ -73,7 +73,7 @@ class Tiling {
   int64_t across_;
 };
 
-// Images as the squares of pixels that tiles see.
+// Images as the square patches of pixels that tiles read.
 struct Source {
   const DenseImages& images;
   Window::Pair origin;
