@@ -40,8 +40,8 @@ class AtenCall {
   }
 
  private:
-  // The default dtype is the process's, and may have changed since the call was recorded. One
-  // operand in the dtype that the integers became then makes the kernel ignore it.
+  // The default dtype is global, and may have changed since the call was recorded. Casting one
+  // operand to the dtype that the integers were promoted to makes the kernel ignore the default.
   void restore_promotion(torch::jit::Stack& stack) const {
     const DType dtype = node_.integers_become;
     if (dtype == DType::Undefined ||
@@ -82,7 +82,8 @@ class AtenCall {
     if (!operand.defined()) return {};
     Dims strides;
     at::Tensor tensor = native_tensor(storage(operand.buffer), view_of(index, strides));
-    // ATen has no such format for sequences, and some of its kernels take only those that it has.
+    // ATen has no channels-last format for 3-d tensors, and some of its kernels accept only its own
+    // formats.
     if (job_.plan.is_channels_last[operand.buffer] && operand.rank == 3)
       tensor = tensor.contiguous();
     if (operand.writes()) written_.emplace_back(index, tensor);

@@ -184,8 +184,8 @@ void Context::run(Recording& recording, const Cause& cause) {
   if (cause.count != nullptr) cause.count->add();
   Run run = begin_run(trace, cause);
   recording.stream.take(trace, /*keeps_unused=*/cause.kind == Cause::Kind::Timer);
-  // OpenMP's threads do not exist in a forked child, and a parallel loop would wait for them for
-  // ever. In eager the parent would have run this work, so the child must not hang on it.
+  // OpenMP's threads do not exist in a forked child, and a parallel loop would wait for them
+  // forever. In eager the parent would have run this work, so the child must not hang on it.
   const int threads = std::exchange(recording.is_inherited, false) ? at::get_num_threads() : 1;
   if (threads > 1) at::set_num_threads(1);
   const auto finish = c10::make_scope_exit([&] {
@@ -272,7 +272,7 @@ void Context::end_update() {
   own().stream.undo_log().end_update(!own().trace.empty());
 }
 
-// The part that was recorded runs first, as it has to for the results of the work before it.
+// The recorded part of the update runs first, because earlier work in the trace needs its results.
 void Context::undo_update() {
   const Lock lock = this->lock();
   Recording& recording = own();
@@ -306,7 +306,7 @@ void Context::cut_if_too_large(const Lock& lock, bool is_boundary) {
     run_others(Cause::Kind::Size, /*only_ended=*/false);
 }
 
-// False if it had to let go of the lock.
+// Returns false if it had to release the lock.
 bool Context::clear_way(const Claim& claim) {
   const Buffer& buffer = *claim.buffer;
   const bool writes = claim.use != Use::Read;
@@ -328,7 +328,7 @@ bool Context::clear_way(const Claim& claim) {
 }
 
 void Context::claim(const Lock& /*lock*/, std::span<const Claim> claims) {
-  // No other thread can write what a diverted one uses.
+  // No other thread can write what a diverted thread uses.
   if (diverted_to != nullptr) return;
   while (!std::ranges::all_of(claims, [&](const Claim& each) { return clear_way(each); })) {
   }

@@ -20,11 +20,11 @@ struct Claim {
   Use use;
 };
 
-// The lock is short: members that run a job, or wait for one, let go of it meanwhile. Never run
+// The lock is held only briefly: members release it while they run a job or wait for one. Never run
 // Python or drop a user's tensor while holding it: both can wait for the GIL.
 class Context {
  public:
-  // Holding one of these is the right to use the members that take it.
+  // Members that take a Lock require the caller to hold it.
   using Lock = std::unique_lock<std::mutex>;
 
   // What the layers above provide.
@@ -32,7 +32,7 @@ class Context {
     // In a backward pass: arranges for a cut at its end, and returns true.
     bool (*cut_after_backward)() = [] { return false; };
     SourceLine (*user_line)() = [] { return SourceLine(); };
-    // Lets go of the GIL meanwhile, if the thread has it.
+    // Runs `work` with the GIL released, if the thread holds it.
     void (*without_gil)(c10::function_ref<void()>) = [](c10::function_ref<void()> work) { work(); };
   };
   static Hooks& hooks();
@@ -55,15 +55,15 @@ class Context {
   static Context& instance();
 
   Lock lock();
-  // With this one no job is running, which the settings and the caches need.
+  // Also waits until no job is running, which the settings and the caches need.
   Lock quiet_lock();
   Target& target() { return *target_; }
   Settings& settings(const Lock& /*lock*/) { return settings_; }
   PlanCache& plans(const Lock& /*lock*/) { return plans_; }
   KernelCache& kernels(const Lock& /*lock*/) { return kernels_; }
-  // The calling thread's. Raises an error in its work that another thread's cut came upon.
+  // The calling thread's trace. Raises any error in its work that another thread's cut ran into.
   Trace& trace(const Lock& lock);
-  // Where the calling thread took the lock, if anyone is watching.
+  // The user's source line at which the calling thread took the lock, if lines are being collected.
   static SourceLine line(const Lock& lock);
 
   // Tells the thread's listener of the trace's last node.
@@ -74,8 +74,9 @@ class Context {
   void cut(Cause::Kind kind) { cut(lock(), {kind}); }
   // Runs all that any thread has recorded. At exit, the other threads' errors are printed.
   void wait(bool is_exit = false);
-  // Cuts a trace that has grown too long or pins too much memory. It waits for a boundary, which
-  // comes at the same place in each turn of a loop, unless the trace is far past its limits.
+  // Cuts a trace that has grown too long or keeps too much memory alive. Unless the trace is far
+  // past its limits, it waits for a boundary, which is at the same place in each iteration of a
+  // loop.
   void cut_if_too_large(const Lock& lock, bool is_boundary);
 
   // Cuts, where that is allowed, so that pending weights or buffers exist before they are updated.
@@ -93,12 +94,12 @@ class Context {
   void rerun(const Lock& lock, const Rerun& rerun);
 
   // Runs, or waits for, the work of other threads that has to precede these uses. That holds until
-  // the lock is let go of.
+  // the lock is released.
   void claim(const Lock& lock, std::span<const Claim> claims);
   // Gives the buffers their memory and their final contents, or raises the error that one holds.
   void materialize(const Lock& lock, std::span<const Claim> claims, const Cause& cause);
 
-  // Both cut, unless a region around this one forbids it. One that ends in an error does not.
+  // Both cut, unless an enclosing region forbids it. A region that ends in an error does not cut.
   void enter(const std::shared_ptr<StepRegion>& region);
   void leave(bool has_failed);
 
@@ -114,7 +115,8 @@ class Context {
     Trace trace;
     std::vector<std::shared_ptr<StepRegion>> regions;  // outermost first
     std::exception_ptr error;                          // not raised yet
-    bool is_busy = false;                // some thread runs its stream, and the others keep off
+    // some thread is running its stream, so the others must wait
+    bool is_busy = false;
     bool is_inherited = false;           // the trace was pending when this process was forked
     std::atomic<bool> has_ended{false};  // the thread is gone
   };
@@ -135,9 +137,9 @@ class Context {
   std::unique_ptr<Target> target_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<Recording>> recordings_;
-  // Threads that wait for another's job. Nobody starts anything new before they have gone on.
+  // Threads that wait for another's job. No thread starts new work until they have resumed.
   int waiters_ = 0;
-  std::atomic<uint32_t> changes_{0};  // a job has ended, or the last waiter has gone on
+  std::atomic<uint32_t> changes_{0};  // a job has ended, or the last waiter has resumed
   KernelCache kernels_;
   PlanCache plans_;
   std::vector<std::shared_ptr<Journal>> journals_;

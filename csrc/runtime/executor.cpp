@@ -76,7 +76,7 @@ class Executor {
     }
   }
 
-  // A replay may have placed it inside another tensor.
+  // A replay may have placed the result inside another tensor, so its start may be unaligned.
   std::byte* start_of_host(int32_t slot) {
     frame_.allocate(slot);
     std::byte* start = frame_.slots[slot].address;
@@ -94,7 +94,8 @@ class Executor {
     if (status.failed_step >= 0) recover(frame_, status.failed_step, nullptr);
   }
 
-  // Weights push the plan out of the caches between runs. Each stage reads what the last fetched.
+  // Prefetches the next steps, because weights evict the plan from the caches between runs. Each
+  // stage follows the pointers that the previous stage fetched.
   [[gnu::always_inline]] void prefetch_after(int32_t index) const {
     const auto steps = std::span(job_.plan.steps).subspan(index);
     if (steps.size() > 3) prefetch(&steps[3], sizeof(Step));

@@ -17,7 +17,7 @@ struct Job {
   std::span<const int64_t> byte_offsets;
   std::span<const c10::IValue> values;
 
-  // It names no buffer.
+  // The view has no buffer.
   TensorView view_of(uint32_t index) const {
     const Operand& operand = graph.operands[index];
     if (!operand.defined()) return {};
@@ -39,7 +39,7 @@ struct Slot {
   bool is_kept = false;      // its contents are wanted after the run
   bool is_lent = false;      // it is part of something else, so the bytes around it are not Kiln's
   bool is_done = false;      // no later step uses it
-  bool is_lost = false;      // to a failure
+  bool is_lost = false;      // its contents were lost to a failure
 
   void give(c10::DataPtr given) {
     address = static_cast<std::byte*>(given.get());

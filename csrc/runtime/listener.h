@@ -1,4 +1,4 @@
-// Learns of all that one thread does on the device, as it happens.
+// Is notified of everything that one thread does on the device, as it happens.
 #pragma once
 
 #include <span>
@@ -11,7 +11,7 @@ namespace kiln {
 
 class Listener {
  public:
-  // While it lives, nobody listens to the calling thread.
+  // While it lives, the calling thread has no listener.
   class Pause {
    public:
     Pause() : paused_(exchange(nullptr)) {}
@@ -31,7 +31,7 @@ class Listener {
 
   // The trace's last node is new. The context's lock is held.
   virtual void on_node(const Trace& trace) = 0;
-  // How many nodes it has heard of that belong together with the next.
+  // How many of the nodes reported so far belong to the same segment as the next one.
   virtual int64_t recent_nodes() const = 0;
   // A new buffer got a copy of a tensor of the host.
   virtual void on_upload(Buffer& copy, const at::Tensor& source) = 0;
@@ -39,7 +39,7 @@ class Listener {
   // An operator has run at once, and may run again in a replay.
   virtual void on_call(const c10::OperatorHandle& op, std::span<const c10::IValue> args,
                        std::span<const c10::IValue> results) = 0;
-  // Any other work that no node stands for. The context's lock is held.
+  // Any other work, which has no node. The context's lock is held.
   virtual void on_unrecorded(const Cause& cause, SourceLine line) = 0;
 };
 

@@ -1,4 +1,4 @@
-// A bounded map that compares whole keys, and forgets what was used longest ago.
+// A bounded map that compares whole keys and evicts the least recently used.
 #pragma once
 
 #include <algorithm>

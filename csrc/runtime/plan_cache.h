@@ -60,15 +60,15 @@ class PlanCache {
   PlanFamily& find_family(const Outline& graph, const std::vector<bool>& kept);
   Plan build(const Trace& trace, const std::vector<bool>& kept, PlanChoice& choice);
 
-  // One plan is built at a time, which guards the kernels and the families too. Look-ups do not
+  // One plan is built at a time, which also protects the kernels and the families. Look-ups do not
   // wait for it.
   std::mutex build_mutex_;
   KernelCache& kernels_;
   LruCache<PlanFamily> families_;
   const Settings& settings_;
-  std::mutex mutex_;  // guards the rest
+  std::mutex mutex_;  // protects the rest
   LruCache<KnownGraph> graphs_;
-  // Those of one key differ in their guards.
+  // The plans of one key differ in their offset checks.
   LruCache<std::vector<std::shared_ptr<const Plan>>> plans_;
   int64_t next_graph_id_ = 1;
 };

@@ -12,7 +12,7 @@ namespace kiln {
 // before the trace. `error` is null for a kernel's failed check, which ATen then raises properly.
 [[noreturn]] void recover(Frame& frame, size_t failed_step, const std::exception_ptr& error);
 
-// The same before the first step, when the plan's memory was not to be had.
+// The same before the first step, when the plan's memory could not be allocated.
 [[noreturn]] void recover_unstarted(Frame& frame, const std::exception_ptr& error);
 
 }  // namespace kiln

@@ -1,4 +1,4 @@
-// A stretch of a program inside step() or compile(), and the promises made for it.
+// A block of a program inside step() or compile(), and the promises made for it.
 #pragma once
 
 #include <memory>
@@ -11,7 +11,7 @@
 
 namespace kiln {
 
-// The context's lock guards it.
+// The context's lock protects it.
 class StepRegion {
  public:
   StepRegion(std::string name, bool is_full_graph, std::optional<size_t> max_graphs)

@@ -8,7 +8,7 @@
 
 namespace kiln {
 
-// A capture's plan, for as long as the cache has it. The context's lock guards it.
+// A capture's plan, for as long as the cache has it. The context's lock protects it.
 struct HeldPlan {
   std::vector<bool> kept;
   std::weak_ptr<const Plan> plan;
@@ -22,7 +22,7 @@ struct Rerun {
   HeldPlan& held;
   std::span<const c10::IValue> values;
   std::span<Slot> slots;
-  c10::function_ref<void(int64_t)> bind;  // fills in the values and the slots for a turn
+  c10::function_ref<void(int64_t)> bind;  // fills in the values and the slots for an iteration
   int64_t iterations = 1;
   Cause::Kind kind = Cause::Kind::Replay;
   // With this, running out of memory undoes its writes. An optimizer's update begins at that node.
@@ -39,7 +39,7 @@ class Stream {
   // Under the context's lock: puts the trace's buffers in flight. With `keeps_unused`, work runs
   // even if nothing needs its results.
   void take(Trace& trace, bool keeps_unused = false);
-  // Without it: runs what was taken. Whatever happens, no buffer stays in flight.
+  // Without the lock: runs what was taken. Whatever happens, no buffer stays in flight.
   void run_taken(Run& run);
   // The run's choice has the held plan, if that is still good.
   void rerun(Run& run, const Rerun& rerun);

@@ -9,8 +9,8 @@
 namespace kiln {
 namespace {
 
-// Writes outside an update are saved if that is cheap beside the run: always for batch norm's
-// statistics, but not for a decoder's whole cache on every token.
+// Writes outside an update are saved if that is cheap compared with the run: always for batch
+// norm's statistics, but not for a decoder's whole cache on every token.
 constexpr int64_t kAlwaysSavedBytes = int64_t{1} << 20;
 constexpr int64_t kSavedShareOfRun = 4;
 

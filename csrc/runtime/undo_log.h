@@ -1,7 +1,8 @@
 // Copies of what one thread's runs overwrite, so that running out of memory changes no tensor.
 //
-// A run reserves its results and temporaries before it writes, but ATen and some routines allocate
-// as they go, and an optimizer that reads values on the host takes several runs for one update.
+// A run reserves its results and temporaries before it writes, but ATen and some hand-written
+// kernels allocate as they go, and an optimizer that reads values on the host takes several runs
+// for one update.
 #pragma once
 
 #include <exception>

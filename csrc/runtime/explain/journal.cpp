@@ -13,7 +13,7 @@ namespace kiln {
 namespace {
 
 constexpr size_t kMaxNamedOperators = 5;
-// Below this likeness, a difference between two graphs tells nothing.
+// Below this similarity, the difference between two graphs is not informative.
 constexpr double kRelated = 0.5;
 
 constexpr auto kRefusals = std::to_array<Wording>({

@@ -29,7 +29,7 @@ std::string step_name(const Graph& graph, std::span<const int32_t> nodes, bool i
 // To standard error: new graphs and compiles, and with `with_cut` the cut too.
 void print_run(const Run& run, bool with_cut);
 
-// The context's lock guards it. The fields are those of the classes in torch_kiln/_explain.
+// The context's lock protects it. The fields are those of the classes in torch_kiln/_explain.
 class Journal {
  public:
   struct Cut {
@@ -64,7 +64,7 @@ class Journal {
     std::string name;
     bool is_kernel;
     std::vector<std::string_view> operators;
-    std::string_view cause;  // of being unfused, or apart from the kernel before
+    std::string_view cause;  // why it is unfused, or separate from the previous kernel
     std::string_view advice;
     SourceLine line;
     std::vector<int32_t> inputs;  // the steps whose results it reads

@@ -1,4 +1,4 @@
-// What is remembered of a graph, so that a later one can be told from it in words.
+// What is remembered of a graph, so that its difference from a later one can be described.
 #pragma once
 
 #include <memory>
@@ -22,12 +22,12 @@ struct Difference {
   SourceLine line;
 };
 
-// Empty for a node that was recorded while nobody watched.
+// Empty for a node that was recorded while source lines were not collected.
 SourceLine line_of(std::span<const SourceLine> lines, size_t node);
 
 // The share of the two graphs' operators that they have in common, from 0 to 1.
 double likeness(const Outline& left, const Outline& right);
-// The likest, and of equals the one that agrees for longest. Null if `known` is empty.
+// The most similar graph, with ties going to the longest common prefix. Null if `known` is empty.
 std::shared_ptr<const Outline> nearest(const Outline& graph,
                                        std::span<const std::shared_ptr<const Outline>> known);
 Difference first_difference(const Outline& fresh, const Outline& old);
