@@ -15,7 +15,8 @@
 namespace kiln {
 namespace {
 
-// Atomics, not the base's mutex: a forked data loader seeds it while another thread may hold that.
+// Uses atomics instead of the base's mutex, because a forked data loader seeds the generator while
+// another thread may have held that mutex.
 class KilnGenerator final : public c10::GeneratorImpl {
  public:
   KilnGenerator()

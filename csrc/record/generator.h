@@ -10,7 +10,8 @@ namespace kiln {
 at::Generator new_generator();
 const at::Generator& default_generator();
 
-// An operator that is given one runs at once on the CPU's kernel, and so draws eager's numbers.
+// An operator that is given a CPU generator runs at once on the CPU's kernel, and so draws eager's
+// numbers.
 inline bool is_host_generator(const std::optional<at::Generator>& given) {
   return given && given->defined() && given->device().is_cpu();
 }

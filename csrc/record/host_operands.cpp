@@ -24,13 +24,13 @@ constexpr auto kGathers = std::to_array<std::string_view>({
     "aten::take",
 });
 
-// Not one that a compiler traces with.
+// False for the fake and functional tensors that a compiler traces with.
 bool has_values(const at::Tensor& tensor) {
   return !tensor.key_set().has_any(c10::python_ks) &&
          !tensor.key_set().has(c10::DispatchKey::Functionalize);
 }
 
-// An expanded tensor stays one, since its strides take part in choosing the result's.
+// An expanded tensor stays expanded, since its strides help to decide the result's.
 at::Tensor copy_to_device(const at::Tensor& tensor,
                           c10::function_ref<at::Tensor(const at::Tensor&)> copy) {
   if (!has_values(tensor)) return copy(tensor);

@@ -1,4 +1,4 @@
-// CPU tensors beside kiln tensors in one call.
+// CPU tensors that are mixed with kiln tensors in one call.
 #pragma once
 
 #include <span>
@@ -8,8 +8,8 @@
 
 namespace kiln {
 
-// A copy on the other side, which the program did not ask for and so is counted. Autograd sees it.
-// Each returns a tensor that is there already as it is.
+// Each copies a tensor to the other device, and counts the copy because the program did not ask for
+// it. Autograd sees the copy. A tensor that is already there is returned as it is.
 at::Tensor operand_on_device(const at::Tensor& tensor);
 std::vector<at::Tensor> operands_on_device(at::TensorList tensors);
 at::Tensor operand_on_host(const at::Tensor& tensor);

@@ -65,7 +65,7 @@ class ImmediateCall {
     });
   }
 
-  // Kernels tell overlaps by the storage, and by the tensor itself.
+  // Kernels detect overlaps by comparing storages and tensors, so both identities are preserved.
   at::Tensor borrowed(const at::Tensor& tensor, Use use) {
     at::Tensor native = borrow(tensor, use, signature_.cause);
     for (const Pair& pair : borrowed_) {

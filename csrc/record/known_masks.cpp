@@ -101,7 +101,7 @@ class MaskRecipe {
            trace_->graph.operands[node.first_result].dtype == DType::Bool;
   }
 
-  // An undefined tensor if it is not to be had.
+  // Returns an undefined tensor if the argument is not available.
   c10::IValue argument(const Arg& arg) {
     if (arg.kind == ArgKind::Value) return trace_->bindings.values[arg.index];
     if (arg.kind == ArgKind::HostScalar || arg.kind == ArgKind::WrappedNumber)

@@ -16,7 +16,7 @@
 namespace kiln {
 namespace {
 
-// Guarded by the context's lock.
+// Protected by the context's lock.
 LruCache<Shapes>& memo() {
   static auto* const cache = new LruCache<Shapes>(8192, size_t{1} << 20);
   return *cache;
@@ -38,7 +38,7 @@ void append_argument(Key& key, const c10::IValue& value) {
   }
 }
 
-// Where a number lies among those that operators' checks compare with.
+// Which interval a number is in, among the bounds that operators' checks compare with.
 int64_t range_of(const c10::Scalar& number) {
   if (number.isComplex()) return 0;
   constexpr std::array kBounds{-std::numeric_limits<double>::infinity(), 0.0, 1.0,
@@ -49,9 +49,10 @@ int64_t range_of(const c10::Scalar& number) {
   return range;
 }
 
-// A learning rate must not miss on every step, so a number counts only by its range. ATen still
-// checks it when the node runs. It counts exactly where it decides the sizes, as it does without a
-// tensor to read, where it may be what made a shape rule decline, and where ATen may never see it.
+// A changing learning rate must not miss the cache on every step, so a number is keyed only by its
+// range. ATen still checks it when the node runs. It is keyed by value where it decides the sizes
+// (the call reads no tensor), where it may be what made a shape rule decline, and where ATen may
+// never see it.
 Key make_key(const Signature& signature, Args args) {
   bool reads_tensor = false;
   for (size_t arg = 0; arg < args.size(); ++arg) {

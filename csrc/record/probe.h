@@ -1,4 +1,5 @@
-// The shapes of an operator that has no rule: its own kernel runs once on zeros, and is remembered.
+// Infers the shapes of an operator that has no rule, by running its kernel once on zeros and
+// caching the answer.
 //
 // Unlike the Meta device this needs no Python, covers every operator, and gives exactly eager's
 // strides. It costs one more run of the operator for each new set of sizes.

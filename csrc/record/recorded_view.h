@@ -5,7 +5,7 @@
 
 namespace kiln {
 
-// Of a defined operand. It holds until the trace grows.
+// The operand must be defined. The view is valid until the trace grows.
 inline TensorView recorded_view(const Trace& trace, uint32_t index) {
   const Operand& operand = trace.graph.operands[index];
   return {trace.bindings.buffers[operand.buffer].get(),

@@ -202,7 +202,7 @@ class NodeRecorder {
     return std::ranges::any_of(views_, overlaps_itself) || any_write_beside(overlap);
   }
 
-  // Of two real tensors of the device, neither of them scaled.
+  // Whether the node adds two floating-point kiln tensors, with an alpha of 1.
   bool is_plain_sum(const Node& node) const {
     if (!signature_.is_sum || views_.size() != 2 || !c10::isFloatingType(node.promoted) ||
         node.is_order_dependent)
@@ -256,7 +256,7 @@ class NodeRecorder {
     });
   }
 
-  // What a failure left uncomputed raises again, until it is overwritten whole.
+  // A buffer that a failure left uncomputed raises that error again, until it is fully overwritten.
   void check_contents() const {
     for (const auto& [view, use, tensor] : views_) {
       if (view.buffer->state() == Buffer::State::Failed && (use != Use::Write || !view.is_whole()))

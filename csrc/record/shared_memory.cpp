@@ -18,7 +18,7 @@ namespace {
 // A loan for writing, so the buffer has no version and no packed copy.
 using HostLoan = std::shared_ptr<const c10::DataPtr>;
 
-// The context's lock guards it. A loan ends on any thread and without that lock, so its entry is
+// The context's lock protects it. A loan ends on any thread and without that lock, so its entry is
 // only swept later.
 class HostLoans {
  public:
@@ -38,7 +38,7 @@ class HostLoans {
     if (HostLoan loan = entry.loan.lock()) return loan;
     HostLoan loan = lend();
     entry = {loan, start + buffer.bytes()};
-    // Earlier tenants of this memory would hide it from covers().
+    // Stale entries for earlier owners of this memory would hide it from covers().
     loans_.erase(loans_.upper_bound(start), loans_.lower_bound(entry.end));
     return loan;
   }

@@ -13,7 +13,7 @@ namespace kiln {
 // A CPU tensor over the same memory. The buffer is shared for as long as that tensor's storage
 // lives.
 at::Tensor share_with_host(const at::Tensor& tensor);
-// Whether this address of the host lies in such a buffer.
+// Whether this address of the host is inside such a buffer.
 bool is_shared_with_device(uintptr_t address);
 
 // The bytes that `host` needs on each side of the contents.

@@ -82,7 +82,7 @@ void Signature::read_schema() {
     Parameter parameter{.keyed_by = keyed_by(kind),
                         .is_generator = kind == c10::TypeKind::GeneratorType,
                         .is_out = argument.is_out()};
-    // Upsampling's scales decide whether its rule vouches for it.
+    // Upsampling's scales decide whether its rule accepts the call.
     if (op.role == Role::Upsampling && kind == c10::TypeKind::FloatType)
       parameter.keyed_by = KeyedBy::Plan;
     if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) {

@@ -72,7 +72,7 @@ class SliceSum {
   }
 
  private:
-  // All of a tensor but its zeros.
+  // The nonzero part of a tensor.
   struct Slice {
     BufferPart to;  // in the result
     BufferPart from;
@@ -137,7 +137,7 @@ class SliceSum {
     return slice;
   }
 
-  // The part of the result where the total may have them, unless that is anywhere.
+  // The part of the result where `total` may hold negative zeros, or nothing if that is anywhere.
   std::optional<BufferPart> find_negative_zeros(const TensorView& total) const {
     if (std::optional<Slice> slice = find_slice(total)) return std::move(slice->to);
     const BufferInfo* info = trace_.find(*total.buffer);
@@ -165,14 +165,14 @@ class SliceSum {
     Context::report_node(lock_, trace_);
   }
 
-  // It costs nothing if the total is not used again, since the result then takes its memory.
+  // The copy is free if `total` is not used again, since the result then reuses its memory.
   void append_copy(const TensorView& total) {
     begin(copy_signature(), result_, Use::Write);
     append_tensor(total, Use::Read);
     end(/*non_blocking*/ false, KeyedBy::Graph);
   }
 
-  // Of zero, without an addend.
+  // Without an addend, adds zero.
   void append_add(const BufferPart& part, const std::optional<TensorView>& addend) {
     const Signature& signature = made_once([] {
       return Signature(c10::Dispatcher::singleton().findSchemaOrThrow("aten::add_", "Tensor"));
