@@ -58,7 +58,7 @@ Value floored_remainder(In x) {
   return select(signs_differ(remainder, x[1]), remainder + x[1], remainder);
 }
 
-// Eager rounds each step of a narrow float's quotient in ways that depend on its loop.
+// Eager rounds each step of a bfloat16 or float16 quotient in ways that depend on its loop.
 bool is_half_float(In x) { return x[0].dtype() != x.lowerer.node().promoted; }
 
 // For floats it goes through the exact remainder, as Python does: 1 // 0.1 is 9.

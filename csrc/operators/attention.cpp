@@ -18,8 +18,8 @@ bool give_heads_inside(ShapeCall& call, Dims sizes, DType dtype) {
   return call.give_strided(sizes, strides, dtype);
 }
 
-// Kiln's own operators for dropout end in a seed. They stand for eager's plain matrix products, and
-// lay their results out as those do.
+// Kiln's own operators for attention with dropout take a seed as their last argument. They replace
+// eager's plain matmuls, and lay their results out as those do.
 bool has_seed(const ShapeCall& call) { return call.has("seed"); }
 
 bool is_plain_attention(const ShapeCall& call) {
@@ -67,7 +67,7 @@ bool attention_backward_rule(ShapeCall& call) {
     } else if (arg != "key" || input.size(1) != query.size(1)) {
       call.give_like(input);
     } else {
-      // Eager's is that of the transposed keys, unless it has to sum over heads.
+      // Eager's gradient has the layout of the transposed keys, unless it has to sum over heads.
       const IntArrayRef sizes = input.sizes();
       call.give_strided(sizes, {sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], 1, sizes[2]},
                         input.scalar_type());

@@ -1,4 +1,4 @@
-// Convolutions of images, as products of their patches. A sequence is an image of height 1.
+// Convolutions of images, as matmuls of their patches. A sequence is an image of height 1.
 #include <algorithm>
 #include <array>
 #include <optional>
@@ -177,7 +177,7 @@ void store_convolved(Lowerer& lowerer, Convolution call, const View& image, cons
   store_phases(lowerer, call, image, result.unsqueezed(dim_bit(4) | dim_bit(5)), bias);
 }
 
-// Phases that see the same pixels are columns of one product. Returns false if the rest are too
+// Phases that see the same pixels are columns of one matmul. Returns false if the rest are too
 // many.
 bool store_transposed(Lowerer& lowerer, const Convolution& call, const View& image,
                       const View& result, const View& bias) {
@@ -205,7 +205,7 @@ bool store_transposed(Lowerer& lowerer, const Convolution& call, const View& ima
   return true;
 }
 
-// Of the call, or of its transpose.
+// Stores the convolution, or its transpose.
 bool store_either(Lowerer& lowerer, const Convolution& call, bool is_transposed, const View& image,
                   const View& bias) {
   const View result = as_images(lowerer.result(0));

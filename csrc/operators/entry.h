@@ -19,8 +19,8 @@ struct Pointwise;
 struct ShapeCall;
 
 enum Effect : uint16_t {
-  // It can fail on its data, so it runs even if nothing uses its results. Operators that Kiln
-  // has neither a shape rule nor a lowering for are taken to.
+  // It can fail on its data, so it runs even if nothing uses its results. Operators that Kiln has
+  // neither a shape rule nor a lowering for are assumed to be able to fail.
   CanFail = 1,
   // The sizes of its results depend on data, or its caller expects its error at once.
   RunsAtOnce = 2,
@@ -28,9 +28,9 @@ enum Effect : uint16_t {
   Indexes = 4,
   // Its `out` overload is as fast, and can write into the arena.
   PrefersOut = 8,
-  // It has a kernel for every device, made of other operators, but is recorded whole.
+  // It has a composite kernel for every device, but is recorded whole instead of decomposed.
   RecordWhole = 16,
-  // It has a CPU kernel, but the one made of other operators fuses.
+  // It has a CPU kernel, but its decomposition is used because that fuses.
   Decompose = 32,
   // PyTorch leaves zero tensors to its kernel, which returns one if it is given one.
   KeepsZero = 64,
@@ -58,12 +58,14 @@ struct Entry {
   bool (*lower)(Lowerer&) = nullptr;   // without one, ATen runs it
   int effects = 0;
   Role role = Role::Plain;
-  // What a product multiplies, or a convolution's filter. Its routine casts these as it reads them.
+  // A matmul's operands, or a convolution's filter. The hand-written kernel casts these as it
+  // reads.
   std::array<ArgName, 2> matmul_operands;
   HiddenWrites hidden_writes;
   Baked baked;
   const Pointwise* pointwise = nullptr;
-  // If it only moves elements: the result's, so that a reader can compute it in place of a load.
+  // For an operator that only moves elements: computes the result's element, which replaces a
+  // reader's load.
   Value (*element)(Lowerer&) = nullptr;
 
   constexpr Entry baking(Baked scalar) const {

@@ -26,7 +26,7 @@ bool is_interval(const Numbers& ends) {
   return ends.first <= ends.second && std::isfinite(static_cast<float>(ends.second - ends.first));
 }
 
-// Box and Muller's transform.
+// The Box-Muller transform.
 Value normal(In x) {
   const DType dtype = x[1].dtype();
   const Value radius = sqrt(-2 * log(1 - x.lowerer.random(dtype, 0)));

@@ -1,5 +1,6 @@
-// Group norm, which instance norm arrives as too. With the channels innermost a group is too narrow
-// for vectors, so sums go by channel, a small kernel combines them, and a pointwise one follows.
+// Group norm, which instance norm also decomposes to. With the channels innermost a group is too
+// narrow for vectors, so sums go by channel, a small kernel combines them, and a pointwise one
+// follows.
 #include <algorithm>
 #include <array>
 
@@ -106,7 +107,7 @@ bool group_norm_rule(ShapeCall& call) {
          vouch_with_channel_tables(call, kForwardTemporaries);
 }
 
-// Stores a group's statistics, and returns the factor of each of its channels.
+// Stores a group's statistics, and returns the scale of each of its channels.
 Value finish_statistics(Lowerer& lowerer, const Groups& groups, Value mean, Value variance) {
   const Value rstd = 1 / sqrt(variance + lowerer.operand("eps", mean.dtype()));
   lowerer.store(groups.per_group(lowerer.result(1)), mean);
@@ -121,7 +122,7 @@ void store_normalized(Lowerer& lowerer, const Groups& groups, Value centered, Va
       bias ? mul_add(centered, factor, groups.load(groups.per_channel(bias))) : centered * factor);
 }
 
-// Each variance is of distances from a mean, so a large mean costs no digits.
+// Each variance is computed from centered values, so a large mean loses no precision.
 void normalize_by_channels(Lowerer& lowerer, const Groups& groups) {
   const View means = groups.table(0);
   const View variances = groups.table(1);
@@ -188,7 +189,7 @@ bool lower_group_norm_backward(Lowerer& lowerer) {
   const View sums = groups.table(0);
   const View moments = groups.table(1);
 
-  // A channel's first pixel stands in for the mean here, which would cut the loop into groups.
+  // Center on each channel's first pixel, because using the mean would split the loop into groups.
   groups.begin_channels();
   const Value grad = groups.load(grads);
   const Value x = groups.load(groups.input());

@@ -191,7 +191,7 @@ bool nll_loss_rule(ShapeCall& call) {
 bool lower_nll_loss(Lowerer& lowerer) {
   const View input = as_samples(lowerer.tensor("self"));
   if (lowerer.tensor("weight").rank() > 1) return false;
-  // Eager gives a lone sample's weight as the total, whatever the reduction.
+  // Eager gives a single sample's weight as the total weight, whatever the reduction.
   const bool is_lone = lowerer.tensor("self").rank() == 1;
   int64_t reduction = lowerer.integer("reduction");
   if (is_lone && reduction == at::Reduction::None) reduction = at::Reduction::Sum;
@@ -225,7 +225,7 @@ bool lower_nll_loss_backward(Lowerer& lowerer) {
   if (lowerer.tensor("weight").rank() > 1) return false;
   const int64_t reduction = lowerer.integer("reduction");
   const DType dtype = math_dtype(result.dtype);
-  // The check stands apart, so that the gradient may take the place of the scores in memory.
+  // The check is a separate piece, so that the gradient can reuse the scores' memory.
   lowerer.begin(result.first_along(kClassDim).sizes);
   const Value index = load_label(lowerer, dtype).index;
   lowerer.check((index >= 0) & (index < lowerer.number(result.sizes[kClassDim], DType::Long)));

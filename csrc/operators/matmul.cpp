@@ -1,4 +1,4 @@
-// Matrix products.
+// Matmuls.
 #include <ATen/ExpandUtils.h>
 
 #include <array>
@@ -10,7 +10,7 @@
 namespace kiln {
 namespace {
 
-// Eager may refuse one that overflows the dtype that it computes in.
+// Eager may refuse an alpha or beta that overflows the dtype that it computes in.
 bool is_factor(const c10::IValue& number) {
   return !number.isComplexDouble() &&
          (!number.isDouble() || std::abs(number.toDouble()) <= std::numeric_limits<float>::max());
@@ -62,7 +62,7 @@ bool lower_matmul(Lowerer& lowerer) {
     return false;
   Value value = begin_matrices(lowerer, left, right);
   if (lowerer.has("beta")) {
-    // A factor of zero ignores what it multiplies, NaN included.
+    // An alpha or beta of zero ignores what it multiplies, NaN included.
     const auto scaled = [&](Value term, ArgName factor_arg) {
       const Value factor = lowerer.operand(factor_arg, dtype);
       return select(equal(factor, 0), 0, term * factor);
@@ -98,7 +98,7 @@ bool lower_integer_matmul(Lowerer& lowerer) {
   return true;
 }
 
-// The weights are [columns, depth / steps].
+// The weights are [columns, K / steps].
 bool give_weighted(ShapeCall& call, DType weights_dtype, int64_t steps) {
   const at::Tensor& left = call.tensor("self");
   const at::Tensor& weights = call.tensor("mat2");
@@ -166,7 +166,7 @@ bool lower_int4_matmul(Lowerer& lowerer) {
          store_scaled_matmul(lowerer, Handwritten::Kind::ScaledNibbles, {"mat2", "qScaleAndZeros"});
 }
 
-// Eager takes and gives only lines that start at such multiples, as a GPU needs them.
+// Eager accepts and returns only rows that are aligned to this many elements, as a GPU needs.
 int64_t grouped_alignment(const at::Tensor& tensor) { return 16 / tensor.element_size(); }
 
 bool is_grouped_operand(const at::Tensor& tensor) {
@@ -201,7 +201,7 @@ bool grouped_matmul_rule(ShapeCall& call) {
   if (left.size(-1) == right.size(-2)) {
     call.vouch(dtype);
   } else {
-    // Depths may differ where they are cut, if no offset passes the shorter.
+    // The operands' K may differ when the offsets split K, if no offset exceeds the shorter one.
     if (left.dim() == 3 || right.dim() == 3) return false;
     call.inference.can_fail = true;
   }

@@ -1,6 +1,6 @@
 // A transposed convolution, which is also an input's gradient, as plain convolutions. The positions
-// of its result that lie equally far past a multiple of the stride are a *phase*. They all meet the
-// same taps, which they see backwards.
+// of its result that are congruent modulo the stride are a *phase*. They all use the same taps, in
+// reverse order.
 #pragma once
 
 #include <vector>
@@ -15,7 +15,7 @@ struct Phases {
   int64_t first;
   int64_t count;
   Quantity positions;  // of each
-  // The first phase meets the taps first_tap, first_tap + tap_step and so on. It may meet none.
+  // The first phase uses the taps first_tap, first_tap + tap_step and so on. It may use none.
   int64_t first_tap;
   int64_t tap_step;
   int64_t taps;
@@ -25,7 +25,7 @@ struct Phases {
 };
 
 // Of the convolution that goes from `size` pixels through `window`. Unless `joins`, each phase that
-// meets a tap stays alone.
+// uses a tap stays separate.
 std::vector<Phases> find_phases(const Window& window, size_t axis, Quantity size, bool joins);
 
 }  // namespace kiln

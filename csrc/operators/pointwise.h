@@ -41,7 +41,7 @@ struct Pointwise {
   std::string_view name;
   // A letter for each argument:
   //   x  a tensor or number that is broadcast and promoted
-  //   X  the same, but a scalar keeps float precision beside a narrow float tensor
+  //   X  the same, but a scalar keeps float precision with a bfloat16 or float16 tensor
   //   y  like x, but may be None, and a number must fit the common dtype
   //   p  a number that must fit the common dtype, and keeps float precision
   //   f  a fill value: a number or 0-d tensor that must fit the common dtype

@@ -1,5 +1,5 @@
-// Pooling of images. With the channels inside, small windows are unrolled in a kernel, which fuses.
-// A routine takes the others.
+// Pooling of images. With the channels innermost, small windows are unrolled in a generated kernel,
+// which fuses. A hand-written kernel takes the others.
 #include <algorithm>
 #include <array>
 #include <optional>
@@ -73,7 +73,7 @@ Window find_window(const Lowerer& lowerer) {
       .dilation = pair_argument(lowerer.has("dilation") ? lowerer.integers("dilation") : Dims{1})};
 }
 
-// A place along the height or the width. One that does not exist has the position of one that does.
+// A place along the height or the width. One that is out of bounds gets an in-bounds position.
 struct Place {
   Value exists;
   Value position;
@@ -133,7 +133,7 @@ void unroll_max_pool(Lowerer& lowerer, const Window& window) {
   lowerer.store(lowerer.result(1), place);
 }
 
-// Each element asks its windows whether it won.
+// Each input element checks whether it was the maximum of each window that covers it.
 void unroll_max_pool_backward(Lowerer& lowerer, const Window& window) {
   const View grad = lowerer.tensor("grad_output");
   const View result = lowerer.result();

@@ -41,7 +41,7 @@ Value whole_number(Lowerer& lowerer, Quantity number) {
   return lowerer.number(number, DType::Long);
 }
 
-// Of a position that is less than one length outside.
+// Wraps a position that is less than one length out of bounds.
 Value wrapped(Value position, Value size) {
   return select(position < 0, position + size, select(position < size, position, position - size));
 }
@@ -97,7 +97,8 @@ Value joined_element(Lowerer& lowerer) {
   const size_t dim = wrap_dim(lowerer.integer("dim"), result.rank());
   std::vector<View> parts = lowerer.tensors("tensors");
   std::erase_if(parts, [](const View& part) { return element_count(part.sizes) == 0; });
-  // A stack's reader does better with whole vectors than with an element of each part.
+  // A stack is not inlined, because its reader is faster with whole vectors than with an element of
+  // each part.
   if (std::ranges::all_of(parts, [&](const View& part) { return part.sizes[dim] == 1; })) return {};
   Value position = lowerer.index_along(dim);
   Value element;
@@ -145,7 +146,8 @@ Rotations find_rotations(const Lowerer& lowerer, const View& input) {
   return rotations;
 }
 
-// Copies the two ranges of each dimension from `dim` on. Alone, that beats computing positions.
+// Copies the two ranges of each dimension from `dim` on. Without fusion, that is faster than
+// computing positions.
 void copy_rolled(Lowerer& lowerer, const View& from, const View& to, const Rotations& rotations,
                  size_t dim) {
   if (dim == from.rank()) {

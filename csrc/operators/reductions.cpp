@@ -150,7 +150,7 @@ Value deviation(Lowerer& lowerer, Value x) { return sqrt(variance(lowerer, x)); 
 
 Value vector_norm(Lowerer& lowerer, Value x) {
   const double order = lowerer.baked();
-  // Eager takes no power of a lone element, which could overflow, unless it is a 0-d tensor's and
+  // Eager takes no power of a single element, which could overflow, unless it is a 0-d tensor's and
   // a dimension is named.
   const bool names_absent_dim = lowerer.tensor("self").rank() == 0 && lowerer.length("dim") > 0;
   if (order != 0 && !lowerer.reduces() && !names_absent_dim) return abs(x);

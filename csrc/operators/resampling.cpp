@@ -5,7 +5,7 @@
 namespace kiln {
 namespace {
 
-// An array of a routine, which may have to stand in a temporary.
+// An array of a hand-written kernel, which may have to be staged in a temporary.
 class Staged {
  public:
   Staged(const Lowerer& lowerer, int temporary, const View& view, bool has_channels_inside)
@@ -67,7 +67,7 @@ bool vouch_for_resampling(ShapeCall& call, const at::Tensor& source) {
 
 void lower_resampling(Lowerer& lowerer, HandwrittenDraft handwritten, const View& source,
                       const View& places, c10::function_ref<Value(size_t axis)> read_parameter) {
-  // The array that is as a rule the larger sets the layout, and any copy is of the other.
+  // The array that is usually the larger sets the layout, so that only the other is copied.
   const bool is_gradient = lowerer.has("grad_output");
   const bool is_inside = has_channels_inside(
       is_pooling(handwritten.sampling) == is_gradient ? lowerer.result() : source);

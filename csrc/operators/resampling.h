@@ -1,5 +1,5 @@
-// What pooling and upsampling share: reading any pixel in a kernel, and the routines that take all
-// that a kernel does not.
+// What pooling and upsampling share: reading any pixel in a generated kernel, and the hand-written
+// kernels for all other cases.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -38,13 +38,13 @@ inline bool has_channels_inside(const View& batch) {
          element_count(batch.sizes) > batch.sizes[0] * batch.sizes[1];
 }
 
-// Ends a shape rule whose results are given: vouches for the call, and gives the temporaries that
-// lower_resampling() needs.
+// Ends a shape rule whose results are given: marks the call as valid, and gives the temporaries
+// that lower_resampling() needs.
 bool vouch_for_resampling(ShapeCall& call, const at::Tensor& source);
 
-// Starts the routine, from `source` to the first result. `places` are those of the maxima, and
-// `read_parameter` reads an axis's, if any. Arrays that it cannot take as they are go through
-// kernels.
+// Starts the hand-written kernel, from `source` to the first result. `places` are those of the
+// maxima, and `read_parameter` reads an axis's parameter, if any. Arrays that it cannot use in
+// place are copied by generated kernels.
 void lower_resampling(Lowerer& lowerer, HandwrittenDraft handwritten, const View& source,
                       const View& places, c10::function_ref<Value(size_t axis)> read_parameter);
 

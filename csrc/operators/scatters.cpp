@@ -41,7 +41,7 @@ bool give_scattered(ShapeCall& call) {
          call.give_strided(target.sizes(), target.strides(), target.scalar_type());
 }
 
-// Eager sums narrow floats in float32 on some paths, and rounds each step on others.
+// Eager sums bfloat16 and float16 in float32 on some paths, and rounds each step on others.
 bool can_scatter(const Lowerer& lowerer, Prim prim) {
   const DType dtype = lowerer.result().dtype;
   return lowerer.is_vouched() &&

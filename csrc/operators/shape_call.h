@@ -55,7 +55,7 @@ struct ShapeCall {
     return true;
   }
   bool give_undefined() { return give_strided({}, {}, DType::Undefined); }
-  // Memory between the pieces of a lowering. It takes none unless one of them uses it.
+  // A temporary between the pieces of a lowering. It gets no memory unless a piece uses it.
   void give_temporary(int64_t elements, DType dtype) {
     inference.temporaries.push_back({elements, dtype});
   }

@@ -110,7 +110,8 @@ Between locate(Lowerer& lowerer, Sampling sampling, size_t axis, DType dtype) {
   return {widened(first), widened(second), clamp(place - first, 0, 1)};
 }
 
-// With the channels inside, a pixel's places serve whole vectors, and what follows can fuse.
+// With the channels innermost, one pixel's coordinates serve whole vectors, and what follows can
+// fuse.
 void lower_by_pixels(Lowerer& lowerer, Sampling sampling) {
   const View result = lowerer.result();
   lowerer.begin(result.sizes);
