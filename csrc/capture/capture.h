@@ -1,4 +1,4 @@
-// A recorded function, which runs again and again on other memory.
+// A recorded function, which can be run repeatedly on other memory.
 #pragma once
 
 #include <span>
@@ -16,21 +16,21 @@ class Capture {
     int64_t bytes = 0;
   };
 
-  // A random operator's value in the bindings, and which of a turn's streams it takes.
+  // A random operator's value in the bindings, and which of an iteration's streams it takes.
   struct Draw {
     uint32_t value = 0;
     uint32_t stream = 0;
   };
 
-  // The memory of one turn. A run takes the inputs, and frees each after its last use. A result
-  // that is null gets new memory.
+  // The memory of one iteration. A run takes the inputs, and frees each after its last use. A
+  // result that is null gets new memory.
   struct Binding {
     std::span<c10::DataPtr> inputs;
     std::span<c10::DataPtr> results;
     std::span<const int64_t> streams;
   };
 
-  // The inputs of `recorded` that are no port are constants.
+  // The inputs of `recorded` that are not ports are constants.
   Capture(Trace recorded, std::vector<Port> inputs, std::vector<Port> results,
           std::vector<Draw> draws);
 
@@ -42,8 +42,8 @@ class Capture {
   Buffer* constant(int32_t slot) const { return constants_[slot].get(); }
   bool writes(const Port& input) const;
 
-  // Runs `iterations` times, with prepare(turn) before each to fill in the binding. Several threads
-  // may.
+  // Runs `iterations` times, calling prepare(iteration) before each to fill in the binding. Several
+  // threads may run one capture.
   void run(const Context::Lock& lock, const Binding& binding, int64_t iterations,
            c10::function_ref<void(int64_t)> prepare);
 

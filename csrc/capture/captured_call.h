@@ -12,7 +12,7 @@ namespace kiln {
 // Dense, with memory of its own, on the CPU or the device, and with no subclass that dispatches.
 bool is_plain(const at::Tensor& tensor);
 
-// False if the range of bytes of a written tensor meets that of any other.
+// False if the range of bytes of a written tensor overlaps that of any other.
 bool are_writes_apart(std::span<const at::Tensor> read, std::span<const at::Tensor> written);
 
 // False if what is replayed now has to join a trace: a tracer's, one that is listened to, or one
@@ -36,8 +36,8 @@ class CapturedCall {
     bool is_input_itself = false;
   };
 
-  // A port's place in each turn of a loop: the rows of `tensor` from `first`, in steps that wrap
-  // around. With a step of 0 it is the tensor itself.
+  // A port's place in each iteration of a loop: the rows of `tensor` from `first`, in steps that
+  // wrap around. With a step of 0 it is the tensor itself.
   struct Walk {
     at::Tensor tensor;
     int64_t first = 0;
@@ -49,7 +49,7 @@ class CapturedCall {
 
   size_t stream_count() const { return stream_count_; }
 
-  // False if an input that is written overlaps another, which the capture takes to be apart.
+  // False if an input that is written overlaps another, which the capture assumes to be disjoint.
   bool accepts(std::span<const at::Tensor> inputs) const;
 
   // The inputs must have the recorded layouts, and be accepted. One that nothing else refers to is
@@ -59,7 +59,7 @@ class CapturedCall {
                                bool is_lazy);
 
   // Runs `iterations` times. Each output must be a whole result of its own. `streams` has the same
-  // number for each turn.
+  // number for each iteration.
   void repeat(int64_t iterations, std::span<const Walk> inputs, std::span<const Walk> outputs,
               std::span<const int64_t> streams);
 

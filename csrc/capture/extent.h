@@ -1,4 +1,4 @@
-// What is recorded for separate tensors holds only as long as no write reaches another of them.
+// A recording for separate tensors is valid only while no written tensor overlaps another.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 
 namespace kiln {
 
-// Where a tensor lies.
+// A tensor's range of addresses.
 struct Extent {
   const void* space;
   intptr_t begin;

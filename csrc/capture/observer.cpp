@@ -97,7 +97,7 @@ int32_t Observer::add_unknown(Buffer& buffer, bool has_contents, SourceLine line
 
 Observer::Part Observer::find_part(const TensorView& view, bool has_contents, SourceLine line) {
   const int64_t bytes = bytes_spanned(view);
-  // No byte of it is touched, so any buffer will do.
+  // An empty view touches no byte, so any buffer will do.
   if (bytes == 0) {
     const BufferRef nothing = c10::make_intrusive<Buffer>(0);
     return {add_variable({}, *nothing, 0), view.byte_offset};

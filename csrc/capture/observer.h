@@ -1,4 +1,4 @@
-// Writes the script of an ordinary call, which runs meanwhile as it would without.
+// Writes the script of an ordinary call, which runs just as it would unobserved.
 #pragma once
 
 #include <memory>

@@ -63,7 +63,7 @@ bool Replay::are_writes_apart() const {
   for (const Script::Anchor& anchor : script_.anchors) {
     if (std::exchange(last, anchor.variable) != anchor.variable)
       add(anchor.variable, script_.variables[anchor.variable].is_written);
-    // Two that are one tensor now would have one gradient.
+    // Two inputs that now alias would share one gradient, so treat them as written.
     extents.back().is_written |= anchor.takes_gradient;
   }
   for (size_t index = 0; index < places_.size(); ++index) {

@@ -23,8 +23,8 @@ class Replay {
   // After other code has run, which may have given the tensors other memory.
   bool bind_again();
 
-  // Between runs on the same memory, which stays the replay's whatever becomes of the tensors.
-  // These save nothing that they overwrite: the caller gives its state up after an error.
+  // Call between runs on the same memory, which the replay keeps alive whatever becomes of the
+  // tensors. Such runs keep no undo log, so the caller must discard its state after an error.
   void rewind();
 
   // The segments run in order. False if the host reads another value than it did, which it does

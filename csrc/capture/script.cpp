@@ -12,7 +12,7 @@
 namespace kiln {
 namespace {
 
-// With its plan.
+// An estimate that includes the node's share of the plan.
 constexpr int64_t kBytesPerNode = 1024;
 
 bool may_move(const Arg& arg, const c10::IValue& value) {
@@ -29,7 +29,7 @@ std::pair<double, double> range_of(DType dtype) {
   if (dtype == DType::Bool || dtype == DType::Double || dtype == DType::Undefined)
     return {-std::numeric_limits<double>::infinity(), std::numeric_limits<double>::infinity()};
   if (c10::isIntegralType(dtype, /*includeBool=*/false)) {
-    // Below 2 ** 53 every integer has a double of its own.
+    // Below 2 ** 53 a double holds every integer exactly.
     const auto highest =
         static_cast<double>((int64_t{1} << std::min<int64_t>(item_bytes(dtype) * 8 - 1, 53)) - 1);
     return {c10::isSignedType(dtype) ? -highest : 0, highest};

@@ -1,4 +1,4 @@
-// All that one call of a function did on the device, apart from the memory that it did it in.
+// Everything that one call of a function did on the device, independent of the memory that it used.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -14,13 +14,13 @@ namespace kiln {
 
 // The call's tensors are those that it could reach when it began: its arguments and its state.
 struct Script {
-  // What the call took for one buffer.
+  // What the call used as one buffer.
   struct Variable {
     enum class Kind : uint8_t {
-      Window,    // the bytes that some of the call's tensors cover, wherever they lie
+      Window,    // the bytes that some of the call's tensors cover, at any offset in a storage
       Upload,    // a copy of one of the call's tensors, which is on the host
       Constant,  // nobody can write it
-      Hidden,    // it existed, but is none of the call's tensors
+      Hidden,    // it existed before the call, but is not one of the call's tensors
       Fresh,
     };
 
@@ -30,7 +30,7 @@ struct Script {
     bool is_used = false;
     bool is_written = false;
     bool is_kept = false;  // a fresh one outlives the segment that makes it
-    // Of a buffer that existed before the call, and is no window.
+    // Of a buffer that existed before the call, and is not a window.
     uint64_t serial = 0;
     BufferRef constant;
     c10::weak_intrusive_ptr<Buffer> hidden{BufferRef()};
@@ -80,7 +80,7 @@ struct Script {
     std::vector<Capture::Draw> draws;
     std::optional<size_t> update_start;  // the first node of an optimizer's step
     std::optional<Read> read;            // at its end
-    std::optional<Call> call;            // instead
+    std::optional<Call> call;            // at its end, instead of a read
     HeldPlan plan;
   };
 
@@ -96,7 +96,7 @@ struct Script {
   };
 
   std::vector<Variable> variables;
-  std::vector<Anchor> anchors;  // those of one window lie together
+  std::vector<Anchor> anchors;  // those of one window are adjacent
   std::deque<Segment> segments;
   std::vector<Result> results;
   std::vector<Scalar> scalars;

@@ -48,7 +48,7 @@ bool append_to_signature(Key& key, Tensors& tensors, PyObject* arg) {
   return true;
 }
 
-// A function of a list of arguments, with a capture for each signature. The GIL guards it.
+// A function of a list of arguments, with a capture for each signature. The GIL protects it.
 //
 // A subclass provides `record(args)`, which returns None or the fields of a Recorded, and
 // `run_uncaptured(args)`.
@@ -112,8 +112,8 @@ std::vector<CapturedCall::Walk> as_walks(const Walks& tuples) {
   return walks;
 }
 
-// What Dynamo does not guard, and AOTAutograd's graph cannot take: a zero tensor, a tangent, or
-// overlap with an argument at one of the `written` positions, which are in order.
+// False for what no Dynamo guard covers and AOTAutograd's graph cannot take: a zero tensor, a
+// tangent, or overlap with an argument at one of the `written` positions, which are in order.
 bool suit_functional_graph(const py::tuple& args, const std::vector<size_t>& written) {
   Tensors read;
   Tensors changed;

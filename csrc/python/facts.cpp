@@ -31,7 +31,7 @@ int64_t bits_from(Flags... flags) {
 
 constexpr size_t kAutogradWord = 2;
 
-// All that a function can see of a tensor without its elements, but for its offset.
+// Everything that a function can see of a tensor except its elements and its offset.
 Words layout_of(const at::Tensor& tensor) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   Words words{static_cast<int64_t>(impl.key_set().raw_repr()),
@@ -212,7 +212,8 @@ bool Facts::check(std::span<PyObject* const> roots, Found& found) const {
   Cursors cursors;
   found.objects_.reserve(facts_.size());
   for (const Fact& fact : facts_) {
-    // A model's weights push its objects out of the caches, and most are where they were.
+    // Prefetch, because a model's weights evict its objects from the caches and most have not
+    // moved.
     if (const size_t ahead = found.objects_.size() + kFactsAhead; ahead < facts_.size()) {
       for (const auto* seen : facts_[ahead].last_seen) {
         if (seen != nullptr) prefetch(seen, kSeenBytes);

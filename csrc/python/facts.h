@@ -1,4 +1,4 @@
-// A flat list of checks, which follows a function's references and finds them as they were.
+// A flat list of checks, which follows a function's references and tests that they are unchanged.
 #pragma once
 
 #include <ATen/core/TensorBody.h>
@@ -32,15 +32,15 @@ class Facts {
   // the collector cannot see references from here.
   explicit Facts(const pybind11::list& rows);
 
-  // If a fact fails, it is the first that `found` lacks.
+  // If a fact fails, it is the first one that is missing from `found`.
   bool check(std::span<PyObject* const> roots, Found& found) const;
-  // Of a tensor that has passed its test, but for whether it requires a gradient.
+  // Whether a tensor that once passed its test still has that layout, ignoring its autograd state.
   bool has_same_layout(size_t fact, const Found& found) const;
   // Puts `value` in the place where the fact's object was found.
   void assign(size_t index, const Found& found, PyObject* value) const;
 
  private:
-  // These two have twins in torch_kiln/_replay/facts.py, which says what they mean.
+  // These two have counterparts in torch_kiln/_replay/facts.py, which says what they mean.
   enum class Access : uint8_t {
     Root,
     Given,
@@ -68,11 +68,11 @@ class Facts {
     PyObject* key;
     PyObject* expected;
     std::vector<int64_t> words;  // a tensor's layout, or the thread's state
-    // Only to be fetched ahead: they may be gone. The GIL guards them.
+    // Only for prefetching, since the objects may be gone. The GIL protects them.
     mutable std::array<const void*, 2> last_seen{};
   };
 
-  // Where the facts about a dict's entries have got to.
+  // The position that the facts about a dict's entries have reached.
   struct Cursor {
     int32_t dict;
     Py_ssize_t position = 0;

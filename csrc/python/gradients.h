@@ -1,4 +1,5 @@
-// Gradients that the program hands to autograd on the wrong side, as a script for the CPU does.
+// Moves gradients that the program hands to autograd on the wrong device, as a script written for
+// the CPU does.
 #pragma once
 
 #include <pybind11/pybind11.h>

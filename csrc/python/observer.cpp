@@ -15,7 +15,7 @@ namespace {
 
 namespace py = pybind11;
 
-// Collects the code that the calling thread runs. A profiler that was there goes on working.
+// Collects the code that the calling thread runs. A profiler that was there keeps working.
 class CodeLog {
  public:
   void begin(py::handle self) {

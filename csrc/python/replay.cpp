@@ -22,7 +22,7 @@ namespace {
 
 namespace py = pybind11;
 
-// These two have twins in torch_kiln/_replay/actions.py, which says what they mean.
+// These two have counterparts in torch_kiln/_replay/actions.py, which says what they mean.
 enum class Act : uint8_t {
   Run,
   Splice,
@@ -53,7 +53,7 @@ py::object checked(PyObject* made) {
 }
 
 // A script, with the facts under which it holds and what the call does around it. Its Python
-// objects are borrowed from the subclass, where the collector can see them. The GIL guards it.
+// objects are borrowed from the subclass, where the collector can see them. The GIL protects it.
 struct Recording {
   Facts facts;
   std::shared_ptr<Script> script;
@@ -235,7 +235,7 @@ class Attempt {
 };
 
 // Inside a backward pass, a tracer, a checkpoint or a region that must not be cut, a call is part
-// of more.
+// of a larger computation and cannot be replayed alone.
 bool may_replay() {
   return torch::autograd::get_current_graph_task_id() < 0 &&
          !at::SavedTensorDefaultHooks::get_hooks() && can_replay_at_once(kiln_device());

@@ -10,7 +10,7 @@ namespace {
 
 namespace py = pybind11;
 
-// Guarded by the GIL, and never destroyed.
+// Protected by the GIL, and never destroyed.
 struct State {
   std::vector<std::string> hidden;
   std::vector<std::string> libraries;
