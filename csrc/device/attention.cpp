@@ -38,8 +38,8 @@ struct AttentionOptions {
   Tensor seed;
 };
 
-// Attention in ATen's operators and with all its scores, on any device: the reference for the
-// routine, and the way to derivatives of higher order.
+// Attention in ATen's operators and with all its scores, on any device. It is the reference for the
+// hand-written kernel, and provides higher-order derivatives.
 class PlainAttention {
  public:
   PlainAttention(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -150,7 +150,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
   return std::tuple_cat(grads, std::tuple<Tensor>());
 }
 
-// Not one that a transform, a subclass or a tracing mode stands behind.
+// False under a functorch transform, a tensor subclass, a tracing mode or forward-mode AD.
 bool is_ordinary(const Tensor& tensor) {
   return !at::isTensorSubclassLike(tensor) && !tensor._fw_grad(0).defined();
 }

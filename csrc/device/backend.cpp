@@ -1,4 +1,4 @@
-// The device's guard, hooks and allocator.
+// The device guard, the hooks and the allocator.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
 #include <c10/core/CachingDeviceAllocator.h>
@@ -104,7 +104,7 @@ class Allocator final : public c10::DeviceAllocator {
   }
 
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    // An arena that is in use would stay.
+    // Wait for running jobs, because an arena that is in use would not be released.
     const Context::Lock lock = Context::instance().quiet_lock();
     Context::instance().target().release_unused_memory();
   }

@@ -128,7 +128,7 @@ Tensors sweep(const Loop& loop, at::TensorList states, bool is_backward, const a
   return results;
 }
 
-// A matrix for each direction and each step of time.
+// A matrix for each direction and each time step.
 class Steps {
  public:
   explicit Steps(const Loop& loop) : matrices_(loop.weights.size(), Tensors(loop.sizes.size())) {}
@@ -186,7 +186,7 @@ Retreated plain_retreat(const Loop& loop, at::TensorList of_states, const Tensor
   return {at::stack(gradients.sequences()), std::move(finals)};
 }
 
-// The operators' arguments and results have an LSTM's cell by itself.
+// The operators take and return an LSTM's cell state as a separate tensor.
 Tensors listed(const Tensor& hidden, const OptionalTensor& cell) {
   return cell && cell->defined() ? Tensors{hidden, *cell} : Tensors{hidden};
 }
@@ -265,7 +265,7 @@ void define_operators() {
       "_recur(int kind, Tensor? batch_sizes, Tensor[] weights, Tensor hidden, Tensor? cell, "
       "Tensor[] inputs, Tensor[] biases, bool saves) -> (Tensor, Tensor, Tensor, Tensor)",
       torch::dispatch(c10::DispatchKey::CPU, recur_on_cpu));
-  // It takes the gradients of the last state and of the output by their names.
+  // `hidden`, `cell` and `output` are the gradients of the last state and of the output.
   library->def(
       "_recur_backward(int kind, Tensor? batch_sizes, Tensor[] weights, Tensor hidden, Tensor? "
       "cell, Tensor output, Tensor saved) -> (Tensor, Tensor, Tensor)",

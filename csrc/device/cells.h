@@ -19,7 +19,7 @@ void define_operators();
 
 struct Loop {
   Cell cell;
-  std::vector<int64_t> sizes;  // the rows of each step of time
+  std::vector<int64_t> sizes;  // the rows of each time step
   Tensor batch_sizes;          // the same on the device, if the batch is packed
   Tensors weights;             // of the hidden vector, for each direction
 };

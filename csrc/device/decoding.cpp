@@ -61,8 +61,9 @@ struct Filters {
   double min_p;
 };
 
-// Draws from one row what transformers' top-k, top-p and min-p and the device's multinomial would,
-// but orders only the tokens that may stay, and makes random numbers only for those that do.
+// Draws from one row the token that transformers' top-k, top-p and min-p and the device's
+// multinomial would. It orders only the tokens that may pass the filters, and makes random numbers
+// only for those that do.
 class Draw {
  public:
   // The row's random numbers begin at `first_number` of the stream.
@@ -74,7 +75,7 @@ class Draw {
     weigh();
     if (filters_.mass == 0) return race(0).token;
     const size_t first = find_nucleus();
-    // The nucleus may end among equal scores. Which of them stay matters only if one would win.
+    // The nucleus may end among equal scores. Which of them pass matters only if one would win.
     const float edge = candidates_[first].score;
     const std::span all(candidates_);
     const auto is_lower = [&](const Candidate& each) { return each.score < edge; };
@@ -93,7 +94,7 @@ class Draw {
     float weight;  // the best has 1
   };
 
-  // With all that equal the last of them.
+  // Keeps the top k, and all tokens that tie with the last of them.
   void keep_best() {
     constexpr size_t kBlock = 32;
     const auto k = static_cast<size_t>(filters_.top_k);
@@ -131,14 +132,15 @@ class Draw {
     }
   }
 
-  // Puts those that top-p rules out first and the lowest of the others next. Counts the first.
+  // Moves the tokens that top-p rules out to the front, followed by the lowest of the others.
+  // Returns how many it rules out.
   size_t find_nucleus() {
     const size_t count = candidates_.size();
     const auto begin = candidates_.begin();
-    // The first that stays lies in [low, high].
+    // The first token that passes is in [low, high].
     auto low = begin;
     auto high = candidates_.end() - std::min(std::ssize(candidates_), filters_.min_kept);
-    // Even all of such weights would not reach the mass, so they need no order.
+    // Such weights cannot reach the mass even together, so they need no sorting.
     const double negligible = filters_.mass * total_ / 2 / static_cast<double>(count);
     const auto rest = std::ranges::partition(
         candidates_, [&](const Candidate& each) { return each.weight <= negligible; });
@@ -159,7 +161,7 @@ class Draw {
     return low - begin;
   }
 
-  // Its sort is not stable, and the order depends on the whole row.
+  // ATen's sort is not stable, so the order of ties depends on the whole row.
   void order_as_aten(size_t first_tied, float score) {
     const at::Tensor row = at::full({std::ssize(scores_)}, -kInfinity, at::kFloat);
     auto* const kept = row.mutable_data_ptr<float>();

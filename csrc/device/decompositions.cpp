@@ -1,4 +1,5 @@
-// Operators that the device runs as others: the CPU has no kernel for them, or theirs fuse better.
+// Operators that the device decomposes, because the CPU has no kernel for them or their parts fuse
+// better.
 #include <ATen/ExpandUtils.h>
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
@@ -103,7 +104,8 @@ Tensor draw_categories(const Tensor& self, int64_t count, bool replaces,
                     "probability tensor contains either `inf`, `nan` or element < 0");
   at::_assert_async(weights.gt(0).any(-1).all(),
                     "invalid multinomial distribution (sum of probabilities <= 0)");
-  // A small weight wins only with a number so near 0 that a float's 24 random bits have none.
+  // Draw doubles: a small weight wins only with a number closer to 0 than a float's 24 random bits
+  // can give.
   const Tensor drawn =
       weights.new_empty(weights.sizes(), at::kDouble).uniform_(0, 1, std::move(generator));
   const Tensor times = drawn.to(dtype).neg().log1p().neg();
@@ -148,8 +150,9 @@ std::tuple<Tensor, Tensor> gru_cell(const Tensor& from_input, const Tensor& from
   return {(hidden - fresh) * (inputs[1] + hiddens[1]).sigmoid() + fresh, reset};
 }
 
-// PyTorch's own is a batch norm of a reshaped view, which would keep the planner from moving the
-// channels. It still takes running statistics, and every call that may be wrong.
+// PyTorch decomposes this to a batch norm of a reshaped view, which would keep the planner from
+// choosing channels-last. That path still takes running statistics, and every call that may be
+// invalid.
 Tensor normalize_instances(const Tensor& input, const std::optional<Tensor>& weight,
                            const std::optional<Tensor>& bias, const std::optional<Tensor>& mean,
                            const std::optional<Tensor>& variance, bool uses_input, double momentum,
@@ -183,8 +186,8 @@ Tensor histogram(const Tensor& self, int64_t bins, const at::Scalar& low, const 
   return at::histc_out(counts, values, bins, low, high).to(self.scalar_type());
 }
 
-// It is recorded whole, which has no gradient. Eager's copies into slices have a slow one, so
-// autograd is given slices and `cat`.
+// The operator is recorded whole, and then has no gradient. Eager's copies into slices have a slow
+// gradient, so autograd is given slices and `cat`.
 Tensor pad_circular(const Tensor& self, c10::SymIntArrayRef amounts) {
   if (!(self.requires_grad() && at::GradMode::is_enabled()) && !self._fw_grad(0).defined()) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;

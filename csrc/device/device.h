@@ -6,8 +6,8 @@ namespace kiln {
 // Idempotent. If it throws for a bad setting or another backend, nothing has been registered.
 void register_device();
 
-// The part that captures of CPU tensors need, which shows nowhere in PyTorch: the allocator and the
-// kernels of tensors that have no device yet. Idempotent.
+// Registers only what captures of CPU tensors need, which is invisible to the user: the allocator
+// and the kernels, without a named device. Idempotent.
 void register_recording();
 
 // Makes the device "xla" mean this one, which must be registered. Idempotent.

@@ -18,7 +18,7 @@ void redirect_gradients(std::span<const at::Tensor> outputs, std::span<const at:
                          autograd::impl::gradient_edge(leaves[at]));
   }
 
-  // Nothing is changed until all is known to lie inside.
+  // Change nothing until the whole history is known to be inside the traced function.
   std::vector<autograd::Edge*> crossings;
   std::unordered_set<autograd::Node*> seen{nullptr};
   std::vector<autograd::Node*> open;

@@ -1,6 +1,6 @@
-// Brings a call's CPU and kiln tensors together before autograd sees it. The copies are then part
-// of autograd's graph, so each gradient returns to its tensor's device, and a compiler traces them.
-// The recorder deals with the calls that do not pass through here (record/host_operands.h).
+// Moves a call's CPU and kiln tensors to one device before autograd sees it. The copies are then
+// part of autograd's graph, so each gradient returns to its tensor's device, and a compiler traces
+// them. The recorder deals with the calls that do not pass through here (record/host_operands.h).
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/batch_norm_ops.h>
 #include <ATen/ops/cat_ops.h>
@@ -32,7 +32,7 @@ namespace {
 
 using c10::DispatchKey;
 
-// By the start of their names.
+// Matched by the start of their names.
 constexpr auto kLeftAsTheyAre = std::to_array<std::string_view>({
     // They cross devices, keep an argument on the CPU on purpose, or read only its metadata.
     "_copy_from",
@@ -138,7 +138,7 @@ class MixingKernel final : public c10::OperatorKernel {
   }
 
  private:
-  // A tensor that is written stays where it is, and the others come to it.
+  // A written tensor stays on its device, and the others are copied there.
   bool belongs_on_host(std::span<const c10::IValue> args) const {
     bool writes_host = false;
     bool writes_device = false;
@@ -162,7 +162,7 @@ class MixingKernel final : public c10::OperatorKernel {
     }
   }
 
-  // Whether nothing of the device's is left.
+  // Returns whether no kiln tensor is left.
   bool download_operands(std::span<c10::IValue> args) const {
     bool is_complete = true;
     for (size_t arg = 0; arg < args.size(); ++arg) {
@@ -198,7 +198,7 @@ bool combines_tensors(const c10::OperatorHandle& handle) {
     return access_to(result) != Access::None;
   };
   const std::string name = std::string(without_namespace(schema.name())) + '.';
-  // The operands of a gradient were brought together in the forward pass.
+  // The operands of a gradient were moved to one device in the forward pass.
   if (name.find("_backward") != std::string::npos) return false;
   return tensors >= 2 && std::ranges::all_of(schema.returns(), holds_tensors) &&
          std::ranges::none_of(kLeftAsTheyAre,

@@ -52,7 +52,7 @@ Tensor host_tensor(const Counts& numbers) {
   return tensor;
 }
 
-// ATen's kernels take the rest, and all that they have to refuse.
+// ATen's kernels handle all other calls, including the invalid ones.
 bool can_gather(const Tensor& tensor) {
   return is_kiln(tensor) && is_plain(tensor) && tensor.numel() > 0 &&
          !at::isTensorSubclassLike(tensor) && !tensor._fw_grad(0).defined() && !is_transforming();
@@ -68,7 +68,7 @@ Counts padded_rows(const Counts& batch_sizes, int64_t time_stride, int64_t membe
   return rows;
 }
 
-// A batch that lies transposed in memory is gathered as it lies.
+// A batch that is transposed in memory is gathered in place, without a copy first.
 Tensor packed_rows(const Tensor& by_time, const Counts& batch_sizes) {
   const bool is_transposed = by_time.stride(0) < by_time.stride(1);
   const Counts rows = is_transposed ? padded_rows(batch_sizes, 1, by_time.size(0))

@@ -1,5 +1,5 @@
-// The device reads any host memory equally fast, so pinned memory is ordinary memory that remembers
-// being asked for.
+// The device reads any host memory equally fast, so pinned memory is not page-locked. It is
+// ordinary memory that is tracked for is_pinned().
 #pragma once
 
 #include <ATen/core/CachingHostAllocator.h>

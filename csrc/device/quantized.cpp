@@ -1,4 +1,4 @@
-// A product with int8 weights that have a scale for each group of depth, which ATen lacks.
+// A matmul with int8 weights that have a scale for each group along K, which ATen lacks.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/mm.h>
 

@@ -1,6 +1,6 @@
 // LSTM, GRU and plain recurrent layers. ATen's loop for accelerators records several operators for
-// each step of time. Here a layer is one product for its input's projection, one operator for the
-// loop, and one node to autograd, so its graph is the same for every length and every packed batch.
+// each time step. Here a layer is one matmul for its input's projection, one operator for the loop,
+// and one node to autograd, so its graph is the same for every length and every packed batch.
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/addmm.h>
@@ -145,7 +145,7 @@ struct Network {
   int64_t directions() const { return is_bidirectional ? 2 : 1; }
   int64_t parameters_of_layer() const { return directions() * (has_biases ? 4 : 2); }
 
-  // ATen's loop takes the rest: projections, autocast, transforms, and all that it has to refuse.
+  // ATen's loop handles the rest: projections, autocast, transforms and invalid calls.
   bool is_ordinary(const Tensor& input, int64_t batch) const {
     const auto is_simple = [&](const Tensor& tensor) {
       return tensor.defined() && is_kiln(tensor) && is_plain(tensor) && tensor.numel() > 0 &&
@@ -178,7 +178,7 @@ struct Network {
     const int64_t steps = by_time.size(0);
     const int64_t batch = by_time.size(1);
     Tensors results = run(by_time.flatten(0, 1), {cell, std::vector(steps, batch)});
-    // Eager's output is no view, so it can be detached in place.
+    // Eager's output is not a view, so it can be detached in place.
     results[0] = at::_unsafe_view(results[0], {steps, batch, results[0].size(1)});
     if (is_batch_first) results[0] = results[0].transpose(0, 1);
     return results;
