@@ -26,7 +26,7 @@ struct Batch {
   std::vector<int64_t> ids;
   std::vector<int64_t> offsets;
   int64_t samples = 0;
-  // Or redirected.
+  // The number of ids that were dropped or redirected.
   int64_t dropped = 0;
   // Describes the first id that was dropped.
   std::string complaint;

@@ -46,7 +46,7 @@ struct Config {
   int64_t (*count_ranks)() = nullptr;
 };
 
-// What a run needs, besides the records, to go on with the same bits.
+// What a run needs, besides the records, to resume with the same bits.
 struct Progress {
   int64_t step = 0;
   int64_t seed = 0;

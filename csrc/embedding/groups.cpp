@@ -13,11 +13,11 @@ struct Item {
   Use use;
 };
 
-// A stable radix sort. The result lies in one of the two spans.
+// A stable radix sort. The result is in one of the two spans.
 std::span<Item> sort_by_id(std::span<Item> items, std::span<Item> spare, int64_t rows) {
   constexpr int kMaxDigitBits = 11;
   const auto bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(rows)));
-  // Few items are not worth many counters.
+  // With few items, use narrow digits, since many counters would cost more than they save.
   const int widest = std::clamp(static_cast<int>(std::bit_width(items.size())), 4, kMaxDigitBits);
   const int passes = (bits + widest - 1) / widest;
   const int digit_bits = (bits + passes - 1) / passes;

@@ -20,7 +20,7 @@ struct Use {
 
 // Of one table.
 struct Groups {
-  // Distinct and rising.
+  // Distinct and ascending.
   std::vector<int64_t> ids;
   // The uses of ids[i] are those from starts[i] to starts[i + 1], in the batch's order.
   std::vector<uint32_t> starts;

@@ -15,7 +15,8 @@ constexpr int64_t kLineBytes = 64;
 constexpr int kFirstLevel = 3;
 constexpr int kSecondLevel = 1;
 
-// Rows lie at random, so only this hides the memory's latency. Hardware takes over in long rows.
+// Rows are at random addresses, so only prefetching hides the memory latency. The hardware
+// prefetcher takes over in long rows.
 template <int kLevel = kSecondLevel>
 void prefetch(const void* start, int64_t bytes) {
   const char* first = static_cast<const char*>(start);
@@ -62,7 +63,7 @@ void sum_rows(int64_t begin, int64_t end, const Term& term, int64_t dim, float* 
 
 template <typename Format>
 void pool(const PoolTask& given) {
-  // A copy, which no store can be taken to change.
+  // A local copy, so that the compiler knows that no store aliases it.
   const PoolTask task = given;
   const int64_t row_bytes = Format::bytes(task.dim);
   const int64_t ahead = lookahead(row_bytes);

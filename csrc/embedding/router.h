@@ -37,7 +37,7 @@ struct Incoming {
 
 class Router {
  public:
-  // `config` is of the whole tables. `served` has the features of each rank, rising.
+  // `config` is of the whole tables. `served` has the features of each rank, ascending.
   Router(Config config, std::vector<Placement> placements,
          std::vector<std::vector<int64_t>> served);
 

@@ -115,8 +115,8 @@ void Tables::sample_weight_gradient(const Input& input, const float* gradient, c
   });
 }
 
-// Rows read their gradients in random order. In place, with the result's long stride, those would
-// fall into a few of the processor cache's sets.
+// Rows read their gradients in random order. Without packing, the result's long stride would map
+// those reads to a few cache sets.
 void Tables::pack_gradient(int64_t table, Gradient gradient) {
   const int64_t dim = config_.tables[table].dim;
   const bool is_pooled = config_.pooling != Pooling::None;

@@ -27,7 +27,8 @@ constexpr int64_t kWorkToMove = 256;
 // A row for each group of each table.
 using Rows = std::vector<std::vector<CachedRow*>>;
 
-// A batch with its rows. The prefetch finds them, and the lookup and the update need not again.
+// A batch with its rows. The prefetch finds them, so the lookup and the update need not search
+// again.
 struct FoundBatch {
   bool is_of(const Batch& batch) const { return ids == batch.ids && offsets == batch.offsets; }
 
@@ -129,7 +130,7 @@ class CachedStore final : public Store {
     return true;
   }
 
-  // Rows that have left the cache since their lookup pass it by.
+  // Rows that were evicted since their lookup bypass the cache.
   void update(std::span<Groups> tables, c10::function_ref<void()> work) override {
     const bool is_found =
         std::exchange(has_lent_, false) && !config_.is_deferred && latest_.is_cached;
@@ -156,10 +157,10 @@ class CachedStore final : public Store {
     group(batch, found);
     const int64_t absent = find(found.groups, found.rows);
     const int64_t wanted = limit_absent(capacity_);
-    // The rows' memory is there before a row leaves the cache.
+    // Reserve the rows' memory before any row is evicted.
     reserve_absent();
 
-    // Batches are taken to be looked up in the order in which they are prefetched.
+    // Batches are assumed to be looked up in the order in which they are prefetched.
     found.lookup = announced_ = std::max(announced_, lookups_) + 1;
     found.used_at = ++clock_;
     for_tables(count_rows(found.groups), [&](int64_t index, CachedTable& /*table*/) {
@@ -333,7 +334,7 @@ class CachedStore final : public Store {
   }
 
   // Makes all the groups' rows ready for use, and returns how many of them it had to read. Those
-  // are the absent ones. The cache does not change, so neither does it if this fails.
+  // are the absent ones. It does not change the cache, so a failure leaves that intact.
   int64_t fetch(std::span<const Groups> groups, Rows& rows, bool is_found) {
     limit_absent(0);
     const int64_t count = is_found ? 0 : find(groups, rows);
@@ -429,8 +430,8 @@ class CachedStore final : public Store {
     return swaps;
   }
 
-  // The background thread is for waiting on the disk. Mere copying goes faster on all the caller's
-  // threads than on one that competes with them.
+  // The background thread is for waiting on the disk. Plain copies are faster on all the caller's
+  // threads than on one thread that competes with them.
   void send(std::vector<Swap> swaps) {
     if (swaps.empty()) return;
     if (file_.is_resident() && file_.maps(std::ssize(swaps)) && jobs_.is_idle()) {

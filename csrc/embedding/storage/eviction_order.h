@@ -1,7 +1,7 @@
-// In what order rows leave the cache.
+// The order in which rows are evicted.
 //
 // A use of a row adds an entry at the end of its rank's queue, and leaves the older entry behind to
-// be skipped. Unlike a linked list, that lets threads record their tables' uses side by side.
+// be skipped. Unlike a linked list, that lets threads record their tables' uses in parallel.
 #pragma once
 
 #include <c10/util/FunctionRef.h>

@@ -4,7 +4,7 @@
 
 namespace kiln::embedding {
 
-// Names a row: its table above its id.
+// A row's key: the table in the high bits, and the id in the low bits.
 using Key = int64_t;
 
 constexpr Key kNoKey = -1;

@@ -1,4 +1,4 @@
-// Moves rows that lie at random in memory with as little waiting for cache lines as possible.
+// Copies rows at random addresses with as few stalls on cache misses as possible.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +21,7 @@ inline void request_line(const std::byte* address) {
   asm volatile("");
 }
 
-// Hardware takes over in long rows.
+// The hardware prefetcher takes over in long rows.
 inline void request_lines(const std::byte* start, int64_t bytes) {
   bytes = std::min(bytes, 16 * kCacheLine);
   for (int64_t at = 0; at < bytes; at += kCacheLine) request_line(start + at);
@@ -34,8 +34,8 @@ inline void request_ends(const std::byte* start, int64_t bytes) {
   request_line(start + bytes - 1);
 }
 
-// A copy that writes whole lines past the caches, without reading them first. Other threads see it
-// after finish_streams().
+// A copy with non-temporal stores, which write whole lines without reading them first. Other
+// threads see it after finish_streams().
 inline void stream(std::byte* to, const std::byte* from, int64_t bytes) {
   int64_t at = 0;
 #ifdef __x86_64__

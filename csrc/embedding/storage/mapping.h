@@ -7,7 +7,7 @@
 
 namespace kiln::embedding {
 
-// A file's pages in the system's cache, to be read and written without system calls.
+// A file's pages in the page cache, to be read and written without system calls.
 class Mapping {
  public:
   Mapping(int descriptor, int64_t bytes);

@@ -1,4 +1,4 @@
-// Tables that lie in RAM as a whole.
+// Tables that are entirely in RAM.
 #include <algorithm>
 
 #include "embedding/parallel.h"
@@ -82,7 +82,7 @@ class MemoryStore final : public Store {
   }
 
  private:
-  // The state lies apart, so that a lookup reads weights alone.
+  // The optimizer state is stored separately, so that a lookup reads only weights.
   struct Table {
     TableShape shape;
     std::byte* weights;

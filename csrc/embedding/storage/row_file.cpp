@@ -101,7 +101,7 @@ void RowFile::mark_written(Key key) {
   has_changed_ = true;
 }
 
-// With the row's number in it, a whole record in another's place is damage too.
+// Includes the row's number, so that an intact record in another row's place is detected too.
 uint32_t RowFile::checksum(Key key, const std::byte* record) const {
   return static_cast<uint32_t>(XXH3_64bits(record, record_bytes(key)) + number_of(key));
 }
@@ -237,7 +237,7 @@ void RowFile::transfer(std::span<Swap> swaps) {
 
 void RowFile::run_swaps(std::span<Swap> swaps, int64_t threads, bool is_mapped) {
   check_usable();
-  // Afterwards, since rows of different tasks share a byte of the bits.
+  // Mark the rows afterwards, since rows of different tasks share a byte of the bitmap.
   const auto marking = c10::make_scope_exit([&] {
     for (const Swap& swap : swaps) {
       if (swap.has_left) mark_written(swap.leaving);

@@ -39,7 +39,7 @@ class RowFile {
   // No row or record may be in two of the swaps. After a failure, the same swaps can be tried
   // again. A damaged row is no failure here, since nothing may ever use it: see check_rows().
   void swap(std::span<Swap> swaps, int64_t threads);
-  // The same, never through the mapping. A write to that dirties a whole huge page.
+  // The same, never through the mapping, where a write dirties a whole huge page.
   void swap_by_calls(std::span<Swap> swaps, int64_t threads);
 
   // Whether that many swaps go through the mapping.
@@ -97,7 +97,7 @@ class RowFile {
   std::set<Key> damaged_;
   Progress progress_;
   bool has_changed_;
-  // After a failed sync, nobody can tell what the disk holds.
+  // After a failed sync, the disk's contents are unknown.
   bool is_in_doubt_ = false;
 };
 

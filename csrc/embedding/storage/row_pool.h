@@ -9,10 +9,10 @@
 
 namespace kiln::embedding {
 
-// It lies after the row's record, mostly in the rest of the record's last cache line.
+// A row's metadata. It follows the record, mostly in the rest of the record's last cache line.
 struct CachedRow {
   Key key;
-  // Rows leave by rising rank, and within a rank the least recent goes first.
+  // Rows are evicted by ascending rank, and within a rank the least recently used goes first.
   int64_t rank;
   // Counts the lookups and prefetches up to the last that used the row.
   int64_t used_at;
@@ -23,7 +23,7 @@ struct CachedRow {
   bool is_dirty;
 };
 
-// For records of one size. Its memory stays until it ends, and no row ever moves.
+// For records of one size. Its memory is kept until it is destroyed, and no row ever moves.
 class RowPool {
  public:
   explicit RowPool(int64_t record_bytes);

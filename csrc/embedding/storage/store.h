@@ -45,7 +45,7 @@ class Store {
   virtual void read(int64_t table, int64_t first, std::span<std::byte> records) = 0;
   virtual void write(int64_t table, int64_t first, std::span<const std::byte> records) = 0;
 
-  // Empty unless the table lies in RAM as a whole.
+  // Empty unless the table is entirely in RAM.
   virtual TableMemory memory_of(int64_t /*table*/) const { return {}; }
 
   virtual void prefetch(const Batch& /*batch*/) {}

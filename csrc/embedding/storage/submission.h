@@ -15,7 +15,7 @@ struct Piece {
 
 enum class Request : uint8_t {
   Read,
-  // Reads what is in the system's cache, and asks the disk for the rest without waiting.
+  // Reads what is in the page cache, and asks the disk for the rest without waiting.
   ReadCached,
   Write
 };
