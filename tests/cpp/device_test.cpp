@@ -25,7 +25,8 @@ Tensor ramp(int64_t rows, int64_t columns) {
   return at::arange(rows * columns, at::kFloat).view({rows, columns}).sin();
 }
 
-// Pointwise, row, column and total kernels, gathers, views, a write in place, and calls of ATen.
+// Pointwise, row, column and full-reduction kernels, gathers, views, an in-place write, and ATen
+// calls.
 Tensor program(const Tensor& x) {
   const Tensor joined = at::cat({x * 2, x.to(at::kBFloat16).tanh().to(at::kFloat)});
   joined.select(0, 0).add_(joined.select(0, 1).clone());

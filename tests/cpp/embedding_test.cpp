@@ -1,4 +1,4 @@
-// Takes the kernels and the cache's background thread where the sanitizers can see them.
+// Runs the kernels and the cache's background thread under the sanitizers.
 #include <gtest/gtest.h>
 #include <unistd.h>
 

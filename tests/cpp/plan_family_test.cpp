@@ -1,4 +1,5 @@
-// Formulas hold exactly as far as their comparisons do, and a reused plan is checked in full.
+// Tests that formulas hold exactly while their comparisons do, and that a reused plan is checked in
+// full.
 #include "compiler/plan_family.h"
 
 #include <ATen/TensorOperators.h>
@@ -99,7 +100,7 @@ class Family : public testing::Test {
 
   void TearDown() override { trace_.clear(); }
 
-  // A kernel, and a product of its result.
+  // A kernel, and a matmul of its result.
   void record(int64_t rows) {
     trace_.clear();
     const at::Tensor x = at::ones({rows, 8}).to(kiln_device());

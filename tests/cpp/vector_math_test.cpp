@@ -59,7 +59,7 @@ std::vector<T> special_values() {
   return values;
 }
 
-// Evenly spaced over all bit patterns. The stride is ragged, so that the low bits vary too.
+// Evenly spaced over all bit patterns. The stride is odd, so that the low bits vary too.
 template <typename T>
 std::vector<T> bit_pattern_sweep(size_t count) {
   const auto stride = static_cast<Bits<T>>(Limits<Bits<T>>::max() / count) | 1U;
