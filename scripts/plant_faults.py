@@ -25,8 +25,8 @@ FAULTS = {
     ),
     "a plan is reused without checking its offsets": (
         "csrc/compiler/plan.cpp",
-        "== guard.difference;",
-        "== guard.difference || true;",
+        "== check.difference;",
+        "== check.difference || true;",
     ),
     "a kernel's tail stores one element too many": (
         "csrc/cpu/codegen/vector_builder.cpp",

@@ -8,7 +8,7 @@ namespace kiln {
 namespace {
 
 constexpr std::array kPrimNames{
-    "load",        "gather",      "index",       "product",     "store",      "scatter",
+    "load",        "gather",      "index",       "matmul",      "store",      "scatter",
     "scatter_add", "scatter_mul", "scatter_min", "scatter_max", "param",      "constant",
     "check",       "cast",        "add",         "sub",         "mul",        "div",
     "rem",         "muladd",      "neg",         "abs",         "min",        "max",
@@ -20,7 +20,7 @@ constexpr std::array kPrimNames{
     "reduce_min",  "reduce_max"};
 static_assert(kPrimNames.size() == static_cast<size_t>(Prim::ReduceMax) + 1);
 
-constexpr std::array kLoopNames{"pointwise", "rows", "columns", "total"};
+constexpr std::array kLoopNames{"pointwise", "rows", "columns", "full reduction"};
 constexpr std::array kStrideNames{"unit", "broadcast", "strided"};
 
 }  // namespace

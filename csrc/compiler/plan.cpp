@@ -22,8 +22,8 @@ bool Step::operator==(const Step& other) const {
 }
 
 bool Plan::accepts(std::span<const int64_t> byte_offsets) const {
-  return std::ranges::all_of(offset_checks, [&](const OffsetCheck& guard) {
-    return byte_offsets[guard.left] - byte_offsets[guard.right] == guard.difference;
+  return std::ranges::all_of(offset_checks, [&](const OffsetCheck& check) {
+    return byte_offsets[check.left] - byte_offsets[check.right] == check.difference;
   });
 }
 
@@ -32,7 +32,7 @@ std::string describe(const Graph& graph, const Plan& plan) {
   out << "plan of " << plan.steps.size() << " steps, arena of " << plan.arena_bytes << " bytes\n";
   for (const Step& step : plan.steps) {
     if (!step.is_call()) {
-      out << (step.handwritten ? "  routine" : "  kernel") << " over "
+      out << (step.handwritten ? "  hand-written kernel" : "  kernel") << " over "
           << IntArrayRef(step.geometry.sizes) << ", " << step.addresses.size() << " accesses\n";
     }
     for (const int32_t node : step.inlined) {

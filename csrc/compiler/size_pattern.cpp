@@ -6,7 +6,7 @@
 namespace kiln {
 namespace {
 
-// What an operand has beside the graph's structure. A list of sizes among the arguments may be of
+// What an operand has besides the graph's structure. A list of sizes among the arguments may be of
 // another length, which moves all later operands' places.
 int64_t form_of(const Operand& operand) {
   return int64_t{operand.first_dim} * 2 + int{operand.is_whole};

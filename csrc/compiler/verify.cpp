@@ -68,10 +68,10 @@ class Verifier {
       step_ = step;
       const int32_t host = plan_.placements[buffer].host;
       const int64_t room = host < 0 ? plan_.arena_bytes : graph_.buffers[host].bytes;
-      require(begin_of(buffer) >= 0 && end_of(buffer) <= room, buffer, "lies outside the arena");
+      require(begin_of(buffer) >= 0 && end_of(buffer) <= room, buffer, "is outside the arena");
       require(host < 0 || (plan_.placements[host].place == Place::Kept &&
                            plan_.placements[host].first_step > plan_.placements[buffer].last_step),
-              buffer, "lies in a result that is in use");
+              buffer, "reuses the memory of a result that is in use");
       std::erase_if(live, [&](int32_t other) { return plan_.placements[other].last_step < step_; });
       for (const int32_t other : live) {
         if (plan_.placements[other].host != host) continue;

@@ -23,7 +23,7 @@ struct CopyShape {
   int64_t columns = 1;
 };
 
-// It touches no byte beside the elements. The blocks must not overlap.
+// It touches no bytes but the elements'. The blocks must not overlap.
 void strided_copy(const StridedBlock& from, const StridedBlock& to, const CopyShape& shape,
                   Isa isa);
 

@@ -32,7 +32,7 @@ void write_slot(const at::Tensor& cache, const at::Tensor& states, int64_t posit
               " are not one position of a contiguous ", cache.scalar_type(), " cache of the sizes ",
               cache.sizes());
   TORCH_CHECK_INDEX(position >= 0 && position < cache.size(2), "kiln: position ", position,
-                    " lies outside a cache of ", cache.size(2));
+                    " is outside a cache of ", cache.size(2));
   const at::Tensor source = states.stride(3) == 1 ? states : states.contiguous();
   const int64_t item = cache.element_size();
   const int64_t bytes = cache.size(3) * item;

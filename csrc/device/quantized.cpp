@@ -9,10 +9,10 @@ namespace {
 
 at::Tensor plain_grouped_int8_mm(const at::Tensor& input, const at::Tensor& weights,
                                  const at::Tensor& scales, const at::Tensor& zeros) {
-  TORCH_CHECK(
-      input.is_floating_point() && scales.is_floating_point() &&
-          weights.scalar_type() == at::kChar && zeros.scalar_type() == at::kChar,
-      "kiln: a quantized product needs a real input and scales, and int8 weights and zeros");
+  TORCH_CHECK(input.is_floating_point() && scales.is_floating_point() &&
+                  weights.scalar_type() == at::kChar && zeros.scalar_type() == at::kChar,
+              "kiln: a quantized matmul needs a floating-point input and scales, and int8 weights "
+              "and zeros");
   TORCH_CHECK(weights.dim() == 2 && scales.dim() == 2 && scales.sizes() == zeros.sizes() &&
                   scales.size(0) == weights.size(0) && scales.size(1) > 0 &&
                   weights.size(1) % scales.size(1) == 0,

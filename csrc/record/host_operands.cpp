@@ -44,7 +44,7 @@ at::Tensor copy_to_device(const at::Tensor& tensor,
   return distinct.is_same(tensor) ? copy(tensor) : copy(distinct).expand(tensor.sizes());
 }
 
-// A 0-d CPU tensor that is only read counts as a number, as it does beside CUDA tensors.
+// A 0-d CPU tensor that is only read counts as a number, as it does with CUDA tensors.
 bool is_host_number(const Signature& signature, Args args, size_t arg) {
   return args[arg].isTensor() && args[arg].toTensor().dim() == 0 &&
          signature.use_of(args, arg) == Use::Read;

@@ -20,7 +20,7 @@ constexpr auto kWordings = std::to_array<Wording>({
      "Drop the array, or keep a copy instead: tensor.numpy().copy()."},
     {"other ranks needed the results"},
     {"the trace reached its limit on operators or on memory held",
-     "Call torch_kiln.sync() once in each turn of the loop."},
+     "Call torch_kiln.sync() once in each iteration of the loop."},
     {"another thread needed the results",
      "Call torch_kiln.sync() before handing tensors to another thread."},
     {"a compiled function or a scan needed its inputs"},

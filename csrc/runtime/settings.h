@@ -17,7 +17,7 @@ struct Settings {
   bool dump_kernels = false;
   bool dump_llvm = false;
 
-  // Throws std::invalid_argument for a value that is invalid.
+  // Throws std::invalid_argument for an invalid value.
   static Settings from_environment();
 };
 

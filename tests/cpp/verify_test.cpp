@@ -79,7 +79,7 @@ TEST_F(Verify, FindsLiveBuffersThatOverlap) {
 
 TEST_F(Verify, FindsABufferPastTheArena) {
   --plan_.arena_bytes;
-  EXPECT_TRUE(finds("lies outside the arena")) << fault();
+  EXPECT_TRUE(finds("is outside the arena")) << fault();
 }
 
 TEST_F(Verify, FindsAUseAfterTheLast) {

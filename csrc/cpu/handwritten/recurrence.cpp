@@ -175,7 +175,7 @@ class Recurrence {
   int64_t states_;
 
  private:
-  // The first row of each step of time, and the end of the last.
+  // The first row of each time step, and the end of the last.
   std::vector<int64_t> find_starts() const {
     const Array& given = call_.handwritten.arrays[kBatchSizes];
     std::vector<int64_t> starts(1 + (given ? given.sizes[0] : rows_ / batch_));

@@ -29,9 +29,9 @@ constexpr auto kRefusals = std::to_array<Wording>({
     {"a check that can fail must not share a kernel with a write in place"},
     {"its loops differ from those of the kernel before it"},
     {"it sees the earlier kernel's memory through another view"},
-    {"a matrix product fuses only with pointwise operators that leave its factors alone"},
+    {"a matmul fuses only with pointwise operators that do not write its operands"},
     {"costly work for each row would run slower in one kernel with indexing"},
-    {"its input was computed too many products or calls of ATen earlier"},
+    {"its input was computed too many matmuls or ATen calls earlier"},
 });
 static_assert(kRefusals.size() == static_cast<size_t>(Refusal::TooFar) + 1);
 

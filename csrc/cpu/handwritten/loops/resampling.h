@@ -24,7 +24,7 @@ static inline void store_pack(void* to, Pack pack) {
   __builtin_memcpy(to, &pack, sizeof(pack));
 }
 
-// One position of kCount packs, which lie the given numbers of elements apart.
+// One position of kCount packs, which are the given numbers of elements apart.
 template <typename Pack, int kCount, typename Real>
 [[gnu::always_inline]] static inline void blend_packs(const Blend<Real>& blend, const Span& span,
                                                       const Real* from, int64_t from_step, Real* to,
