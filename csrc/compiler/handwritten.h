@@ -40,16 +40,16 @@ struct Window {
 
 struct Handwritten {
   enum class Kind : uint8_t {
-    // The matmuls. Each result element goes to Prim::Matmul in the epilogue kernel, which stores
-    // it. (left [batch, rows, K], right [batch, K, columns])
+    // The matmuls. Each result element goes to Prim::Matmul in the epilogue, which stores it.
+    // (left [batch, rows, K], right [batch, K, columns])
     Matrices,
     // (left [groups?, rows, K], right [groups?, K, columns], int32 ends [groups]). The ends split
     // the rows or the columns of the operand that has no groups, or K if neither has.
     GroupedMatrices,
     // (left [1, rows, K], int8 [columns, K], scales [columns, groups], int8 zeros as those)
     ScaledBytes,
-    // (left [1, rows, K], int4 in ATen's blocks [columns, K / 2], scales and zeros [groups,
-    // columns, 2])
+    // (left [1, rows, K], int4 in ATen's blocks [columns, K / 2],
+    // scales and zeros [groups, columns, 2])
     ScaledNibbles,
     // (image [n, groups * c, h, w], filter [o, c, taps..., groups, phases...]), with rows
     // (groups, n, positions...) and columns (phases..., o)

@@ -30,7 +30,7 @@ inline int64_t round_up(int64_t value, int64_t step) { return divide_up(value, s
 
 int64_t element_count(IntArrayRef sizes);
 Dims row_major_strides(IntArrayRef sizes);
-// For sizes [batch, channels, height, width].
+// For sizes [batch, channels, height, width] or [batch, channels, length].
 Dims channels_last_strides(IntArrayRef sizes);
 
 // Elements from the first to just past the last; 0 for an empty view.

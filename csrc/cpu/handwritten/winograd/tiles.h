@@ -8,7 +8,7 @@
 namespace kiln::cpu::winograd {
 
 inline constexpr int64_t kTaps = 9;
-// The elements of a transformed tile. Each has a matmul of its own.
+// The elements of a transformed tile. Each takes one matmul.
 inline constexpr int64_t kPoints = 16;
 // Added to strides, so that rows and points do not map to the same cache sets.
 inline constexpr int64_t kSkew = 16;
