@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "cpu/simd.h"
 #include "support/prefetch.h"
 
 namespace kiln::cpu {
@@ -21,7 +22,7 @@ constexpr int64_t kRowsAhead = 16;
 template <typename Item, int kPieces = 1>
 struct Register {
   static constexpr int kItems = kPieceBytes / sizeof(Item);  // in a piece
-  using Type [[gnu::vector_size(kPieces * kPieceBytes)]] = Item;
+  using Type = simd::Vector<Item, kPieces * kItems>;
 
   // Alternates the items of each piece's low or high halves.
   template <int kHalf, int... kAt>

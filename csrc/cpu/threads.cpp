@@ -47,7 +47,7 @@ class TaskRuns {
   }
 
   void work(int64_t thread, c10::function_ref<void(int64_t)> body) {
-    // With no more tasks than threads there is nothing to take, and a small product finds its
+    // With no more tasks than threads there is nothing to take, and a small matmul finds its
     // weights in the same cache on every run.
     if (count_ == runs_) {
       if (thread < count_) body(thread);
@@ -95,6 +95,11 @@ int64_t thread_count() {
   return count;
 }
 
+int64_t threads_for(int64_t elements) {
+  constexpr int64_t kElementsPerThread = 32'768;
+  return std::clamp<int64_t>(elements / kElementsPerThread, 1, thread_count());
+}
+
 void for_ranges(int64_t count, bool in_parallel, c10::function_ref<void(int64_t, int64_t)> body) {
   if (Census* census = Census::current()) {
     const int64_t step = std::max<int64_t>(divide_up(count, in_parallel ? census->threads : 1), 1);
@@ -136,7 +141,11 @@ void for_tasks(int64_t count, bool in_parallel, c10::function_ref<void(int64_t)>
     run_for_census(*census, count, in_parallel, body);
     return;
   }
-  const int64_t threads = in_parallel ? thread_count() : 1;
+  for_tasks_on_threads(count, in_parallel ? thread_count() : 1, body, when_idle);
+}
+
+void for_tasks_on_threads(int64_t count, int64_t threads, c10::function_ref<void(int64_t)> body,
+                          c10::function_ref<void()> when_idle) {
   if (threads == 1 || count == 0 || (count == 1 && !when_idle)) {
     for (int64_t task = 0; task < count; ++task) body(task);
     return;

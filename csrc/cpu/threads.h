@@ -11,16 +11,21 @@
 namespace kiln::cpu {
 
 int64_t thread_count();
+// How many threads are worth waking for work on this many elements.
+int64_t threads_for(int64_t elements);
 
 // Calls body(begin, end) once on each thread, for equal parts of [0, count). Rethrows the first
 // exception.
 void for_ranges(int64_t count, bool in_parallel, c10::function_ref<void(int64_t, int64_t)> body);
 
-// Calls body(task) for each of [0, count). Each thread has a run of neighbouring tasks, and then
-// takes from the others' runs, so one that shares its core does not hold up the rest. It calls
-// `when_idle` once none is left.
+// Calls body(task) for each of [0, count). Each thread starts on a run of neighbouring tasks and
+// then steals from the other runs, so a thread that shares its core does not hold up the rest. Each
+// calls `when_idle` once no task is left.
 void for_tasks(int64_t count, bool in_parallel, c10::function_ref<void(int64_t)> body,
                c10::function_ref<void()> when_idle = {});
+// The same on at most `threads` threads.
+void for_tasks_on_threads(int64_t count, int64_t threads, c10::function_ref<void(int64_t)> body,
+                          c10::function_ref<void()> when_idle = {});
 
 // Memory for one task. A thread has one at a time.
 class Scratch {

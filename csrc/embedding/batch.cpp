@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "embedding/parallel.h"
+#include "cpu/threads.h"
 
 namespace kiln::embedding {
 namespace {
@@ -37,17 +37,18 @@ void check_offsets(const Config& config, const Batch& batch, int64_t count) {
 template <typename Id>
 bool copy_ids(const Config& config, Batch& batch, std::span<const Id> ids) {
   std::atomic<bool> all_fit{true};
-  run_tasks(std::ssize(config.feature_tables), threads_for(std::ssize(ids)), [&](int64_t feature) {
-    const std::span<const int64_t> bags = batch.bags(feature);
-    int64_t* copies = batch.ids.data();
-    uint64_t largest = 0;
-    for (int64_t at = bags.front(), end = bags.back(); at < end; ++at) {
-      copies[at] = ids[at];
-      largest = std::max(largest, static_cast<uint64_t>(copies[at]));
-    }
-    const auto rows = static_cast<uint64_t>(config.tables[config.feature_tables[feature]].rows);
-    if (largest >= rows) all_fit = false;
-  });
+  cpu::for_tasks_on_threads(
+      std::ssize(config.feature_tables), cpu::threads_for(std::ssize(ids)), [&](int64_t feature) {
+        const std::span<const int64_t> bags = batch.bags(feature);
+        int64_t* copies = batch.ids.data();
+        uint64_t largest = 0;
+        for (int64_t at = bags.front(), end = bags.back(); at < end; ++at) {
+          copies[at] = ids[at];
+          largest = std::max(largest, static_cast<uint64_t>(copies[at]));
+        }
+        const auto rows = static_cast<uint64_t>(config.tables[config.feature_tables[feature]].rows);
+        if (largest >= rows) all_fit = false;
+      });
   return all_fit;
 }
 

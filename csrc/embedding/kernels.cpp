@@ -4,7 +4,7 @@
 #include <array>
 
 #include "cpu/isa.h"
-#include "embedding/vectors.h"
+#include "embedding/row_formats.h"
 
 namespace kiln::embedding {
 namespace {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "embedding/parallel.h"
+#include "cpu/threads.h"
 
 namespace kiln::embedding {
 namespace {
@@ -64,10 +64,10 @@ void Tables::for_bags(
   if (batch_.samples == 0) return;
   const int64_t features = std::ssize(config_.feature_tables);
   const int64_t threads =
-      threads_for((std::ssize(batch_.ids) + std::ssize(batch_.offsets)) * max_dim_);
+      cpu::threads_for((std::ssize(batch_.ids) + std::ssize(batch_.offsets)) * max_dim_);
   const int64_t length = divide_up(batch_.samples, divide_up(threads * kTasksPerThread, features));
   const int64_t parts = divide_up(batch_.samples, length);
-  run_tasks(features * parts, threads, [&](int64_t task) {
+  cpu::for_tasks_on_threads(features * parts, threads, [&](int64_t task) {
     const int64_t first = task % parts * length;
     const int64_t count = std::min(length, batch_.samples - first);
     action(task / parts, first, batch_.bags(task / parts).subspan(first, count + 1));
@@ -151,7 +151,7 @@ void Tables::run_updates(const Kernels& kernels, const UpdateTask& common,
   };
   int64_t total = 0;
   for (int64_t table = 0; table < std::ssize(groups_); ++table) total += work_of(table);
-  const int64_t threads = threads_for(total);
+  const int64_t threads = cpu::threads_for(total);
   std::vector<UpdateTask> tasks;
   for (int64_t table = 0; table < std::ssize(groups_); ++table) {
     const int64_t count = std::ssize(groups_[table].ids);
@@ -167,7 +167,8 @@ void Tables::run_updates(const Kernels& kernels, const UpdateTask& common,
       tasks.push_back(task);
     }
   }
-  run_tasks(std::ssize(tasks), threads, [&](int64_t task) { kernels.update(tasks[task]); });
+  cpu::for_tasks_on_threads(std::ssize(tasks), threads,
+                            [&](int64_t task) { kernels.update(tasks[task]); });
 }
 
 void Tables::apply(double lr, const float* scales,
@@ -193,9 +194,9 @@ void Tables::update(const Input& input, Gradient gradient, double lr) {
   const auto lock = enter();
   batch_.assign(config_, input.ids, input.offsets);
   if (config_.is_deferred) sums_.resize(groups_.size());
-  const int64_t threads = threads_for(std::ssize(batch_.ids) * max_dim_);
+  const int64_t threads = cpu::threads_for(std::ssize(batch_.ids) * max_dim_);
   const bool is_grouped = store_->lend_groups(batch_, groups_);
-  run_tasks(std::ssize(groups_), threads, [&](int64_t table) {
+  cpu::for_tasks_on_threads(std::ssize(groups_), threads, [&](int64_t table) {
     if (!is_grouped) group_by_row(config_, batch_, features_[table], groups_[table]);
     pack_gradient(table, gradient);
     if (config_.is_deferred) sums_[table].locate(groups_[table], config_.tables[table].dim);
@@ -213,8 +214,8 @@ void Tables::update(const Input& input, Gradient gradient, double lr) {
 void Tables::step(double lr) {
   const auto lock = enter();
   if (sums_.empty()) return;
-  run_tasks(std::ssize(sums_), threads_for(std::ssize(batch_.ids) * max_dim_),
-            [&](int64_t table) { sums_[table].as_groups(groups_[table]); });
+  cpu::for_tasks_on_threads(std::ssize(sums_), cpu::threads_for(std::ssize(batch_.ids) * max_dim_),
+                            [&](int64_t table) { sums_[table].as_groups(groups_[table]); });
   apply(lr, nullptr, [&](int64_t table) { return sums_[table].data(); });
   sums_.clear();
 }

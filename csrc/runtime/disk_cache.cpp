@@ -11,6 +11,8 @@
 #include <cerrno>
 #include <vector>
 
+#include "support/file.h"
+
 namespace kiln {
 namespace {
 
@@ -29,10 +31,6 @@ std::string hash(std::string_view bytes) { return c10::sha1(std::string(bytes)).
 
 std::string header(std::string_view key) { return c10::str(key.size(), ':', key); }
 
-fs::filesystem_error last_error(const char* action, const fs::path& path) {
-  return {action, path, std::error_code(errno, std::generic_category())};
-}
-
 // An entry, or what a killed writer left of one.
 bool is_own_name(std::string_view name) {
   if (name.find_first_not_of("0123456789abcdef") != kHashLength) return false;
@@ -41,14 +39,14 @@ bool is_own_name(std::string_view name) {
                              name.starts_with(kSuffix) && name[kSuffix.size()] == '.');
 }
 
-struct File {
+struct StoredFile {
   fs::path path;
   int64_t bytes;
   int64_t last_used;
 };
 
-std::vector<File> own_files(const fs::path& folder) {
-  std::vector<File> files;
+std::vector<StoredFile> own_files(const fs::path& folder) {
+  std::vector<StoredFile> files;
   if (!fs::exists(folder)) return files;
   for (const fs::path& path : fs::directory_iterator(folder)) {
     struct stat status{};
@@ -61,9 +59,9 @@ std::vector<File> own_files(const fs::path& folder) {
   return files;
 }
 
-int64_t total_bytes(const std::vector<File>& files) {
+int64_t total_bytes(const std::vector<StoredFile>& files) {
   int64_t bytes = 0;
-  for (const File& file : files) bytes += file.bytes;
+  for (const StoredFile& file : files) bytes += file.bytes;
   return bytes;
 }
 
@@ -80,7 +78,7 @@ bool check_folder(const fs::path& path) {
   struct stat status{};
   if (stat(path.c_str(), &status) != 0) {
     if (errno == ENOENT) return false;
-    throw last_error("cannot open", path);
+    throw_file_error("open", path);
   }
   check_private(path, status);
   return true;
@@ -88,36 +86,23 @@ bool check_folder(const fs::path& path) {
 
 // Empty for a file that is too large to be an entry.
 std::optional<std::string> read_file(const fs::path& path) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
-  if (file < 0 && errno == ENOENT) return std::nullopt;
-  if (file < 0) throw last_error("cannot open", path);
-  const auto close_file = c10::make_scope_exit([&] { close(file); });
-  struct stat status{};
-  if (fstat(file, &status) != 0) throw last_error("cannot read", path);
+  const auto file = File::open_if_exists(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+  if (!file) return std::nullopt;
+  const struct stat status = file->status();
   check_private(path, status);
   std::string contents(status.st_size <= kMaxEntryBytes ? status.st_size : 0, '\0');
-  if (::read(file, contents.data(), contents.size()) != std::ssize(contents))
-    throw last_error("cannot read", path);
+  file->read(0, std::as_writable_bytes(std::span(contents)));
   return contents;
 }
 
 // Readers see all of the file or none of it.
 void publish(const fs::path& path, std::string_view contents) {
-  std::string unfinished = c10::str(path.native(), kUnfinishedSuffix);
-  const int file = mkostemp(unfinished.data(), O_CLOEXEC);
-  if (file < 0) throw last_error("cannot create", unfinished);
-  const auto clean_up = c10::make_scope_exit([&] {
-    close(file);
-    unlink(unfinished.c_str());
-  });
-  while (!contents.empty()) {
-    const ssize_t count = ::write(file, contents.data(), contents.size());
-    if (count < 0) throw last_error("cannot write", unfinished);
-    contents.remove_prefix(count);
-  }
-  // A trim or a clear in another process may have taken it away.
-  if (rename(unfinished.c_str(), path.c_str()) != 0 && errno != ENOENT)
-    throw last_error("cannot create", path);
+  const File unfinished = File::create_unique(c10::str(path.native(), kUnfinishedSuffix));
+  const auto clean_up = c10::make_scope_exit([&] { unlink(unfinished.path().c_str()); });
+  unfinished.write(0, std::as_bytes(std::span(contents)));
+  // A trim or a clear in another process may have removed it.
+  if (rename(unfinished.path().c_str(), path.c_str()) != 0 && errno != ENOENT)
+    throw_file_error("create", path);
 }
 
 }  // namespace
@@ -154,7 +139,7 @@ void DiskCache::write(std::string_view key, std::string_view code) try {
   if (!check_folder(entries())) {
     fs::create_directories(folder_);
     if (mkdir(entries().c_str(), S_IRWXU) != 0 && errno != EEXIST)
-      throw last_error("cannot create", entries());
+      throw_file_error("create", entries());
   }
   if (bytes_until_trim_ <= 0) {
     trim();
@@ -168,10 +153,10 @@ void DiskCache::write(std::string_view key, std::string_view code) try {
 }
 
 void DiskCache::trim() const {
-  std::vector<File> files = own_files(entries());
-  std::ranges::sort(files, {}, &File::last_used);
+  std::vector<StoredFile> files = own_files(entries());
+  std::ranges::sort(files, {}, &StoredFile::last_used);
   int64_t excess = total_bytes(files) - (kMaxBytes - kTrimRoom);
-  for (const File& file : files) {
+  for (const StoredFile& file : files) {
     if (excess <= 0) break;
     fs::remove(file.path);
     excess -= file.bytes;
@@ -180,13 +165,13 @@ void DiskCache::trim() const {
 
 DiskCache::Usage DiskCache::usage() const {
   if (!is_on()) return {};
-  const std::vector<File> files = own_files(entries());
+  const std::vector<StoredFile> files = own_files(entries());
   return {std::ssize(files), total_bytes(files)};
 }
 
 void DiskCache::clear() const {
   if (!is_on()) return;
-  for (const File& file : own_files(entries())) fs::remove(file.path);
+  for (const StoredFile& file : own_files(entries())) fs::remove(file.path);
 }
 
 void DiskCache::warn(const std::string& problem) {

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "embedding/parallel.h"
+#include "cpu/threads.h"
 #include "embedding/storage/eviction_order.h"
 #include "embedding/storage/job_queue.h"
 #include "embedding/storage/row_file.h"
@@ -239,8 +239,8 @@ class CachedStore final : public Store {
   }
 
   void for_tables(int64_t rows, c10::function_ref<void(int64_t, CachedTable&)> action) {
-    run_tasks(std::ssize(tables_), threads_for(rows * kWorkToFind),
-              [&](int64_t index) { action(index, tables_[index]); });
+    cpu::for_tasks_on_threads(std::ssize(tables_), cpu::threads_for(rows * kWorkToFind),
+                              [&](int64_t index) { action(index, tables_[index]); });
   }
 
   void group(const Batch& batch, FoundBatch& found) {
@@ -351,7 +351,7 @@ class CachedStore final : public Store {
     }
     try {
       std::vector<Swap> reads = absent_as_swaps(groups, rows);
-      file_.swap(reads, threads_for(count * kWorkToMove));
+      file_.swap(reads, cpu::threads_for(count * kWorkToMove));
       file_.check_rows(groups);
     } catch (...) {
       give_back_absent(rows);
@@ -436,7 +436,7 @@ class CachedStore final : public Store {
     if (swaps.empty()) return;
     if (file_.is_resident() && file_.maps(std::ssize(swaps)) && jobs_.is_idle()) {
       try {
-        file_.swap(swaps, threads_for(std::ssize(swaps) * kWorkToMove));
+        file_.swap(swaps, cpu::threads_for(std::ssize(swaps) * kWorkToMove));
         return;
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
         // The cache has changed by now. The job tries again, and reports to whoever needs it.

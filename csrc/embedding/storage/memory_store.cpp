@@ -1,7 +1,7 @@
 // Tables that are entirely in RAM.
 #include <algorithm>
 
-#include "embedding/parallel.h"
+#include "cpu/threads.h"
 #include "embedding/storage/pages.h"
 #include "embedding/storage/store.h"
 
@@ -39,14 +39,15 @@ class MemoryStore final : public Store {
       for (int64_t at = bags.front(); at < bags.back(); ++at)
         addresses[at] = batch.ids[at] == kDropped ? nullptr : table.weights_of(batch.ids[at]);
     };
-    run_tasks(std::ssize(config_.feature_tables), threads_for(std::ssize(addresses)), locate);
+    cpu::for_tasks_on_threads(std::ssize(config_.feature_tables),
+                              cpu::threads_for(std::ssize(addresses)), locate);
     work();
   }
 
   void update(std::span<Groups> tables, c10::function_ref<void()> work) override {
     int64_t count = 0;
     for (const Groups& groups : tables) count += std::ssize(groups.ids);
-    run_tasks(std::ssize(tables), threads_for(count), [&](int64_t index) {
+    cpu::for_tasks_on_threads(std::ssize(tables), cpu::threads_for(count), [&](int64_t index) {
       const Table table = tables_[index];
       Groups& groups = tables[index];
       groups.rows.resize(groups.ids.size());

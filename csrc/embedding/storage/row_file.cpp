@@ -14,8 +14,9 @@
 #include <bit>
 #include <cstring>
 
-#include "embedding/parallel.h"
+#include "cpu/threads.h"
 #include "embedding/storage/lines.h"
+#include "embedding/storage/submission.h"
 
 namespace kiln::embedding {
 namespace {
@@ -146,8 +147,8 @@ void RowFile::read(Key first, std::span<std::byte> records) const {
   const int64_t bytes = record_bytes(first);
   const int64_t count = std::ssize(records) / bytes;
   std::vector<std::byte> stored(count * stored_bytes(first));
-  rows_.read(
-      stretches(first, stored, stored_bytes(first), [&](Key key) { return source_of(key); }));
+  read_pieces(rows_, stretches(first, stored, stored_bytes(first),
+                               [&](Key key) { return source_of(key); }));
   for (int64_t at = 0; at < count; ++at) {
     const std::byte* from = &stored[at * stored_bytes(first)];
     if (!is_sound(first + at, from)) report_damage(first + at);
@@ -165,8 +166,8 @@ void RowFile::write(Key first, std::span<const std::byte> records) {
     std::copy_n(&records[at * bytes], bytes, to);
     seal(first + at, &records[at * bytes], to);
   }
-  rows_.write(
-      stretches(first, stored, stored_bytes(first), [&](Key key) { return target_of(key); }));
+  write_pieces(rows_, stretches(first, stored, stored_bytes(first),
+                                [&](Key key) { return target_of(key); }));
   for (Key key = first; key < first + count; ++key) mark_written(key);
   const std::scoped_lock lock(damage_mutex_);
   damaged_.erase(damaged_.lower_bound(first), damaged_.lower_bound(first + count));
@@ -227,9 +228,9 @@ void RowFile::transfer(std::span<Swap> swaps) {
     }
     if (swap.coming != kNoKey) reads.push_back({source_of(swap.coming), whole(swap, swap.coming)});
   }
-  rows_.write(writes);
+  write_pieces(rows_, writes);
   for (Swap& swap : swaps) swap.has_left = swap.leaving != kNoKey;
-  rows_.read(reads);
+  read_pieces(rows_, reads);
   for (const Swap& swap : swaps) {
     if (swap.coming != kNoKey && !is_sound(swap.coming, swap.record)) note_damage(swap.coming);
   }
@@ -245,12 +246,13 @@ void RowFile::run_swaps(std::span<Swap> swaps, int64_t threads, bool is_mapped) 
   });
   const int64_t count = std::ssize(swaps);
   std::byte* start = is_mapped && mapping_ ? mapping_->start() : nullptr;
-  run_tasks((count + kSwapsPerTask - 1) / kSwapsPerTask, threads, [&](int64_t task) {
-    const int64_t first = task * kSwapsPerTask;
-    const std::span<Swap> some = swaps.subspan(first, std::min(kSwapsPerTask, count - first));
-    // System calls tell what went wrong, where the mapping can only say that something did.
-    if (start == nullptr || !copy_mapped(start, some)) transfer(some);
-  });
+  cpu::for_tasks_on_threads(
+      (count + kSwapsPerTask - 1) / kSwapsPerTask, threads, [&](int64_t task) {
+        const int64_t first = task * kSwapsPerTask;
+        const std::span<Swap> some = swaps.subspan(first, std::min(kSwapsPerTask, count - first));
+        // System calls tell what went wrong, where the mapping can only say that something did.
+        if (start == nullptr || !copy_mapped(start, some)) transfer(some);
+      });
 }
 
 bool RowFile::maps(int64_t swaps) const { return mapping_ && swaps >= kLeastMappedSwaps; }

@@ -8,10 +8,10 @@
 #include <optional>
 #include <set>
 
-#include "embedding/storage/file.h"
 #include "embedding/storage/key.h"
 #include "embedding/storage/mapping.h"
 #include "embedding/storage/store.h"
+#include "support/file.h"
 
 namespace kiln::embedding {
 

@@ -10,9 +10,17 @@
 #include <atomic>
 #include <bitset>
 #include <cerrno>
+#include <vector>
 
 namespace kiln::embedding {
 namespace {
+
+enum class Request : uint8_t {
+  Read,
+  // Reads what is in the page cache, and starts reading the rest without waiting.
+  ReadCached,
+  Write
+};
 
 constexpr int64_t kPiecesPerCall = 256;
 // A submission takes two system calls itself.
@@ -74,8 +82,7 @@ std::bitset<kPiecesPerCall> submit_once(int descriptor, Request request,
   return done;
 }
 
-}  // namespace
-
+// Returns the pieces that were not transferred, for whatever reason.
 std::vector<Piece> submit(int descriptor, Request request, std::span<const Piece> pieces) {
   if (std::ssize(pieces) < kLeastPieces) return {pieces.begin(), pieces.end()};
   std::vector<Piece> left;
@@ -88,6 +95,20 @@ std::vector<Piece> submit(int descriptor, Request request, std::span<const Piece
     pieces = pieces.subspan(some.size());
   }
   return left;
+}
+
+}  // namespace
+
+// What a submission leaves undone goes through the plain calls, which report the cause of an error.
+void read_pieces(const File& file, std::span<const Piece> pieces) {
+  const std::vector<Piece> requested = submit(file.descriptor(), Request::ReadCached, pieces);
+  for (const auto& [offset, bytes] : submit(file.descriptor(), Request::Read, requested))
+    file.read(offset, bytes);
+}
+
+void write_pieces(const File& file, std::span<const Piece> pieces) {
+  for (const auto& [offset, bytes] : submit(file.descriptor(), Request::Write, pieces))
+    file.write(offset, bytes);
 }
 
 }  // namespace kiln::embedding

@@ -4,7 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <vector>
+
+#include "support/file.h"
 
 namespace kiln::embedding {
 
@@ -13,14 +14,8 @@ struct Piece {
   std::span<std::byte> bytes;
 };
 
-enum class Request : uint8_t {
-  Read,
-  // Reads what is in the page cache, and asks the disk for the rest without waiting.
-  ReadCached,
-  Write
-};
-
-// Returns the pieces that are not done, for whatever reason.
-std::vector<Piece> submit(int descriptor, Request request, std::span<const Piece> pieces);
+// The disk may serve the pieces concurrently. Errors are those of File's read() and write().
+void read_pieces(const File& file, std::span<const Piece> pieces);
+void write_pieces(const File& file, std::span<const Piece> pieces);
 
 }  // namespace kiln::embedding

@@ -5,18 +5,11 @@
 
 namespace kiln::cpu {
 
-using Shorts = uint16_t __attribute__((vector_size(kLanes * 2)));
-using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
+using Shorts = simd::Shorts<kLanes>;
+using Bytes = simd::Vector<uint8_t, kLanes>;
+using SignedBytes = simd::Vector<int8_t, kLanes>;
 
 constexpr int64_t kLineBytes = 64;
-
-template <typename Vector>
-static inline Vector load_whole(const std::byte* from) {
-  Vector value;
-  __builtin_memcpy(&value, from, sizeof(value));
-  return value;
-}
 
 // The other bytes are zeros.
 template <typename Vector>
@@ -54,26 +47,24 @@ static inline Ints widen(SignedBytes x) { return Ints(_mm512_maskz_cvtepi8_epi32
 static inline Vec from_halves(Shorts x) { return _mm512_maskz_cvtph_ps(-1, __m256i(x)); }
 static inline Shorts to_halves(Vec x) { return Shorts(_mm512_maskz_cvtps_ph(-1, x, 0)); }
 #elif defined(__AVX2__)
-static inline __m128i in_register(auto x) {
-  return _mm_cvtsi64_si128(__builtin_bit_cast(int64_t, x));
+template <typename Wide>
+static inline Wide widened(auto x) {
+  Wide wide;
+  simd::avx2::widen(x, wide);
+  return wide;
 }
-static inline Bits widen(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
-static inline Ints widen(Bytes x) { return Ints(_mm256_cvtepu8_epi32(in_register(x))); }
-static inline Ints widen(SignedBytes x) { return Ints(_mm256_cvtepi8_epi32(in_register(x))); }
-static inline Vec from_halves(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
+static inline Bits widen(Shorts x) { return widened<Bits>(x); }
+static inline Ints widen(Bytes x) { return widened<Ints>(x); }
+static inline Ints widen(SignedBytes x) { return widened<Ints>(x); }
+static inline Vec from_halves(Shorts x) { return widened<Vec>(x); }
 static inline Shorts to_halves(Vec x) { return Shorts(_mm256_cvtps_ph(x, 0)); }
 #else
-using Halves = _Float16 __attribute__((vector_size(kLanes * 2)));
+using Halves = simd::Vector<_Float16, kLanes>;
 static inline Bits widen(Shorts x) { return __builtin_convertvector(x, Bits); }
 static inline Ints widen(Bytes x) { return __builtin_convertvector(x, Ints); }
 static inline Ints widen(SignedBytes x) { return __builtin_convertvector(x, Ints); }
 static inline Shorts to_halves(Vec x) { return Shorts(__builtin_convertvector(x, Halves)); }
-static inline Vec from_halves(Shorts x) {
-  const Bits size = (widen(x) & 0x7FFF) << 13;
-  const Bits normal = size + (size >= 0x0F800000 ? 0x70000000 : Bits{} + 0x38000000);
-  const Bits small = bits_of(__builtin_convertvector(Ints(size >> 13), Vec) * 0x1p-24F);
-  return from_bits((size < 0x00800000 ? small : normal) | (widen(x) & 0x8000) << 16);
-}
+static inline Vec from_halves(Shorts x) { return simd::from_float16<kLanes>(x); }
 #endif
 
 // Rounds to nearest even.
@@ -104,7 +95,7 @@ template <Element kElement>
 
 template <Element kElement>
 [[gnu::always_inline]] static inline Vec read(const std::byte* from) {
-  return decode<kElement>([&]<typename Vector>() { return load_whole<Vector>(from); });
+  return decode<kElement>([&]<typename Vector>() { return simd::load<Vector>(from); });
 }
 
 // The first `count` lanes, of at most kLanes. The others are zeros.

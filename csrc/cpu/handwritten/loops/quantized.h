@@ -83,8 +83,8 @@ static inline Ints bytes_of_columns(const ScaledNibbles& from, const std::byte* 
     return __builtin_shufflevector(bytes, bytes, (kLane / 2)...) >> Ints{(kLane % 2 * 4)...};
   }
   const int64_t half = from.columns / 2;
-  return column < half ? widen(load_whole<Bytes>(line + column))
-                       : widen(load_whole<Bytes>(line + column - half)) >> 4;
+  return column < half ? widen(simd::load<Bytes>(line + column))
+                       : widen(simd::load<Bytes>(line + column - half)) >> 4;
 }
 
 static void scale_nibbles(const ScaledNibbles& block, int64_t first, int64_t skipped,
@@ -127,7 +127,7 @@ template <int kRows>
   __builtin_prefetch(line + 2 * kBytesAhead);
 #pragma GCC unroll 2
   for (int odd = 0; odd < 2; ++odd, line += half) {
-    const Ints bytes[2]{widen(load_whole<Bytes>(line)), widen(load_whole<Bytes>(line + kLanes))};
+    const Ints bytes[2]{widen(simd::load<Bytes>(line)), widen(simd::load<Bytes>(line + kLanes))};
 #pragma GCC unroll 4
     for (int vector = 0; vector < 4; ++vector) {
       const Vec factor = nibbles_of(bytes[vector / 2] >> (vector % 2 * 4));

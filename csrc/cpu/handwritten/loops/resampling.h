@@ -7,24 +7,10 @@
 namespace kiln::cpu {
 
 template <typename Number>
-struct VectorOf {
-  using Type __attribute__((vector_size(kLanes * 4))) = Number;
-};
+using RegisterOf = simd::Vector<Number, sizeof(Vec) / sizeof(Number)>;
 
-// A pack is a vector or a single number.
-template <typename Pack>
-static inline Pack load_pack(const void* from) {
-  Pack pack;
-  __builtin_memcpy(&pack, from, sizeof(pack));
-  return pack;
-}
-
-template <typename Pack>
-static inline void store_pack(void* to, Pack pack) {
-  __builtin_memcpy(to, &pack, sizeof(pack));
-}
-
-// One position of kCount packs, which are the given numbers of elements apart.
+// A pack is a vector or a single number. This computes one position of kCount packs, which are the
+// given numbers of elements apart.
 template <typename Pack, int kCount, typename Real>
 [[gnu::always_inline]] static inline void blend_packs(const Blend<Real>& blend, const Span& span,
                                                       const Real* from, int64_t from_step, Real* to,
@@ -36,15 +22,15 @@ template <typename Pack, int kCount, typename Real>
     const Real* pixel = from + blend.pixels[tap] * blend.axis.length;
 #pragma GCC unroll 4
     for (int at = 0; at < kCount; ++at)
-      sums[at] += blend.weights[tap] * load_pack<Pack>(pixel + at * from_step);
+      sums[at] += blend.weights[tap] * simd::load<Pack>(pixel + at * from_step);
   }
 #pragma GCC unroll 4
-  for (int at = 0; at < kCount; ++at) store_pack(to + at * to_step, sums[at]);
+  for (int at = 0; at < kCount; ++at) simd::store(to + at * to_step, sums[at]);
 }
 
 template <typename Real>
 static void blend_line(const Blend<Real>& blend, const Real* from, Real* to) {
-  using Vector = typename VectorOf<Real>::Type;
+  using Vector = RegisterOf<Real>;
   constexpr int64_t kWidth = sizeof(Vector) / sizeof(Real);
   const int64_t length = blend.axis.length;
   for (int64_t position = 0; position < blend.axis.positions; ++position, to += length) {
@@ -99,16 +85,16 @@ static void divide_lines(const Lines& axis, const Real* of_lines, const Real* of
 template <typename Pack, typename Places, typename Real>
 static inline void pick_down(const Pick<Real>& pick, const Real* from, int64_t at) {
   const int64_t length = pick.across.pixels * pick.across.length;
-  auto best = load_pack<Pack>(from + pick.rows.begin * length + at);
+  auto best = simd::load<Pack>(from + pick.rows.begin * length + at);
   Places place = Places{} + static_cast<PlaceOf<Real>>(pick.rows.begin * pick.across.pixels);
   for (int64_t row = pick.rows.begin + pick.row_step; row < pick.rows.end; row += pick.row_step) {
-    const auto x = load_pack<Pack>(from + row * length + at);
+    const auto x = simd::load<Pack>(from + row * length + at);
     const auto wins = (x > best) | (x != x);
     best = wins ? x : best;
     place = wins ? Places{} + static_cast<PlaceOf<Real>>(row * pick.across.pixels) : place;
   }
-  store_pack(pick.line + at, best);
-  store_pack(pick.line_places + at, place);
+  simd::store(pick.line + at, best);
+  simd::store(pick.line_places + at, place);
 }
 
 namespace {
@@ -128,9 +114,9 @@ struct Winners {
 
   template <typename Real>
   void store(Real* to, int64_t* to_places) const {
-    store_pack(to, best);
+    simd::store(to, best);
     PlaceOf<Real> narrow[sizeof(Places) / sizeof(Real)];
-    store_pack(narrow, places);
+    simd::store(narrow, places);
     for (const int64_t place : narrow) *to_places++ = place;
   }
 };
@@ -146,8 +132,8 @@ static inline Winners<Pack, Places> pick_channels(const Pick<Real>& pick, const 
   const auto winners_of = [&](int64_t column) {
     const int64_t first = column * pick.across.length + at;
     return Winners<Pack, Places>{
-        load_pack<Pack>(pick.line + first),
-        load_pack<Places>(pick.line_places + first) + static_cast<PlaceOf<Real>>(column)};
+        simd::load<Pack>(pick.line + first),
+        simd::load<Places>(pick.line_places + first) + static_cast<PlaceOf<Real>>(column)};
   };
   Winners<Pack, Places> winners = winners_of(span.begin);
   for (int64_t column = span.begin + pick.column_step; column < span.end;
@@ -178,8 +164,8 @@ static inline Winners<Pack, Places> pick_positions(
 
 template <typename Real>
 static void pick_row(Pick<Real> pick, const Real* from, Real* to, int64_t* to_places) {
-  using Vector = typename VectorOf<Real>::Type;
-  using Places = typename VectorOf<PlaceOf<Real>>::Type;
+  using Vector = RegisterOf<Real>;
+  using Places = RegisterOf<PlaceOf<Real>>;
   using Place = PlaceOf<Real>;
   constexpr int32_t kWidth = sizeof(Vector) / sizeof(Real);
   const auto sweep = [](int64_t count, const auto& in_vectors, const auto& alone) {

@@ -1,14 +1,11 @@
 // A vector of floats, as wide as the unit's instruction set allows.
 #pragma once
 
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
 #include <cstdint>
 #include <utility>
 
 #include "cpu/handwritten/vector_loops.h"
+#include "cpu/simd.h"
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array's members are inline functions of other units
 // too
@@ -20,7 +17,7 @@ constexpr int64_t kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int64_t kLanes = 8;
 constexpr int64_t kRegisters = 16;
-#else
+#else  // SSE2 or NEON
 constexpr int64_t kLanes = 4;
 constexpr int64_t kRegisters = 16;
 #endif
@@ -30,19 +27,18 @@ constexpr int64_t kPanelVectors = kRegisters * 3 / 4 / kStripRows;
 constexpr int64_t kPanel = kPanelVectors * kLanes;
 constexpr int64_t kLineFloats = 16;
 
-using Vec = float __attribute__((vector_size(kLanes * 4)));
-using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
-using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
-using Doubles = double __attribute__((vector_size(kLanes * 4)));
-using UnalignedVec = float __attribute__((vector_size(kLanes * 4), aligned(4), may_alias));
+using Vec = simd::Floats<kLanes>;
+using Ints = simd::Ints<kLanes>;
+using Bits = simd::Bits<kLanes>;
+using Doubles = simd::Vector<double, kLanes / 2>;
 using AllLanes = std::make_integer_sequence<int32_t, kLanes>;
 
 static inline int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline Vec splat(float value) { return value - Vec{}; }
 static inline Bits bits_of(Vec value) { return __builtin_bit_cast(Bits, value); }
 static inline Vec from_bits(Bits bits) { return __builtin_bit_cast(Vec, bits); }
-static inline Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
-static inline void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+static inline Vec load(const float* from) { return simd::load<Vec>(from); }
+static inline void store(float* to, Vec value) { simd::store(to, value); }
 
 template <int32_t... kLane>
 static inline Ints lanes_below(int64_t count, std::integer_sequence<int32_t, kLane...> /*all*/) {

@@ -12,12 +12,12 @@ namespace {
 // Repeats the bits of one float or of two.
 template <int64_t kFloats>
 inline Vec splat_word(const float* word) {
-  using Longs = uint64_t __attribute__((vector_size(kLanes * 4)));
+  using Longs = simd::Vector<uint64_t, kLanes / 2>;
   const auto* bytes = reinterpret_cast<const std::byte*>(word);
   if constexpr (kFloats == 1)
-    return from_bits(Bits{} + load_whole<uint32_t>(bytes));
+    return from_bits(Bits{} + simd::load<uint32_t>(bytes));
   else
-    return Vec(Longs{} + load_whole<uint64_t>(bytes));
+    return Vec(Longs{} + simd::load<uint64_t>(bytes));
 }
 
 struct FloatProducts {

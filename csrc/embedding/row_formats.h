@@ -1,5 +1,5 @@
-// Short vectors in the compiler's own notation, and the weights' formats over them. Each operation
-// is exact or rounded as IEEE 754 says, so its bits do not depend on the instruction set.
+// The formats of a table's rows. Each operation is exact or rounded as IEEE 754 specifies, so its
+// result does not depend on the instruction set.
 #pragma once
 
 #include <cmath>
@@ -7,37 +7,17 @@
 #include <cstdint>
 #include <cstring>
 
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
+#include "cpu/simd.h"
 
 namespace kiln::embedding {
 
+using simd::Bits;
+using simd::Floats;
+using simd::load;
+using simd::Shorts;
+using simd::store;
+
 constexpr int kLanes = 8;
-
-template <typename T, int N>
-struct VectorOf {
-  // NOLINTNEXTLINE(modernize-use-using): GCC ignores the attribute on an alias
-  typedef T Type __attribute__((vector_size(N * sizeof(T))));
-};
-template <int N>
-using Floats = VectorOf<float, N>::Type;
-template <int N>
-using Bits = VectorOf<uint32_t, N>::Type;
-template <int N>
-using Shorts = VectorOf<uint16_t, N>::Type;
-
-template <typename Vector>
-Vector load(const void* from) {
-  Vector vector;
-  std::memcpy(&vector, from, sizeof vector);
-  return vector;
-}
-
-template <typename Vector>
-void store(void* to, Vector vector) {
-  std::memcpy(to, &vector, sizeof vector);
-}
 
 // Calls body.operator()<lanes>(column) so as to cover the columns.
 template <typename Body>
@@ -79,7 +59,7 @@ Bits<N> increment(Bits<N> bits, uint64_t key, int64_t column) {
   return noise<N>(key, column) >> (16 - kLost);
 }
 
-// A format reads some columns of a row, and writes them. The narrow ones round stochastically: they
+// A format reads some columns of a row, and writes them. The 16-bit ones round stochastically: they
 // add noise below their last place and then truncate.
 struct Float32 {
   static constexpr int64_t kBytes = 4;
@@ -128,13 +108,7 @@ struct Float16 {
 
   template <int N>
   static Floats<N> read(const std::byte* row, int64_t column) {
-    const auto bits = __builtin_convertvector(load<Shorts<N>>(row + column * kBytes), Bits<N>);
-    const Bits<N> size = bits & 0x7fff;
-    const Bits<N> normal = (size << 13) + (kExtraBias << 23);
-    const Floats<N> subnormal = reinterpret_cast<Floats<N>>(normal + (1 << 23)) - kLeastNormal;
-    const Bits<N> finite = size < 0x400 ? reinterpret_cast<Bits<N>>(subnormal) : normal;
-    const Bits<N> wide = size >= 0x7c00 ? normal | 0x7f800000 : finite;
-    return reinterpret_cast<Floats<N>>(wide | ((bits & 0x8000) << 16));
+    return simd::from_float16<N>(load<Shorts<N>>(row + column * kBytes));
   }
 
   template <int N>
@@ -162,8 +136,7 @@ struct Quantized {
 
   template <int N>
   static Floats<N> widen(const std::byte* row, Bits<N> codes) {
-    using Signed = VectorOf<int32_t, N>::Type;
-    const auto values = __builtin_convertvector(reinterpret_cast<Signed>(codes), Floats<N>);
+    const auto values = __builtin_convertvector(reinterpret_cast<simd::Ints<N>>(codes), Floats<N>);
     return values * load<float>(row) + load<float>(row + 4);
   }
 
@@ -172,7 +145,7 @@ struct Quantized {
     const std::byte* first = row + kCodesAt + column * kBits / 8;
     Bits<N> codes;
     if constexpr (kBits == 8) {
-      codes = __builtin_convertvector(load<typename VectorOf<uint8_t, N>::Type>(first), Bits<N>);
+      codes = __builtin_convertvector(load<simd::Vector<uint8_t, N>>(first), Bits<N>);
     } else {
       uint32_t word = 0;
       std::memcpy(&word, first, (N + 1) / 2);
@@ -188,16 +161,12 @@ struct Quantized {
 
 #ifdef __x86_64__
 struct HardwareInt8 : Quantized<8> {
-  [[gnu::target("avx2")]] static void extend(const std::byte* from, Bits<kLanes>& to) {
-    to = reinterpret_cast<Bits<kLanes>>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
-  }
-
   template <int N>
   static Floats<N> read(const std::byte* row, int64_t column) {
     if constexpr (N == kLanes) {
-      Bits<N> codes;
-      extend(row + kCodesAt + column, codes);
-      return widen<N>(row, codes);
+      simd::Ints<N> codes;
+      simd::avx2::widen(load<simd::Vector<uint8_t, N>>(row + kCodesAt + column), codes);
+      return widen<N>(row, reinterpret_cast<Bits<N>>(codes));
     } else {
       return Quantized::read<N>(row, column);
     }
@@ -206,15 +175,11 @@ struct HardwareInt8 : Quantized<8> {
 
 // Float16, read with the instruction that machines with AVX2 have for it.
 struct HardwareFloat16 : Float16 {
-  [[gnu::target("avx2,f16c")]] static void widen(const std::byte* from, Floats<kLanes>& to) {
-    to = _mm256_cvtph_ps(load<__m128i>(from));
-  }
-
   template <int N>
   static Floats<N> read(const std::byte* row, int64_t column) {
     if constexpr (N == kLanes) {
       Floats<N> values;
-      widen(row + column * kBytes, values);
+      simd::avx2::widen(load<Shorts<N>>(row + column * kBytes), values);
       return values;
     } else {
       return Float16::read<N>(row, column);
