@@ -9,10 +9,10 @@ namespace kiln {
 namespace {
 
 // Smaller temporaries stay in the arena, whose few cache lines remain hot.
-constexpr int64_t kMinLodgedBytes = 64 << 10;
-constexpr int64_t kMinLodgingPeak = 4 << 20;
+constexpr int64_t kMinHostedBytes = 64 << 10;
+constexpr int64_t kMinPeakBytes = 4 << 20;
 // Lowering the peak moves it to another step, so this takes several rounds.
-constexpr int kLodgingRounds = 4;
+constexpr int kHostingRounds = 4;
 // The arena is laid out for each new size, which must take far less time than writing it.
 constexpr int64_t kBytesOfComparison = 128;
 // Gaps of up to one part in this many are tolerated.
@@ -70,12 +70,12 @@ struct Peak {
   int64_t bytes;
 };
 
-Peak find_peak(std::span<const Tenancy> tenancies) {
-  std::vector<int64_t> live(std::ranges::max(tenancies, {}, &Tenancy::last_step).last_step + 2);
-  for (const Tenancy& tenancy : tenancies) {
-    if (tenancy.host >= 0) continue;
-    live[tenancy.first_step] += tenancy.bytes;
-    live[tenancy.last_step + 1] -= tenancy.bytes;
+Peak find_peak(std::span<const LiveRange> ranges) {
+  std::vector<int64_t> live(std::ranges::max(ranges, {}, &LiveRange::last_step).last_step + 2);
+  for (const LiveRange& range : ranges) {
+    if (range.host >= 0) continue;
+    live[range.first_step] += range.bytes;
+    live[range.last_step + 1] -= range.bytes;
   }
   std::partial_sum(live.begin(), live.end(), live.begin());
   const auto most = std::ranges::max_element(live);
@@ -84,89 +84,89 @@ Peak find_peak(std::span<const Tenancy> tenancies) {
 
 // Moves the temporaries that are live at this step into the hosts. For example, a layer's
 // activations fit into the gradients of the layer before. Returns whether any moved.
-bool lodge(std::span<Tenancy> tenancies, std::span<Host> hosts, int32_t step) {
-  std::vector<Tenancy*> live;
-  for (Tenancy& tenancy : tenancies) {
-    if (tenancy.host < 0 && tenancy.bytes >= kMinLodgedBytes && tenancy.first_step <= step &&
-        step <= tenancy.last_step)
-      live.push_back(&tenancy);
+bool place_in_hosts(std::span<LiveRange> ranges, std::span<Host> hosts, int32_t step) {
+  std::vector<LiveRange*> live;
+  for (LiveRange& range : ranges) {
+    if (range.host < 0 && range.bytes >= kMinHostedBytes && range.first_step <= step &&
+        step <= range.last_step)
+      live.push_back(&range);
   }
-  std::ranges::stable_sort(live, std::greater<>(), &Tenancy::bytes);
+  std::ranges::stable_sort(live, std::greater<>(), &LiveRange::bytes);
   bool has_moved = false;
-  for (Tenancy* tenancy : live) {
+  for (LiveRange* range : live) {
     // Take the host that is written soonest, because it fits the fewest other temporaries.
     const auto host = std::find_if(
-        std::ranges::upper_bound(hosts, tenancy->last_step, {}, &Host::first_step), hosts.end(),
-        [&](const Host& any) { return any.used + tenancy->bytes <= any.bytes; });
+        std::ranges::upper_bound(hosts, range->last_step, {}, &Host::first_step), hosts.end(),
+        [&](const Host& any) { return any.used + range->bytes <= any.bytes; });
     if (host == hosts.end()) continue;
-    tenancy->host = host->buffer;
-    tenancy->offset = std::exchange(host->used, host->used + tenancy->bytes);
+    range->host = host->buffer;
+    range->offset = std::exchange(host->used, host->used + range->bytes);
     has_moved = true;
   }
   return has_moved;
 }
 
-int64_t place_in_order(std::span<Tenancy> tenancies) {
+int64_t place_in_order(std::span<LiveRange> ranges) {
   ArenaLayout arena;
-  std::vector<const Tenancy*> live;  // a heap, with the first to end on top
-  for (Tenancy& tenancy : tenancies) {
-    if (tenancy.host >= 0) continue;
-    while (!live.empty() && live.front()->last_step < tenancy.first_step) {
+  std::vector<const LiveRange*> live;  // a heap, with the first to end on top
+  for (LiveRange& range : ranges) {
+    if (range.host >= 0) continue;
+    while (!live.empty() && live.front()->last_step < range.first_step) {
       arena.give_back(live.front()->offset, live.front()->bytes);
-      std::ranges::pop_heap(live, std::greater<>(), &Tenancy::last_step);
+      std::ranges::pop_heap(live, std::greater<>(), &LiveRange::last_step);
       live.pop_back();
     }
-    tenancy.offset = arena.take(tenancy.bytes);
-    live.push_back(&tenancy);
-    std::ranges::push_heap(live, std::greater<>(), &Tenancy::last_step);
+    range.offset = arena.take(range.bytes);
+    live.push_back(&range);
+    std::ranges::push_heap(live, std::greater<>(), &LiveRange::last_step);
   }
   return arena.size();
 }
 
-// Leaves fewer gaps, but takes quadratic time. Each tenancy gets the lowest offset that is still
+// Leaves fewer gaps, but takes quadratic time. Each range gets the lowest offset that is still
 // free.
-int64_t place_largest_first(std::span<Tenancy> tenancies) {
-  std::vector<Tenancy*> order;
-  for (Tenancy& tenancy : tenancies) {
-    if (tenancy.host < 0) order.push_back(&tenancy);
+int64_t place_largest_first(std::span<LiveRange> ranges) {
+  std::vector<LiveRange*> order;
+  for (LiveRange& range : ranges) {
+    if (range.host < 0) order.push_back(&range);
   }
-  std::ranges::stable_sort(order, std::greater<>(), &Tenancy::bytes);
-  std::vector<Tenancy> placed;  // in order of address
+  std::ranges::stable_sort(order, std::greater<>(), &LiveRange::bytes);
+  std::vector<LiveRange> placed;  // in order of address
   int64_t size = 0;
-  for (Tenancy* tenancy : order) {
+  for (LiveRange* range : order) {
     int64_t offset = 0;
-    for (const Tenancy& other : placed) {
-      if (other.offset >= offset + tenancy->bytes) break;
-      if (other.first_step <= tenancy->last_step && tenancy->first_step <= other.last_step)
+    for (const LiveRange& other : placed) {
+      if (other.offset >= offset + range->bytes) break;
+      if (other.first_step <= range->last_step && range->first_step <= other.last_step)
         offset = std::max(offset, other.offset + other.bytes);
     }
-    tenancy->offset = offset;
-    placed.insert(std::ranges::upper_bound(placed, offset, {}, &Tenancy::offset), *tenancy);
-    size = std::max(size, offset + tenancy->bytes);
+    range->offset = offset;
+    placed.insert(std::ranges::upper_bound(placed, offset, {}, &LiveRange::offset), *range);
+    size = std::max(size, offset + range->bytes);
   }
   return size;
 }
 
-bool is_worth_packing(std::span<const Tenancy> tenancies, int64_t size) {
-  const int64_t count = std::ssize(tenancies);
-  return size >= kMinLodgingPeak && count * count * kBytesOfComparison <= size &&
-         size - find_peak(tenancies).bytes > size / kToleratedGaps;
+bool is_worth_packing(std::span<const LiveRange> ranges, int64_t size) {
+  const int64_t count = std::ssize(ranges);
+  return size >= kMinPeakBytes && count * count * kBytesOfComparison <= size &&
+         size - find_peak(ranges).bytes > size / kToleratedGaps;
 }
 
 }  // namespace
 
-int64_t lay_out_arena(std::span<Tenancy> tenancies, std::vector<Host> hosts) {
-  std::erase_if(hosts, [](const Host& host) { return host.bytes < kMinLodgedBytes; });
+int64_t lay_out_arena(std::span<LiveRange> ranges, std::vector<Host> hosts) {
+  std::erase_if(hosts, [](const Host& host) { return host.bytes < kMinHostedBytes; });
   std::ranges::stable_sort(hosts, {}, &Host::first_step);
-  for (int round = 0; round < kLodgingRounds && !hosts.empty() && !tenancies.empty(); ++round) {
-    const Peak peak = find_peak(tenancies);
-    if (peak.bytes < kMinLodgingPeak || !lodge(tenancies, hosts, peak.step)) break;
+  for (int round = 0; round < kHostingRounds && !hosts.empty() && !ranges.empty(); ++round) {
+    const Peak peak = find_peak(ranges);
+    if (peak.bytes < kMinPeakBytes || !place_in_hosts(ranges, hosts, peak.step)) break;
   }
-  const int64_t size = place_in_order(tenancies);
-  if (!is_worth_packing(tenancies, size)) return size;
-  std::vector<Tenancy> packed(tenancies.begin(), tenancies.end());
+  const int64_t size = place_in_order(ranges);
+  if (!is_worth_packing(ranges, size)) return size;
+  std::vector<LiveRange> packed(ranges.begin(), ranges.end());
   const int64_t packed_size = place_largest_first(packed);
-  if (packed_size < size) std::ranges::copy(packed, tenancies.begin());
+  if (packed_size < size) std::ranges::copy(packed, ranges.begin());
   return std::min(size, packed_size);
 }
 

@@ -8,7 +8,7 @@
 namespace kiln {
 
 // The memory of one temporary, and of the later ones that reuse it in place.
-struct Tenancy {
+struct LiveRange {
   int64_t bytes;
   int32_t first_step;
   int32_t last_step;
@@ -27,7 +27,7 @@ struct Host {
   int64_t used = 0;
 };
 
-// Places the tenancies, which are in the order of their first steps. Returns the arena's size.
-int64_t lay_out_arena(std::span<Tenancy> tenancies, std::vector<Host> hosts);
+// Places the ranges, which are in the order of their first steps. Returns the arena's size.
+int64_t lay_out_arena(std::span<LiveRange> ranges, std::vector<Host> hosts);
 
 }  // namespace kiln

@@ -44,19 +44,19 @@ bool can_overlay(const Graph& graph, const Plan& plan, int32_t step, const Overl
 }
 
 // In the order of their first steps. Also tells each step which other buffers it releases.
-std::vector<Tenancy> find_tenancies(const Graph& graph, const PlanOptions& options, Plan& plan,
-                                    std::vector<int32_t>& tenancy_of) {
-  std::vector<Tenancy> tenancies;
+std::vector<LiveRange> find_ranges(const Graph& graph, const PlanOptions& options, Plan& plan,
+                                   std::vector<int32_t>& range_of) {
+  std::vector<LiveRange> ranges;
   for (int32_t index = 0; std::cmp_less(index, plan.steps.size()); ++index) {
     Step& step = plan.steps[index];
     c10::SmallVector<int32_t, 2> handed_on;
     for (const Overlay& overlay : step.overlays) {
-      if (tenancy_of[overlay.loaded] < 0 || tenancy_of[overlay.stored] >= 0 ||
+      if (range_of[overlay.loaded] < 0 || range_of[overlay.stored] >= 0 ||
           std::ranges::count(handed_on, overlay.loaded) > 0 ||
           !can_overlay(graph, plan, index, overlay))
         continue;
-      tenancy_of[overlay.stored] = tenancy_of[overlay.loaded];
-      tenancies[tenancy_of[overlay.stored]].last_step = plan.placements[overlay.stored].last_step;
+      range_of[overlay.stored] = range_of[overlay.loaded];
+      ranges[range_of[overlay.stored]].last_step = plan.placements[overlay.stored].last_step;
       handed_on.push_back(overlay.loaded);
       step.is_skipped =
           step.nodes.size() == 1 && graph.nodes[step.nodes.front()].op->name == "aten::copy_";
@@ -66,15 +66,15 @@ std::vector<Tenancy> find_tenancies(const Graph& graph, const PlanOptions& optio
       if (placement.place != Place::Arena) {
         if (placement.last_step == index && std::ranges::count(step.released, buffer) == 0)
           step.released.push_back(buffer);
-      } else if (tenancy_of[buffer] < 0) {
-        tenancy_of[buffer] = static_cast<int32_t>(tenancies.size());
+      } else if (range_of[buffer] < 0) {
+        range_of[buffer] = static_cast<int32_t>(ranges.size());
         const int64_t bytes = std::max<int64_t>(graph.buffers[buffer].bytes, 1);
-        tenancies.push_back({round_up(bytes + 2 * options.guard_bytes, options.traits.alignment),
-                             index, placement.last_step});
+        ranges.push_back({round_up(bytes + 2 * options.guard_bytes, options.traits.alignment),
+                          index, placement.last_step});
       }
     });
   }
-  return tenancies;
+  return ranges;
 }
 
 int64_t result_bytes(const Graph& graph, const Plan& plan) {
@@ -138,8 +138,8 @@ void find_lifetimes(const Graph& graph, const std::vector<bool>& kept, Plan& pla
 }
 
 void place_buffers(const Graph& graph, const PlanOptions& options, Plan& plan) {
-  std::vector<int32_t> tenancy_of(graph.buffers.size(), -1);
-  std::vector<Tenancy> tenancies = find_tenancies(graph, options, plan, tenancy_of);
+  std::vector<int32_t> range_of(graph.buffers.size(), -1);
+  std::vector<LiveRange> ranges = find_ranges(graph, options, plan, range_of);
   std::vector<Host> hosts;
   for (int32_t buffer = 0; std::cmp_less(buffer, graph.buffers.size()); ++buffer) {
     const Placement& placement = plan.placements[buffer];
@@ -147,12 +147,12 @@ void place_buffers(const Graph& graph, const PlanOptions& options, Plan& plan) {
     hosts.push_back(
         {buffer, placement.first_step, graph.buffers[buffer].bytes - options.traits.alignment});
   }
-  plan.arena_bytes = lay_out_arena(tenancies, std::move(hosts));
+  plan.arena_bytes = lay_out_arena(ranges, std::move(hosts));
   for (size_t buffer = 0; buffer < graph.buffers.size(); ++buffer) {
-    if (tenancy_of[buffer] < 0) continue;
-    const Tenancy& tenancy = tenancies[tenancy_of[buffer]];
-    plan.placements[buffer].host = tenancy.host;
-    plan.placements[buffer].arena_offset = tenancy.offset + options.guard_bytes;
+    if (range_of[buffer] < 0) continue;
+    const LiveRange& range = ranges[range_of[buffer]];
+    plan.placements[buffer].host = range.host;
+    plan.placements[buffer].arena_offset = range.offset + options.guard_bytes;
   }
   plan.new_bytes = plan.arena_bytes + result_bytes(graph, plan);
   find_input_writes(graph, plan);

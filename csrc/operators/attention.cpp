@@ -46,7 +46,7 @@ bool attention_rule(ShapeCall& call) {
   const Dims strides = query.is_non_overlapping_and_dense()
                            ? Dims(query.strides())
                            : Dims(at::infer_dense_strides(query.sizes(), query.strides()));
-  return call.vouch(dtype) &&
+  return call.mark_validated(dtype) &&
          (has_seed(call) ? call.give_like(query)
                          : call.give_strided(query.sizes(), strides, dtype)) &&
          give_heads_inside(call, Dims(query.sizes().slice(0, 3)),
@@ -59,7 +59,7 @@ bool attention_backward_rule(ShapeCall& call) {
   const at::Tensor& logsumexp = call.tensor("logsumexp");
   if (matches(call.tensor("out"), query) && logsumexp.defined() &&
       logsumexp.scalar_type() == DType::Float && logsumexp.sizes() == query.sizes().slice(0, 3))
-    call.vouch(query.scalar_type());
+    call.mark_validated(query.scalar_type());
   for (const ArgName arg : ArgNames{"query", "key", "value"}) {
     const at::Tensor& input = call.tensor(arg);
     if (!has_seed(call)) {
@@ -94,7 +94,7 @@ bool is_dense_along(const View& view, size_t dim) {
 
 bool begin_attention(Lowerer& lowerer, Handwritten::Kind kind, ArgNames read, int results) {
   const View query = lowerer.tensor("query");
-  if (!lowerer.is_vouched() || !suits_handwritten(query)) return false;
+  if (!lowerer.is_validated() || !suits_handwritten(query)) return false;
   const View key = lowerer.tensor("key");
   HandwrittenDraft handwritten{
       .kind = kind, .dtype = query.dtype, .is_causal = lowerer.flag("is_causal")};

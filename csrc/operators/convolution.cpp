@@ -64,7 +64,7 @@ bool convolution_rule(ShapeCall& call) {
   const std::optional<Dims> sizes = convolved_sizes(call);
   const at::Tensor& input = call.tensor("input");
   return sizes && absent_or_matches(call.tensor("bias"), (*sizes)[1], input) &&
-         call.vouch(input.scalar_type()) &&
+         call.mark_validated(input.scalar_type()) &&
          call.give(*sizes, input.scalar_type(), convolved_format(input, call.tensor("weight")));
 }
 
@@ -74,7 +74,7 @@ bool convolution_backward_rule(ShapeCall& call) {
   const at::Tensor& weight = call.tensor("weight");
   if (!sizes || !matches(call.tensor("grad_output"), *sizes, input)) return false;
   const DType dtype = input.scalar_type();
-  call.vouch(dtype);
+  call.mark_validated(dtype);
   for (const IntArrayRef grad : {input.sizes(), weight.sizes()}) {
     call.wants_next("output_mask") ? call.give(grad, dtype, convolved_format(input, weight))
                                    : call.give_undefined();
@@ -114,7 +114,7 @@ struct Convolution {
 
 std::optional<Convolution> find_convolution(const Lowerer& lowerer) {
   const View input = lowerer.tensor("input");
-  if (!lowerer.is_vouched() || !suits_handwritten(input)) return std::nullopt;
+  if (!lowerer.is_validated() || !suits_handwritten(input)) return std::nullopt;
   const View filter = as_images(lowerer.tensor("weight"));
   const int64_t groups = lowerer.integer("groups");
   Handwritten::Kind kind = Handwritten::Kind::Convolution;

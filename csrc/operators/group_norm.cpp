@@ -39,11 +39,11 @@ DType statistics_dtype(const ShapeCall& call, ArgNames vectors) {
   return DType::Undefined;
 }
 
-bool vouch_with_channel_tables(ShapeCall& call, int count) {
+bool validate_with_channel_tables(ShapeCall& call, int count) {
   const at::Tensor& input = call.tensor("input");
   for (int table = 0; table < count; ++table)
     call.give_temporary(input.size(0) * input.size(1), math_dtype(input.scalar_type()));
-  return call.vouch(input.scalar_type());
+  return call.mark_validated(input.scalar_type());
 }
 
 // Views of a call's tensors that line up with the loops.
@@ -104,7 +104,7 @@ bool group_norm_rule(ShapeCall& call) {
   const Dims groups{input.size(0), call.integer("group")};
   return call.give_strided(input.sizes(), input.strides(), input.scalar_type()) &&
          call.give(groups, dtype) && call.give(groups, dtype) &&
-         vouch_with_channel_tables(call, kForwardTemporaries);
+         validate_with_channel_tables(call, kForwardTemporaries);
 }
 
 // Stores a group's statistics, and returns the scale of each of its channels.
@@ -148,7 +148,7 @@ void normalize_by_channels(Lowerer& lowerer, const Groups& groups) {
 }
 
 bool lower_group_norm(Lowerer& lowerer) {
-  if (!lowerer.is_vouched()) return false;
+  if (!lowerer.is_validated()) return false;
   const Groups groups(lowerer);
   if (has_channels_inside(lowerer.tensor("input")) || has_channels_inside(lowerer.result(0))) {
     normalize_by_channels(lowerer, groups);
@@ -179,11 +179,11 @@ bool group_norm_backward_rule(ShapeCall& call) {
   for (int parameter = 0; parameter < 2; ++parameter) {
     call.wants_next("output_mask") ? call.give(input.size(1), dtype) : call.give_undefined();
   }
-  return vouch_with_channel_tables(call, kBackwardTemporaries);
+  return validate_with_channel_tables(call, kBackwardTemporaries);
 }
 
 bool lower_group_norm_backward(Lowerer& lowerer) {
-  if (!lowerer.is_vouched()) return false;
+  if (!lowerer.is_validated()) return false;
   const Groups groups(lowerer);
   const View grads = groups.batch(lowerer.tensor("grad_out"));
   const View sums = groups.table(0);

@@ -87,12 +87,12 @@ bool integer_matmul_rule(ShapeCall& call) {
   const at::Tensor& left = call.tensor("self");
   const at::Tensor& right = call.tensor("mat2");
   return (is_matrix(left, DType::Char) || is_matrix(left, DType::Byte)) &&
-         is_matrix(right, DType::Char) && left.size(1) == right.size(0) && call.vouch(DType::Int) &&
-         call.give({left.size(0), right.size(1)}, DType::Int);
+         is_matrix(right, DType::Char) && left.size(1) == right.size(0) &&
+         call.mark_validated(DType::Int) && call.give({left.size(0), right.size(1)}, DType::Int);
 }
 
 bool lower_integer_matmul(Lowerer& lowerer) {
-  if (!lowerer.is_vouched()) return false;
+  if (!lowerer.is_validated()) return false;
   lowerer.store(lowerer.result(),
                 begin_matrices(lowerer, lowerer.tensor("self"), lowerer.tensor("mat2")));
   return true;
@@ -104,7 +104,7 @@ bool give_weighted(ShapeCall& call, DType weights_dtype, int64_t steps) {
   const at::Tensor& weights = call.tensor("mat2");
   return is_float_or_half(left) && is_matrix(left, left.scalar_type()) &&
          is_matrix(weights, weights_dtype) && weights.is_contiguous() &&
-         weights.size(1) * steps == left.size(1) && call.vouch(left.scalar_type()) &&
+         weights.size(1) * steps == left.size(1) && call.mark_validated(left.scalar_type()) &&
          call.give({left.size(0), weights.size(0)}, left.scalar_type());
 }
 
@@ -117,7 +117,7 @@ bool int8_matmul_rule(ShapeCall& call) {
 }
 
 bool lower_int8_matmul(Lowerer& lowerer) {
-  if (!lowerer.is_vouched()) return false;
+  if (!lowerer.is_validated()) return false;
   const Value sum =
       begin_matrices(lowerer, lowerer.tensor("self"), lowerer.tensor("mat2").transposed(0, 1));
   lowerer.store(lowerer.result(), sum * lowerer.load(lowerer.tensor("scales")));
@@ -146,7 +146,7 @@ bool grouped_int8_matmul_rule(ShapeCall& call) {
 }
 
 bool lower_grouped_int8_matmul(Lowerer& lowerer) {
-  return lowerer.is_vouched() &&
+  return lowerer.is_validated() &&
          store_scaled_matmul(lowerer, Handwritten::Kind::ScaledBytes, {"mat2", "scales", "zeros"});
 }
 
@@ -162,7 +162,7 @@ bool int4_matmul_rule(ShapeCall& call) {
 }
 
 bool lower_int4_matmul(Lowerer& lowerer) {
-  return lowerer.is_vouched() && lowerer.traits().reads_nibbles &&
+  return lowerer.is_validated() && lowerer.traits().reads_nibbles &&
          store_scaled_matmul(lowerer, Handwritten::Kind::ScaledNibbles, {"mat2", "qScaleAndZeros"});
 }
 
@@ -199,7 +199,7 @@ bool grouped_matmul_rule(ShapeCall& call) {
     return false;
   }
   if (left.size(-1) == right.size(-2)) {
-    call.vouch(dtype);
+    call.mark_validated(dtype);
   } else {
     // The operands' K may differ when the offsets split K, if no offset exceeds the shorter one.
     if (left.dim() == 3 || right.dim() == 3) return false;
@@ -218,7 +218,7 @@ bool lower_grouped_matmul(Lowerer& lowerer) {
   const View right = lowerer.tensor("mat2");
   const View ends = lowerer.tensor("offs");
   const View result = lowerer.result();
-  if (!lowerer.is_vouched() || !suits_handwritten(left) || !suits_handwritten(right) ||
+  if (!lowerer.is_validated() || !suits_handwritten(left) || !suits_handwritten(right) ||
       !suits_handwritten(result))
     return false;
   if (lowerer.is_none("offs")) {

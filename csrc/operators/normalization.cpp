@@ -293,12 +293,12 @@ bool weight_norm_rule(ShapeCall& call) {
   const at::Tensor& magnitude = call.tensor("g");
   const std::optional<Dims> sizes = magnitude_sizes(call, direction);
   return sizes && matches(magnitude, *sizes, direction) && magnitude.is_contiguous() &&
-         call.vouch(direction.scalar_type()) && call.give_like(direction) &&
+         call.mark_validated(direction.scalar_type()) && call.give_like(direction) &&
          call.give_strided(*sizes, magnitude.strides(), math_dtype(direction.scalar_type()));
 }
 
 bool lower_weight_norm(Lowerer& lowerer) {
-  if (!lowerer.is_vouched()) return false;
+  if (!lowerer.is_validated()) return false;
   const View direction = lowerer.tensor("v");
   lowerer.begin(direction.sizes, ~dim_bit(lowerer.integer("dim")));
   const Value v = lowerer.load(direction);
@@ -317,12 +317,12 @@ bool weight_norm_backward_rule(ShapeCall& call) {
          matches(call.tensor("grad_w"), direction) && call.tensor("grad_w").is_contiguous() &&
          norms.sizes() == magnitude.sizes() && norms.is_contiguous() &&
          norms.scalar_type() == math_dtype(direction.scalar_type()) &&
-         call.vouch(direction.scalar_type()) && call.give_like(direction) &&
+         call.mark_validated(direction.scalar_type()) && call.give_like(direction) &&
          call.give_like(magnitude);
 }
 
 bool lower_weight_norm_backward(Lowerer& lowerer) {
-  if (!lowerer.is_vouched()) return false;
+  if (!lowerer.is_validated()) return false;
   const View direction = lowerer.tensor("saved_v");
   lowerer.begin(direction.sizes, ~dim_bit(lowerer.integer("dim")));
   const Value v = lowerer.load(direction);

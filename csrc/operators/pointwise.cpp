@@ -31,7 +31,7 @@ Value convert(Lowerer& lowerer, ArgName arg, char letter) {
 
 bool lower_pointwise(Lowerer& lowerer) {
   const Node& node = lowerer.node();
-  if (!lowerer.is_vouched()) return false;
+  if (!lowerer.is_validated()) return false;
   const Pointwise& entry = *node.op->lowering->pointwise;
   const View result = lowerer.result();
   lowerer.begin(result.sizes);

@@ -46,7 +46,7 @@ bool pool_rule(ShapeCall& call) {
   const at::Tensor& input = call.tensor("self");
   return sizes && call.give(*sizes, input.scalar_type(), input.suggest_memory_format()) &&
          (!kIsMax || call.give(*sizes, DType::Long, input.suggest_memory_format())) &&
-         vouch_for_resampling(call, input);
+         validate_resampling(call, input);
 }
 
 bool pool_backward_rule(ShapeCall& call) {
@@ -58,7 +58,7 @@ bool pool_backward_rule(ShapeCall& call) {
     return false;
   }
   return call.give(input.sizes(), input.scalar_type(), input.suggest_memory_format()) &&
-         vouch_for_resampling(call, call.tensor("grad_output"));
+         validate_resampling(call, call.tensor("grad_output"));
 }
 
 Window find_window(const Lowerer& lowerer) {
@@ -240,7 +240,7 @@ void pool_by_handwritten(Lowerer& lowerer, Handwritten::Kind kind, const Window&
 
 template <Handwritten::Kind kKind, void (*kUnroll)(Lowerer&, const Window&)>
 bool lower_pooling(Lowerer& lowerer) {
-  if (!lowerer.is_vouched()) return false;
+  if (!lowerer.is_validated()) return false;
   const Window window = find_window(lowerer);
   const bool is_small = lowerer.has("kernel_size") && window.dilation == Window::Pair{1, 1} &&
                         window.taps[0] * window.taps[1] <= lowerer.traits().max_pooling_taps;

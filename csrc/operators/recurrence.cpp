@@ -47,7 +47,7 @@ struct LayerSizes {
 
 bool give_states(ShapeCall& call) {
   const at::Tensor& cell = call.tensor("cell");
-  return call.vouch(DType::Float) && call.give_like(call.tensor("hidden")) &&
+  return call.mark_validated(DType::Float) && call.give_like(call.tensor("hidden")) &&
          (cell.defined() ? call.give_like(cell) : call.give_undefined());
 }
 
@@ -83,7 +83,7 @@ bool recurrence_backward_rule(ShapeCall& call) {
 template <Handwritten::Kind kKind>
 bool lower_recurrence(Lowerer& lowerer) {
   using namespace recurrence;
-  if (!lowerer.is_vouched()) return false;
+  if (!lowerer.is_validated()) return false;
   HandwrittenDraft handwritten{.kind = kKind};
   handwritten.arrays.resize(kArrayCount);
   const auto read = [&](size_t first, const std::vector<View>& views) {

@@ -50,7 +50,7 @@ class Staged {
 
 }  // namespace
 
-bool vouch_for_resampling(ShapeCall& call, const at::Tensor& source) {
+bool validate_resampling(ShapeCall& call, const at::Tensor& source) {
   const Dims& sizes = call.inference.results.front().sizes;
   const auto is_small = [](IntArrayRef all) {
     return std::ranges::max(all.slice(2)) <= kMaxImageSide &&
@@ -62,7 +62,7 @@ bool vouch_for_resampling(ShapeCall& call, const at::Tensor& source) {
   call.give_temporary(element_count(sizes), dtype);
   if (call.has("indices")) call.give_temporary(source.numel(), DType::Long);
   if (call.inference.results.size() > 1) call.give_temporary(element_count(sizes), DType::Long);
-  return call.vouch(source.scalar_type());
+  return call.mark_validated(source.scalar_type());
 }
 
 void lower_resampling(Lowerer& lowerer, HandwrittenDraft handwritten, const View& source,

@@ -40,7 +40,7 @@ inline bool has_channels_inside(const View& batch) {
 
 // Ends a shape rule whose results are given: marks the call as valid, and gives the temporaries
 // that lower_resampling() needs.
-bool vouch_for_resampling(ShapeCall& call, const at::Tensor& source);
+bool validate_resampling(ShapeCall& call, const at::Tensor& source);
 
 // Starts the hand-written kernel, from `source` to the first result. `places` are those of the
 // maxima, and `read_parameter` reads an axis's parameter, if any. Arrays that it cannot use in

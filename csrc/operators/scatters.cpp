@@ -28,7 +28,8 @@ constexpr auto kCombinations = std::to_array<Combination>({
 // In place, eager refuses most overlaps.
 bool give_scattered(ShapeCall& call) {
   const at::Tensor& target = call.tensor("self");
-  if (call.written_arg < 0) return call.give_like(target) && call.vouch(target.scalar_type());
+  if (call.written_arg < 0)
+    return call.give_like(target) && call.mark_validated(target.scalar_type());
   const auto is_alias = [&](const c10::IValue& value) {
     return value.isTensor() && value.toTensor().defined() && value.toTensor().is_alias_of(target);
   };
@@ -37,14 +38,14 @@ bool give_scattered(ShapeCall& call) {
       return false;
   }
   return has_distinct_elements(target.sizes(), target.strides()) &&
-         call.vouch(target.scalar_type()) &&
+         call.mark_validated(target.scalar_type()) &&
          call.give_strided(target.sizes(), target.strides(), target.scalar_type());
 }
 
 // Eager sums bfloat16 and float16 in float32 on some paths, and rounds each step on others.
 bool can_scatter(const Lowerer& lowerer, Prim prim) {
   const DType dtype = lowerer.result().dtype;
-  return lowerer.is_vouched() &&
+  return lowerer.is_validated() &&
          (prim == Prim::Scatter || (math_dtype(dtype) == dtype && dtype != DType::Bool));
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "compiler/lowering/lowering.h"
+#include "support/made_once.h"
 
 namespace kiln {
 namespace {
@@ -33,9 +34,8 @@ constexpr std::array kRanges{range_of<float>(),
 }  // namespace
 
 const at::Tensor& ShapeCall::tensor(ArgName arg) const {
-  static const at::Tensor undefined;
   const c10::IValue& given = value(arg);
-  return given.isTensor() ? given.toTensor() : undefined;
+  return given.isTensor() ? given.toTensor() : made_once([] { return at::Tensor(); });
 }
 
 Dims ShapeCall::integers(ArgName arg) const { return dims_argument(value(arg)); }

@@ -50,7 +50,7 @@ struct ShapeCall {
   bool give_like(const at::Tensor& tensor) { return give(tensor.sizes(), tensor.scalar_type()); }
   bool give_strided(IntArrayRef sizes, IntArrayRef strides, DType dtype);
   // Tells the lowering that the call is a valid and ordinary one, in this dtype.
-  bool vouch(DType dtype) {
+  bool mark_validated(DType dtype) {
     inference.promoted = dtype;
     return true;
   }

@@ -66,7 +66,7 @@ bool upsampling_rule(ShapeCall& call) {
   }
   call.give(is_gradient ? input : output, source.scalar_type(), source.suggest_memory_format());
   return !takes_known_pixels(call, kSampling, source.scalar_type(), input, output) ||
-         vouch_for_resampling(call, source);
+         validate_resampling(call, source);
 }
 
 // Empty if there is none.
@@ -136,7 +136,7 @@ void lower_by_pixels(Lowerer& lowerer, Sampling sampling) {
 
 template <Sampling kSampling>
 bool lower_upsampling(Lowerer& lowerer) {
-  if (!lowerer.is_vouched()) return false;
+  if (!lowerer.is_validated()) return false;
   const bool is_gradient = lowerer.has("grad_output");
   const View source = lowerer.tensor(is_gradient ? "grad_output" : "self");
   const Sampling sampling =

@@ -61,7 +61,7 @@ class Lowerer {
   const Node& node() const { return node_; }
   const Traits& traits() const { return context_.traits; }
   // Whether the shape rule found the call a valid and ordinary one.
-  bool is_vouched() const { return node_.promoted != DType::Undefined; }
+  bool is_validated() const { return node_.promoted != DType::Undefined; }
   // False once a view did not fit its piece: ATen then runs the node.
   bool succeeded() const { return succeeded_; }
 

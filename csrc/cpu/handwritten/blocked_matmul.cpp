@@ -9,6 +9,7 @@
 
 #include "cpu/handwritten/kept.h"
 #include "cpu/threads.h"
+#include "support/made_once.h"
 
 namespace kiln::cpu {
 namespace {
@@ -32,8 +33,9 @@ constexpr int64_t kSharedRowCost = 2000;
 // The floats of the right operand that stay in L2, allowing for the data that streams through and
 // for the core's other hardware thread.
 int64_t right_budget() {
-  static const int64_t bytes =
-      std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20) * 3 / 8;
+  const int64_t bytes = made_once([] {
+    return std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20) * 3 / 8;
+  });
   return bytes / int64_t{sizeof(float)};
 }
 
