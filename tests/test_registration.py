@@ -60,9 +60,10 @@ def test_the_device_can_come_after_a_backward_pass():
 
 def test_another_version_of_pytorch_gets_one_sentence():
     result = run_python("-c", "import torch; torch.__version__ = '2.9.1'; import torch_kiln")
+    series = ".".join(torch.__version__.split(".")[:2])
     assert result.stderr.splitlines()[-1] == (
-        "ImportError: torch_kiln was built for PyTorch 2.14, but PyTorch 2.9.1 is installed:"
-        " install torch==2.14.* to use it."
+        f"ImportError: torch_kiln was built for PyTorch {series}, but PyTorch 2.9.1 is installed:"
+        f" install torch=={series}.* to use it, or build torch_kiln again."
     )
 
 

@@ -33,7 +33,7 @@ Buffer* buffer_of(const c10::Storage& stand_in) {
   return Buffer::at_address(stand_in.data()).first;
 }
 
-// The trace takes a buffer that is ready for an input.
+// The trace treats a buffer that is ready as an input.
 void mark_as_input(const c10::Storage& stand_in) {
   if (Buffer* buffer = buffer_of(stand_in)) buffer->fill({});
 }
@@ -212,7 +212,7 @@ void Tracer::begin() {
   }
   const bool tracks_gradients = c10::GradMode::is_enabled();
   outer_.emplace(active, generator_state(device_), at::SavedTensorDefaultHooks::get_tls_state());
-  // The guard in `outer_` restores these. A backward pass has to stay on this thread.
+  // The InferenceMode in `outer_` restores these. A backward pass has to stay on this thread.
   c10::GradMode::set_enabled(tracks_gradients);
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   c10::impl::tls_set_dispatch_key_included(kKey, true);
@@ -238,6 +238,9 @@ void Tracer::leave() {
 }
 
 std::shared_ptr<Tracer::Part> Tracer::end() {
+  // Leaving a FakeTensorMode can clear the key, after which operators would run unrecorded.
+  if (refusal_.empty() && !c10::impl::tls_is_dispatch_key_included(kKey))
+    refusal_ = "a function that enters a FakeTensorMode cannot be captured";
   leave();
   auto part = std::make_shared<Part>(trace_, first_entry_, first_streams_);
   for (Entry& entry : entries_) {
@@ -347,7 +350,7 @@ void Tracer::check(const c10::OperatorHandle& op, std::span<const c10::IValue> a
     TORCH_CHECK(!args[at].isGenerator() || !args[at].toGenerator().defined(),
                 "it has a generator of its own");
     TORCH_CHECK(!args[at].isStorage(), "it takes a storage");
-    // An input may lie elsewhere in its storage next time.
+    // An input may have another storage offset in the next call.
     TORCH_CHECK(!args[at].isInt() || argument.name() != "storage_offset" ||
                     entry_of(args[0].toTensor()).kind == Kind::Made,
                 "it addresses the storage of an input");
@@ -433,11 +436,6 @@ std::vector<c10::Storage> Tracer::append(const Capture& capture, c10::Device dev
   std::vector<c10::Storage> results = splice(capture, stand_ins, streams);
   for (c10::Storage& result : results) result = add_entry(Kind::Made, result, DType::Byte).shown;
   return results;
-}
-
-void trace_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  TORCH_CHECK(active != nullptr, "kiln: a function that is being captured used another thread");
-  active->call(op, *stack);
 }
 
 }  // namespace kiln

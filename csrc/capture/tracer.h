@@ -21,15 +21,17 @@ namespace kiln {
 
 class Tracer {
  public:
-  // Just above the kernels, and unused by PyTorch 2.14. torch.tensor() knows to bypass it.
+  // The only key between autograd and the kernels that torch.tensor() knows to bypass. It is shared
+  // with PyTorch's fake tensors (tracing_kernel.h).
   static constexpr c10::DispatchKey kKey = c10::DispatchKey::Fake;
 
-  // One stretch of recording. A later one may read what an earlier one made.
+  // What is recorded between begin() and end(). A later part may read the results of an earlier
+  // one.
   struct Part {
     Trace trace;
-    size_t first_entry = 0;  // that it made
+    size_t first_entry = 0;  // of the entries that it made
     std::vector<int64_t> streams;
-    // Each memory that it uses and did not make, by its origin().
+    // The origin() of each storage that it uses but did not make.
     std::vector<at::Tensor> sources;
   };
 
@@ -38,7 +40,7 @@ class Tracer {
   Tracer(const Tracer&) = delete;
   Tracer& operator=(const Tracer&) = delete;
 
-  // The one that this thread's operators go to, or null.
+  // The tracer that this thread's operators go to, or null.
   static Tracer* current();
 
   at::Tensor placeholder(const Shape& shape);
@@ -73,7 +75,7 @@ class Tracer {
  private:
   enum class Kind : uint8_t { Placeholder, Outside, Made };
 
-  // One piece of memory.
+  // One storage.
   struct Entry {
     Kind kind;
     size_t index;
@@ -118,8 +120,5 @@ class Tracer {
   at::Tensor state_after_first_;
   bool has_parts_ = false;
 };
-
-// The kernel of every operator for Tracer::kKey.
-void trace_call(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
 }  // namespace kiln

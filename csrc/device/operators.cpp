@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "capture/tracer.h"
+#include "capture/tracing_kernel.h"
 #include "device/attention.h"
 #include "device/device.h"
 #include "device/kernels.h"
@@ -34,7 +35,7 @@ class RecordingKernel final : public c10::OperatorKernel {
   std::unique_ptr<Signature> signature_;
 };
 
-// Operators from outside ATen can be defined and removed at any time, so nothing is kept.
+// Operators from outside ATen can be defined and removed at any time, so nothing is cached.
 void run_other_operator(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
   run_at_once(Signature(handle), *stack);
 }
@@ -171,7 +172,7 @@ void register_operators() {
   new_library("_", DispatchKey::QuantizedPrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<refuse_quantized>());
   for (const Layout& layout : kLayouts) register_layout(layout, operators);
-  new_library("_", Tracer::kKey).fallback(torch::CppFunction::makeFromBoxedFunction<trace_call>());
+  new_library("_", Tracer::kKey).fallback(make_tracing_fallback());
 }
 
 }  // namespace kiln
