@@ -30,10 +30,10 @@ from benchmarks.workloads import (
     BREADTH,
     DEFAULT_WORKLOADS,
     ENGINE_RUNNERS,
+    IN_BFLOAT16,
     JAX_RUNNERS,
     KILN_RUNNERS,
     MODELS,
-    NARROWED,
     PRETRAINED_FLOAT32,
     PRETRAINED_INT8,
     READING_PROGRAMS,
@@ -64,7 +64,7 @@ PARTS = {
     "headline": (MODELS, (*PEERS, *KILN_RUNNERS)),
     "breadth": ((*BREADTH,), ("inductor", "kiln")),
     "engines": ((*PRETRAINED_FLOAT32, *PRETRAINED_INT8), (*ENGINE_RUNNERS, *KILN_RUNNERS)),
-    "precision": ((*NARROWED,), ("eager-fused", *KILN_RUNNERS)),
+    "precision": ((*IN_BFLOAT16,), ("eager-fused", *KILN_RUNNERS)),
 }
 
 
@@ -126,7 +126,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def installed(names: Sequence[str], table: Mapping[str, Workload | Runner]) -> list[str]:
-    """Leaves out, with a note, those that need a missing module."""
+    """Skips, with a note, those that need a missing module."""
     kept = []
     for name in dict.fromkeys(names):
         if missing := [each for each in table[name].needs if not importlib.util.find_spec(each)]:

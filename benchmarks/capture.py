@@ -40,20 +40,20 @@ def recurrent_training(cell: tuple[type[nn.Module], int, int], length: int, runn
     zeros = torch.zeros(batch, width, device=device)
     init = (zeros, zeros) if kind is nn.LSTMCell else zeros
 
-    def turn(state: object, x: Tensor) -> tuple[object, Tensor]:
+    def body(state: object, x: Tensor) -> tuple[object, Tensor]:
         state = module(x, state)
         return state, state[0] if kind is nn.LSTMCell else state
 
     def loop() -> Tensor:
         state, ys = init, []
         for x in xs:
-            state, y = turn(state, x)
+            state, y = body(state, x)
             ys.append(y)
         return torch.stack(ys)
 
     def step() -> Tensor:
         module.zero_grad()
-        ys = loop() if runner == "eager" else torch_kiln.scan(turn, init, xs, is_fn_pure=True)[1]
+        ys = loop() if runner == "eager" else torch_kiln.scan(body, init, xs, is_fn_pure=True)[1]
         ys.square().mean().backward()
         return module.weight_hh.grad.cpu()
 
@@ -122,7 +122,7 @@ def scan_speed(arguments: argparse.Namespace) -> str:
         eager, *scans = interleave(steps, arguments.rounds).values()
         name = f"{cell[0].__name__}, batch {cell[1]}, width {cell[2]}"
         rows.append([name, format_duration(median(eager)), *(ratio(eager, own) for own in scans)])
-    headers = [f"training, {arguments.length} turns", "eager's loop", *SCAN_RUNNERS[1:]]
+    headers = [f"training, {arguments.length} iterations", "eager's loop", *SCAN_RUNNERS[1:]]
     return format_table(rows, headers)
 
 
@@ -133,7 +133,7 @@ def scan_cold_start(arguments: argparse.Namespace) -> str:
     ]
     extras = map(format_duration, map(median, zip(*samples, strict=True)))
     row = ["first step, less a later one", *extras]
-    return format_table([row], ["turns", *map(str, COLD_LENGTHS)])
+    return format_table([row], ["iterations", *map(str, COLD_LENGTHS)])
 
 
 def call_overhead(arguments: argparse.Namespace) -> str:

@@ -1,4 +1,4 @@
-"""Counts what one step asks of the machine, whoever runs it."""
+"""Counts the arithmetic and the memory traffic that one step needs under any runner."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Census:
-    # Of products, convolutions and attention.
+    # Of matmuls, convolutions and attention.
     flops: int
     # Each tensor that existed before the step, once, and once more if the step writes it.
     least_bytes: int

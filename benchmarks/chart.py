@@ -10,7 +10,7 @@ from benchmarks.report import Machine, Row, headline
 
 # A runner's label and colour.
 BARS = {"kiln": ("Kiln", "#f0a070"), "kiln-replay": ("Kiln, replayed", "#d9541e")}
-# Longer bars are cut, and keep their figure.
+# Longer bars are truncated, and keep their figure.
 LONGEST = 4.0
 
 

@@ -47,7 +47,7 @@ def streaming(function: Callable[..., Tensor], width: int, least_share: float = 
     )
 
 
-PRODUCTS = {
+MATMULS = {
     "512x768 @ 768x3072": Case(
         torch.mm, [(512, 768), (768, 3072)], Limits.flops, 2 * 512 * 768 * 3072
     ),
@@ -73,7 +73,7 @@ STREAMS = {
 
 
 def measure(name: str, limits: Limits) -> tuple[str, ...]:
-    case = (PRODUCTS | STREAMS)[name]
+    case = (MATMULS | STREAMS)[name]
     inputs = [torch.rand(sizes) for sizes in case.sizes]
     moved = [each.to(torch_kiln.device()) for each in inputs]
 
@@ -108,11 +108,11 @@ def main(argv: Sequence[str]) -> None:
     widest, *narrower = host_instruction_sets()
     rows = []
     with new_process() as process:
-        rows += process.submit(measure_all, widest, [*PRODUCTS, *STREAMS]).result()
+        rows += process.submit(measure_all, widest, [*MATMULS, *STREAMS]).result()
     for instruction_set in narrower:
         with new_process() as process:
             # Eager is not held to the narrower set.
-            own = process.submit(measure_all, instruction_set, [*PRODUCTS]).result()
+            own = process.submit(measure_all, instruction_set, [*MATMULS]).result()
             rows += [(*row[:-3], "", "", "") for row in own]
     print(f"{cpu_name()}, {torch.get_num_threads()} threads\n")
     print(format_table(rows, HEADERS, names=2))

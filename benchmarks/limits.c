@@ -5,19 +5,19 @@ typedef float Vec __attribute__((vector_size(LANES * 4)));
 enum { kChains = 12, kStreams = 4 };
 
 // Returns the floating-point operations of all threads.
-int64_t multiply_and_add(int64_t turns, int threads, float* sink) {
+int64_t multiply_and_add(int64_t iterations, int threads, float* sink) {
 #pragma omp parallel num_threads(threads)
   {
     Vec sums[kChains];
     const Vec factor = sink[0] - (Vec){};
     for (int chain = 0; chain < kChains; ++chain) sums[chain] = factor + (float)chain;
-    for (int64_t turn = 0; turn < turns; ++turn) {
+    for (int64_t iteration = 0; iteration < iterations; ++iteration) {
       for (int chain = 0; chain < kChains; ++chain) sums[chain] = sums[chain] * factor + factor;
     }
     for (int chain = 1; chain < kChains; ++chain) sums[0] += sums[chain];
     for (int lane = 0; lane < LANES; ++lane) sink[1] += sums[0][lane];
   }
-  return turns * threads * kChains * LANES * 2;
+  return iterations * threads * kChains * LANES * 2;
 }
 
 // These return the bytes that they moved.

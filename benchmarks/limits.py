@@ -20,7 +20,7 @@ INSTRUCTION_SETS = {
 }
 # Several times a large last-level cache.
 STREAM_BYTES = 256 * 2**20
-TURNS = 1_500_000
+ITERATIONS = 1_500_000
 
 
 def host_instruction_sets() -> list[str]:
@@ -64,8 +64,10 @@ class Limits:
         self._bytes = ctypes.c_int64(STREAM_BYTES)
 
     def flops(self) -> float:
-        turns = ctypes.c_int64(TURNS)
-        return per_second(lambda: self._loops.multiply_and_add(turns, self._threads, self._sink))
+        iterations = ctypes.c_int64(ITERATIONS)
+        return per_second(
+            lambda: self._loops.multiply_and_add(iterations, self._threads, self._sink)
+        )
 
     def read_bandwidth(self) -> float:
         arguments = (self._from, self._bytes, self._threads, self._sink)

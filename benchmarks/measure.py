@@ -1,4 +1,4 @@
-"""Gives the runners turns at a workload, so that a change in the machine's load hits them all."""
+"""Interleaves the runners on a workload, so that a change in the machine's load affects all."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack

@@ -9,13 +9,13 @@ from benchmarks.runners import Function, Runner
 
 
 def with_bfloat16_model(runner: Runner) -> Runner:
-    def narrowed(value: object) -> object:
+    def in_bfloat16(value: object) -> object:
         is_float = isinstance(value, Tensor) and value.is_floating_point()
         return value.bfloat16() if is_float else value
 
     def prepare(model: nn.Module) -> Function:
         forward = runner.compile(model.bfloat16())
-        return lambda **inputs: forward(**{key: narrowed(each) for key, each in inputs.items()})
+        return lambda **inputs: forward(**{key: in_bfloat16(each) for key, each in inputs.items()})
 
     return replace(runner, compile=prepare)
 

@@ -15,9 +15,9 @@ class Predictor:
     make_model: Callable[[], transformers.PreTrainedModel]
     # The field of the model's output that is read.
     output: str
-    # They take turns, so that a stale result cannot pass for a fresh one.
+    # They alternate, so that a stale result cannot pass for a fresh one.
     inputs: Sequence[Tensor]
-    # Each runner quantizes in its own way, but for eager, which stays the float32 reference.
+    # Each runner quantizes in its own way, except eager, which stays the float32 reference.
     is_int8: bool = False
 
     def model(self) -> transformers.PreTrainedModel:

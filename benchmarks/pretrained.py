@@ -32,7 +32,7 @@ VIT_BASE = Checkpoint("ViT-B/16", "google/vit-base-patch16-224")
 def encoding(
     checkpoint: Checkpoint, batch: int, length: int, is_int8: bool, runner: Runner
 ) -> steps.Step:
-    """Of real paragraphs, cut to the length."""
+    """Of real paragraphs, truncated to the length."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.repository)
     cut = tokenizer(prose.paragraphs(), truncation=True, max_length=length).input_ids
     passages = torch.tensor([ids for ids in cut if len(ids) == length][:PASSAGES])

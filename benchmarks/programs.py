@@ -34,7 +34,7 @@ SHAPES = (
     *((2**20,), (1000, 1000), (125_000, 8), (8, 125_000), (20_000, 50)),
     *((600, 600, 3), (3, 600, 600), (600, 3, 600), (64, 128, 128)),
 )
-# Of a product's columns, and of the picks from a dimension.
+# Of a matmul's columns, and of the indices into a dimension.
 SIZES = (3, 8, 16)
 LAYERS_GROWTH = 4
 MOST_ELEMENTS = 2**23
@@ -57,7 +57,7 @@ def clock() -> float:
 
 
 class LargeMachine(Machine):
-    """It draws large tensors, and keeps only the results that no instruction went on from."""
+    """It draws large tensors, and keeps only the results that no instruction consumed."""
 
     most_elements = math.inf
 
@@ -164,7 +164,7 @@ def time_program(seed: int, program: Program) -> Timing | None:
 
 
 def shrink(timing: Timing) -> Timing:
-    """Leaves out instructions while the program still loses."""
+    """Removes instructions while the program is still slower than eager."""
     for position in range(len(timing.program)):
         shorter = timing.program[:position] + timing.program[position + 1 :]
         other = time_program(timing.seed, shorter) if shorter else None
@@ -174,7 +174,7 @@ def shrink(timing: Timing) -> Timing:
 
 
 class Listing(TorchDispatchMode):
-    """Writes down a machine's calls, but for views and the drawing of its inputs."""
+    """Logs a machine's calls, except views and the creation of its inputs."""
 
     def __init__(self, machine: LargeMachine) -> None:
         super().__init__()

@@ -41,12 +41,12 @@ class Runner:
     # Ends a step's timer: it returns the result on the host, once that is computed.
     finish: Function = torch.Tensor.cpu
     is_jax: bool = False
-    # Runs an exported model in PyTorch's place.
+    # Runs an exported model instead of PyTorch.
     engine: engines.Engine | None = None
     replays: bool = False
     # Modules from the `bench` extra.
     needs: tuple[str, ...] = ()
-    # A cold start of a minute is too dear to repeat, and too long for noise to matter.
+    # A cold start of a minute is too expensive to repeat, and too long for noise to matter.
     repeats_cold_start: bool = True
     # Another process has run the workload before, with the same cache folder.
     has_warm_disk: bool = False

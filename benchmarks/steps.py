@@ -29,7 +29,7 @@ def two(draw: Callable[[], Batch]) -> list[Batch]:
 
 
 def feeding(runner: Runner, whole_step: Callable[..., Tensor], batches: Iterable[Batch]) -> Step:
-    """The batches take turns as arguments, so that `whole_step` is the same on every call."""
+    """The batches alternate as arguments, so that `whole_step` is the same on every call."""
     moved = [[tensor.to(runner.device()) for tensor in batch] for batch in batches]
     return partial(next, itertools.starmap(runner.compile_step(whole_step), itertools.cycle(moved)))
 
@@ -55,7 +55,7 @@ def training(
 def inference(runner: Runner, predictor: Predictor) -> Step:
     """Each input starts on the CPU, as a request's does."""
     if runner.engine:
-        # Loading is an engine's compiling, so it belongs to the cold start.
+        # An engine compiles when it loads, so loading belongs to the cold start.
         load = cache(partial(runner.engine, predictor))
         arrays = itertools.cycle([each.numpy() for each in predictor.inputs])
         return lambda: load()(next(arrays))

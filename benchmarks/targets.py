@@ -9,7 +9,7 @@ from benchmarks.runners import REFERENCE, RUNNERS
 from benchmarks.workloads import (
     BREADTH,
     DEFAULT_WORKLOADS,
-    NARROWED,
+    IN_BFLOAT16,
     PRETRAINED_FLOAT32,
     PRETRAINED_INT8,
     READING_PROGRAMS,
@@ -46,7 +46,7 @@ TARGETS = (
     Target(PLAIN_DEVICE, READING_PROGRAMS, least=1.0),
     Target(OVER_ENGINES, (*PRETRAINED_FLOAT32,), least=0.95, least_mean=1.15),
     Target(OVER_ONNX_RUNTIME, (*PRETRAINED_INT8,), least=1.0),
-    Target(PLAIN_DEVICE, (*NARROWED,), least=1.4),
+    Target(PLAIN_DEVICE, (*IN_BFLOAT16,), least=1.4),
     Target(OVER_PYTORCH, (*BREADTH,), least=1.0, least_mean=1.5),
 )
 
@@ -70,7 +70,7 @@ def format_target(target: Target, rows: Sequence[Row]) -> list[list[str]]:
         ]
         for name, each in outcomes.items()
     ]
-    # The mean of some would not be the target's.
+    # The target is the mean over all of them, so a subset cannot be judged.
     if target.least_mean and len(outcomes) == len(target.workloads):
         mean = mean_speedup(outcomes.values())
         failed_to_replay = any(each.row.failed_to_replay for each in outcomes.values())

@@ -44,7 +44,7 @@ class Workload:
     # Allowed difference from eager, as a fraction of the result's largest magnitude.
     tolerance: float
     runners: tuple[str, ...] = TRAINING_RUNNERS
-    # Whether one step's arithmetic and traffic stand for those of all.
+    # Whether one step's arithmetic and memory traffic are representative of all steps.
     has_census: bool = True
     reports_overheads: bool = False
     # Steady times are reported per call.
@@ -169,7 +169,7 @@ def classifier(
     )
 
 
-def narrowed(name: str, how: str, change: Callable[[Runner], Runner]) -> Workload:
+def in_bfloat16(name: str, how: str, change: Callable[[Runner], Runner]) -> Workload:
     workload = WORKLOADS[name]
     return replace(
         workload,
@@ -283,7 +283,7 @@ WORKLOADS = {
         has_census=False,
     ),
     "rnn": Workload(
-        f"a gated cell's training in a Python loop: {steps.RECURRENT_LENGTH} turns, batch 32,"
+        f"a gated cell's training in a Python loop: {steps.RECURRENT_LENGTH} iterations, batch 32,"
         " width 128, SGD",
         steps.recurrent_training,
         steps_per_round=15,
@@ -345,8 +345,8 @@ PRETRAINED_INT8 = {
     "minilm-8x128-int8": encoder(pretrained.MINILM, 8, 128, steps_per_round=3, is_int8=True),
     "bert-base-1x128-int8": encoder(pretrained.BERT_BASE, 1, 128, steps_per_round=5, is_int8=True),
 }
-NARROWED = {
-    f"{name}-{suffix}": narrowed(name, how, change)
+IN_BFLOAT16 = {
+    f"{name}-{suffix}": in_bfloat16(name, how, change)
     for suffix, how, change, names in (
         ("bf16", "the model is in bfloat16", precision.with_bfloat16_model, ("llama",)),
         ("autocast", "under autocast to bfloat16", precision.with_autocast, ()),
@@ -368,7 +368,7 @@ BREADTH = {
         images.translator,
     ),
     "lstm": broad(
-        "training a bidirectional LSTM: 2 layers of width 128, 64 turns, batch 32",
+        "training a bidirectional LSTM: 2 layers of width 128, 64 iterations, batch 32",
         partial(sequences.recurrence, torch.nn.LSTM, True),
     ),
     "gru": broad(
@@ -405,4 +405,4 @@ BREADTH = {
         tolerance=1e-5,
     ),
 }
-WORKLOADS |= PRETRAINED_FLOAT32 | PRETRAINED_INT8 | NARROWED | BREADTH
+WORKLOADS |= PRETRAINED_FLOAT32 | PRETRAINED_INT8 | IN_BFLOAT16 | BREADTH

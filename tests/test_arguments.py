@@ -1,4 +1,4 @@
-"""Arguments that change how an operator rounds, or that it refuses."""
+"""Arguments that change how an operator rounds, or that it rejects."""
 
 import contextlib
 import itertools
@@ -85,7 +85,7 @@ def test_a_bad_number_raises_at_the_call(name, device):
 
 
 @pytest.mark.usefixtures("empty_caches")
-def test_a_number_that_moves_costs_no_more_probes(device):
+def test_a_number_that_changes_costs_no_more_probes(device):
     x = on(device, torch.rand(3, 4))
     for step, name in itertools.product(
         range(1, 9), ["huber_loss", "smooth_l1_loss", "softshrink"]

@@ -120,14 +120,14 @@ def test_attention_with_dropout_over_rows_that_are_wholly_filled(sizes, fill):
 
 
 @pytest.mark.filterwarnings("error")
-def test_attention_with_dropout_draws_anew_on_each_turn_of_a_pure_scan():
-    def turn(query, _):
+def test_attention_with_dropout_draws_anew_on_each_iteration_of_a_pure_scan():
+    def body(query, _):
         return attention({"dropout_p": 0.5})(query, key, value), None
 
     def run(is_pure):
         torch.manual_seed(3)
         steps = torch.empty(3, device=query.device)
-        last, _ = torch_kiln.scan(turn, query.contiguous(), steps, is_fn_pure=is_pure)
+        last, _ = torch_kiln.scan(body, query.contiguous(), steps, is_fn_pure=is_pure)
         return on("cpu", (last, torch.autograd.grad(last.sum(), (query, key, value))))
 
     query, key, value = on(torch_kiln.device(), attention_inputs(2, 2, 9, 9, 8))
@@ -141,7 +141,7 @@ def test_attention_with_dropout_stores_no_scores():
     assert peak_bytes(lambda: results.append(run(*inputs))) < 1024 * 1024
 
 
-# Heads, the keys' heads, queries, keys and width. The keys are cut into runs of 64, which grow
+# Heads, the keys' heads, queries, keys and width. The keys are split into runs of 64, which grow
 # longer past 4,096 keys.
 DECODING_SIZES = [
     (2, 2, 1, 64, 16),

@@ -42,24 +42,24 @@ def compare(*arguments, **options):
     assert_same(actual, expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("is_narrow", [False, True], ids=["float32", "narrow"])
+@pytest.mark.parametrize("is_half", [False, True], ids=["float32", "half"])
 @pytest.mark.parametrize("kind", CELLS)
-def test_cells(kind, is_narrow, dtype):
-    compare(kind(8, 6), torch.randn(5, 8).to(dtype if is_narrow else torch.float32), dtype)
+def test_cells(kind, is_half, dtype):
+    compare(kind(8, 6), torch.randn(5, 8).to(dtype if is_half else torch.float32), dtype)
 
 
-@pytest.mark.parametrize("is_narrow", [False, True], ids=["float32", "narrow"])
+@pytest.mark.parametrize("is_half", [False, True], ids=["float32", "half"])
 @pytest.mark.parametrize("is_packed", [False, True], ids=["padded", "packed"])
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers(name, is_packed, is_narrow, dtype):
-    x = torch.randn(4, 3, 8).to(dtype if is_narrow else torch.float32)
+def test_layers(name, is_packed, is_half, dtype):
+    x = torch.randn(4, 3, 8).to(dtype if is_half else torch.float32)
     pack = functools.partial(pack_padded_sequence, lengths=[4, 2, 1])
-    # oneDNN's LSTM takes narrow floats only on some CPUs. The next test covers it.
+    # oneDNN's LSTM takes bfloat16 and float16 only on some CPUs. The next test covers it.
     with onednn(name != "LSTM" or is_packed):
         compare(LAYERS[name](8, 6), x, dtype, prepare=pack if is_packed else lambda x: x)
 
 
-def test_an_lstm_that_eager_gives_to_onednn_is_narrow_throughout(dtype):
+def test_an_lstm_that_eager_gives_to_onednn_is_half_precision_throughout(dtype):
     """Autocast casts every argument of `mkldnn_rnn_layer`."""
     lstm, x = LAYERS["LSTM"](8, 6), torch.randn(4, 3, 8)
     results, _ = results_of(lstm, x, "kiln", dtype)

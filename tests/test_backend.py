@@ -361,7 +361,7 @@ def test_saved_activations_are_freed_as_backward_proceeds(place):
     compiled, x = kiln(model), torch.randn(64, 2, 1, 1, width, device=place)
     compiled(x).sum().backward()
     loss = compiled(x).sum()
-    # Each gradient of an activation takes the place of a saved one.
+    # Each activation's gradient reuses the memory of a saved activation.
     assert peak_bytes(loss.backward) < 2.5 * x.nbytes
 
 

@@ -177,7 +177,7 @@ def test_an_argument_that_is_transposed_in_place(place):
     assert_identical(run(kiln(function), place), run(function, "cpu"))
 
 
-def test_a_graph_that_is_kept_back_leaves_autocast_as_it_was(place):
+def test_a_graph_that_is_not_compiled_leaves_autocast_as_it_was(place):
     def function(x, weight):
         with torch.autocast(x.device.type):
             return (x * 2).unfold(0, 4, 2).abs_() @ weight
@@ -189,7 +189,7 @@ def test_a_graph_that_is_kept_back_leaves_autocast_as_it_was(place):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_the_backward_pass_of_a_region_without_autocast(dtype, place):
+def test_the_backward_pass_of_a_block_without_autocast(dtype, place):
     def head(x, first, last):
         hidden = (x @ first).float()
         with torch.autocast(x.device.type, enabled=False):

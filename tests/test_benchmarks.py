@@ -358,7 +358,7 @@ def test_an_engine_is_loaded_once_and_gets_the_inputs_in_turn():
 
 @pytest.mark.parametrize("runner", ["eager", "kiln-replay"])
 @pytest.mark.parametrize("change", [with_bfloat16_model, with_autocast])
-def test_narrowed_runners_compute_in_bfloat16(change, runner):
+def test_the_precision_runners_compute_in_bfloat16(change, runner):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
     model = partial(transformers.ResNetForImageClassification, config)
     predictor = Predictor("tiny", model, "logits", torch.randn(2, 1, 3, 16, 16).unbind())

@@ -50,9 +50,11 @@ def test_eight_micro_batches_peak_near_one(device):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(8)))
     model, batches = model.to(device), torch.randn(8, 2048, 64).to(device)
 
-    def accumulate(turns):
+    def accumulate(iterations):
         model.zero_grad()
-        return peak_bytes(lambda: [model(x).square().mean().backward() for x in batches[:turns]])
+        return peak_bytes(
+            lambda: [model(x).square().mean().backward() for x in batches[:iterations]]
+        )
 
     one = accumulate(1)
     assert one > 15 * batches[0].nbytes

@@ -206,9 +206,9 @@ def _trainer(place, wrap):
 
 def test_a_step_with_batches_on_the_cpu_is_replayed(device):
     mine, theirs = _trainer(device, pure), _trainer("cpu", lambda step: step)
-    for turns, replayed in ((WARM_UP, 0), (4, 4)):
+    for iterations, replayed in ((WARM_UP, 0), (4, 4)):
         with replays(replayed):
-            for _ in range(turns):
+            for _ in range(iterations):
                 batch = torch.randn(5, 4), torch.randint(3, (5,))
                 assert_same(mine(*batch), theirs(*batch))
 

@@ -1,4 +1,4 @@
-"""`cumsum` and `cumprod`, which must give eager's bits."""
+"""`cumsum` and `cumprod`, which must be bitwise equal to eager's."""
 
 import math
 
@@ -35,7 +35,7 @@ def test_it_is_one_kernel(name):
     for sizes, dim in cases:
         before = count("KernelLaunch")
         check(lambda x, dim=dim: FUSED[name](x, dim), torch.randn(sizes), **EXACT)
-        # Nothing joins a total that makes a second pass.
+        # Nothing fuses with a full reduction that makes a second pass.
         assert len(sizes) == 1 or count("KernelLaunch") == before + 1
     assert unfused() == {}
 

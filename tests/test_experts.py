@@ -1,4 +1,4 @@
-"""Grouped products, and the mixtures of experts that are made of them."""
+"""Grouped matmuls, and the mixtures of experts that are made of them."""
 
 import pytest
 import torch
@@ -19,12 +19,12 @@ from tests.support import (
 )
 from torch_kiln import metrics
 
-GROUPS, CUT = 4, 72
-# The sizes of the two factors, by the dimension that the offsets cut.
+GROUPS, SPLIT = 4, 72
+# The sizes of the two operands, by the dimension that the offsets split.
 FORMS = {
-    "rows": ((CUT, 24), (GROUPS, 24, 40)),
-    "columns": ((GROUPS, 16, 24), (24, CUT)),
-    "depth": ((16, CUT), (CUT, 40)),
+    "rows": ((SPLIT, 24), (GROUPS, 24, 40)),
+    "columns": ((GROUPS, 16, 24), (24, SPLIT)),
+    "k": ((16, SPLIT), (SPLIT, 40)),
 }
 
 
@@ -41,19 +41,19 @@ def transposed(x):
 @pytest.mark.parametrize("form", [*FORMS, "none"])
 def test_each_form_and_its_gradients_run_without_a_cut(form, layout, dtype):
     sizes = FORMS.get(form, ((GROUPS, 16, 24), (GROUPS, 24, 40)))
-    factors = leaves(*(layout(integers(*each).to(dtype)) for each in sizes))
+    operands = leaves(*(layout(integers(*each).to(dtype)) for each in sizes))
 
-    def product(left, right, ends):
+    def matmul(left, right, ends):
         return torch._grouped_mm(left, right, None if form == "none" else ends).float()
 
-    check(with_gradients(product), *factors, offsets(3, 3, 17, CUT), **EXACT)
+    check(with_gradients(matmul), *operands, offsets(3, 3, 17, SPLIT), **EXACT)
     assert (count("ExecuteComputation"), count("ShapeProbe"), unfused()) == (1, 0, {})
 
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
     "ends",
-    [(0, 0, 0, CUT), (60, 10, 30, CUT), (CUT, 20, 21, 5), (-60, -1000, 2**31 - 1, -(2**31))],
+    [(0, 0, 0, SPLIT), (60, 10, 30, SPLIT), (SPLIT, 20, 21, 5), (-60, -1000, 2**31 - 1, -(2**31))],
     ids=["empty", "going back", "ending early", "outside"],
 )
 def test_offsets_slice_as_in_eager_and_each_element_is_finished_once(form, ends):

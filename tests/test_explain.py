@@ -55,7 +55,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_new_graph_is_told_from_the_nearest_known_one(change, x):
     function, words = CHANGES[change]
-    # These are known from before anyone watched.
+    # These were cached before explain() began.
     (x * 2).exp().sum(0).cpu()
     x.tanh().tanh().tanh().cpu()
     with explain() as explanation:

@@ -1,4 +1,4 @@
-"""What is left after an error, and who hears of it."""
+"""The state after an error, and where the error is raised."""
 
 import copy
 import os
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("_both_ways")
 
 WRONG_CALLS = {
     "broadcast": lambda x: x + x[:, :2],
-    "product": lambda x: x @ x,
+    "matmul": lambda x: x @ x,
     "dtype": lambda x: x.t() @ x.double(),
     "dim": lambda x: x.sum(5),
     "cat": lambda x: torch.cat([x, x.t()]),
@@ -145,7 +145,7 @@ def test_a_bad_batch_leaves_the_last_good_weights(name, bad_step, is_pending, de
             with pytest.raises(IndexError, match="Target 9 is out of bounds"):
                 step(model, 9)
             assert_same(model.state_dict(), reference.state_dict())
-            # The count of steps is the host's, and has run ahead.
+            # The step count is on the host, and has already advanced.
             if name == "adamw" and optimizers[model].state:
                 count_a_step(optimizers[reference])
         step(reference, 1)

@@ -136,13 +136,13 @@ def test_random_programs_on_each_instruction_set(isa):
 @pytest.mark.parametrize(
     "name", ["multiply_narrow", "multiply_cast", "multiply_quantized", "attend_to_cache"]
 )
-def test_the_fuzzers_products_are_kilns_own(name, device):
+def test_the_fuzzers_matmuls_are_kilns_own(name, device):
     for choices in range(20):
         refused, _, _ = run([(name, choices)], Machine(device, Bindings((3, 17, 33), choices)))
         assert (refused, unfused()) == ([], {})
 
 
-def test_the_fuzzer_has_casts_that_products_do_and_casts_that_they_cannot(device):
+def test_the_fuzzer_has_casts_that_fold_into_matmuls_and_casts_that_do_not(device):
     def launches(choices):
         metrics.clear_all()
         run([("multiply_cast", choices)], Machine(device, Bindings((3, 17, 33), choices)))
@@ -167,21 +167,29 @@ def run_tests(isa, files, selection):
     assert result.returncode == 0, result.stdout
 
 
-PRODUCT_FILES = ("narrow", "quantized_products", "packed_weights")
+MATMUL_FILES = ("half_precision", "quantized_matmuls", "packed_weights")
 # These are slow, and reach no loop that the others do not.
-PRODUCT_SELECTION = "not (stale_copy or numpy_may_write or training_packs or as_aten_packs)"
+MATMUL_SELECTION = "not (stale_copy or numpy_may_write or training_packs or as_aten_packs)"
 
 
 @pytest.mark.parametrize("isa", ISAS[: ISAS.index(core.host_isa())])
 def test_this_file_and_the_models_on_each_lesser_instruction_set(isa):
-    files = ("kernels", "short_rows", "models", "routines", "attention", "winograd", *PRODUCT_FILES)
+    files = (
+        "kernels",
+        "short_rows",
+        "models",
+        "handwritten_kernels",
+        "attention",
+        "winograd",
+        *MATMUL_FILES,
+    )
     selection = "not instruction_set and not the_fuzzer and not pretrained and not resnet"
-    run_tests(isa, files, f"{selection} and {PRODUCT_SELECTION}")
+    run_tests(isa, files, f"{selection} and {MATMUL_SELECTION}")
 
 
 @pytest.mark.parametrize("isa", ["avx2_vnni", "avx512"][: ISAS.index(core.host_isa())])
-def test_products_on_each_instruction_set_with_other_extensions(isa):
-    run_tests(isa, PRODUCT_FILES, PRODUCT_SELECTION)
+def test_matmuls_on_each_instruction_set_with_other_extensions(isa):
+    run_tests(isa, MATMUL_FILES, MATMUL_SELECTION)
 
 
 SCALARS = [0, -1, 255, 256, -129, 2**31, True, 0.1, -0.0, 1e5, 1e-8, 1e39, math.inf, math.nan]
@@ -237,7 +245,7 @@ def test_batch_norms_gradient_in_a_layout_that_eager_mistakes(device):
 
 
 @pytest.mark.parametrize("sizes", [(65, 200), (3, 130, 70), (1000, 65)], ids=str)
-def test_a_transposing_kernel_covers_every_square(sizes):
+def test_a_transposing_kernel_covers_every_tile(sizes):
     check(lambda x: (x.mT.contiguous(), x.new_zeros(x.mT.shape).add_(x.mT)), torch.randn(sizes))
 
 

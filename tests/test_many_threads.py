@@ -1,4 +1,4 @@
-"""The routines' tasks spread evenly over more threads than a test's machine has cores."""
+"""The hand-written kernels' tasks spread evenly over more threads than the machine has cores."""
 
 import heapq
 

@@ -1,4 +1,4 @@
-"""A known graph at new sizes reuses its steps. KILN_VERIFY compares such plans with fresh ones."""
+"""Plan templates serve a graph at new sizes. KILN_VERIFY compares such plans with fresh ones."""
 
 import copy
 import random
@@ -63,7 +63,7 @@ def test_clearing_the_caches_forgets_the_steps():
     assert reuses(step, [(5,), (6,), (7,)]) == [0, 0, 1]
 
 
-def test_a_size_that_moves_late_costs_one_planning():
+def test_a_size_that_changes_late_costs_one_planning():
     step = matrices(lambda x: x - x.amax(1, keepdim=True))
     assert reuses(step, [(3, 5), (4, 5), (6, 5), (7, 9), (8, 11)]) == [0, 0, 1, 0, 1]
 

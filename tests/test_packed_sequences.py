@@ -50,7 +50,7 @@ def test_other_dtypes(dtype):
     check(round_trip, integers(5, 4, 2).to(dtype), **EXACT)
 
 
-def test_what_lies_in_the_padding_reaches_nothing():
+def test_the_paddings_contents_reach_nothing():
     def gradient(x):
         padded = round_trip(x)
         return padded, torch.autograd.grad(padded, x, x[:4].detach())

@@ -208,7 +208,7 @@ def test_the_copies_are_bounded_shown_and_freed(device):
     # A model that is larger than the limit keeps the copies that it has.
     run(layers[:4], 70)
     assert (count("PackedWeight"), metrics.packed_weight_bytes()) == (2, 2 * each)
-    # Those of one that is no longer used give way.
+    # The copies of a model that is no longer used are evicted.
     run(layers[4:], 40)
     assert (count("PackedWeight"), metrics.packed_weight_bytes()) == (4, 2 * each)
     layers.pop()
@@ -231,9 +231,9 @@ def test_threads_share_the_copies_while_they_are_dropped(device):
     expected = copy.deepcopy(model).cpu()(x)
 
     def serve(thread):
-        for turn in range(60):
+        for iteration in range(60):
             assert_identical(model(x.to(device)), expected)
-            if thread == 0 and turn % 10 == 0:
+            if thread == 0 and iteration % 10 == 0:
                 torch.accelerator.empty_cache()
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:

@@ -175,7 +175,7 @@ def test_scalars_that_pass_through_0_and_1_and_each_other():
     settle(step, [(0.3, 0.7)], trials, also_plans=True, aten=set())
 
 
-def test_integers_that_move():
+def test_integers_that_change():
     table = torch.randn(40, 40)
 
     def step(at):
@@ -198,11 +198,11 @@ def test_a_slice_that_grows():
 def test_a_loop_of_any_length_needs_a_bounded_number_of_kernels():
     x = torch.randn(33)
 
-    def step(turns):
+    def step(iterations):
         def function(x):
             state = x
-            for turn in range(turns):
-                state = (state * 0.5 + x).tanh() + turn / 1000
+            for iteration in range(iterations):
+                state = (state * 0.5 + x).tanh() + iteration / 1000
             return state
 
         check(function, x)
@@ -316,4 +316,4 @@ def test_dropout_and_clipping_over_random_sizes(device):
         assert_same(norm.clamp(max=0.5), clipped)
         optimizer.zero_grad()
 
-    settle(step, [(3, 9)] * 2, [(2 + turn % 5, 10 + turn) for turn in range(20)])
+    settle(step, [(3, 9)] * 2, [(2 + iteration % 5, 10 + iteration) for iteration in range(20)])

@@ -92,7 +92,7 @@ def test_packed_batches(kind, lengths, fuses):
     assert bool(unfused()) != fuses
 
 
-# Few rows in all, several groups of rows, several panels, and several runs of depth.
+# Few rows in all, several groups of rows, several panels, and several blocks of K.
 @pytest.mark.parametrize(
     ("length", "batch", "width"), [(2, 7, 83), (3, 101, 17), (6, 5, 150), (5, 5, 530)]
 )
@@ -205,8 +205,8 @@ def test_without_fusion(kind):
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_new_sizes_make_no_graph_and_compile_nothing(kind, is_packed):
     layer = kind(3, 4, bidirectional=True)
-    for turn, (length, batch) in enumerate([(6, 2), (7, 3), (8, 5), (9, 4), (10, 7)]):
-        if turn == 2:
+    for iteration, (length, batch) in enumerate([(6, 2), (7, 3), (8, 5), (9, 4), (10, 7)]):
+        if iteration == 2:
             torch_kiln.metrics.clear_all()
         lengths = torch.randint(2, length, [batch]).tolist()
         x = torch.randn(length, batch, 3, requires_grad=True)

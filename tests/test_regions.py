@@ -91,15 +91,15 @@ def test_too_many_graphs_raise_with_the_difference(x):
     function(x)
 
 
-def test_a_with_statement_remembers_its_graphs_from_turn_to_turn(x):
-    def turn(function):
+def test_a_with_statement_remembers_its_graphs_across_iterations(x):
+    def run(function):
         with torch_kiln.compile(max_different_graphs=1):
             return function(x + 1)
 
-    turn(torch.exp)
-    turn(torch.exp)
+    run(torch.exp)
+    run(torch.exp)
     with pytest.raises(RuntimeError, match=r"test_regions.py.*is aten::sin, .* it is aten::exp"):
-        turn(torch.sin)
+        run(torch.sin)
 
 
 @pytest.mark.parametrize("limit", [0, -1, 1.5])

@@ -145,7 +145,7 @@ def test_pools_of_signals(pool):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_narrow_floats_are_resampled_as_floats(dtype):
+def test_half_precision_floats_are_resampled_as_floats(dtype):
     def resample(x):
         return F.avg_pool2d(F.max_pool2d(F.interpolate(x, scale_factor=2), 5, 1, 2), 4)
 

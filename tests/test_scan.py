@@ -280,7 +280,7 @@ def test_zero_length_has_no_effect(place, pure):
 
 
 @pytest.mark.parametrize("wrap", ["plain", "checkpoint", "nested"])
-def test_dropout_differs_on_each_turn_and_matches_its_gradient(place, pure, wrap):
+def test_dropout_differs_on_each_iteration_and_matches_its_gradient(place, pure, wrap):
     def drop(x):
         if wrap == "checkpoint":
             return checkpoint(nn.functional.dropout, x, use_reentrant=False)
@@ -379,7 +379,7 @@ def test_a_pure_body_sees_what_its_closure_holds_now(place):
         assert scan(step, xs[0], xs, is_fn_pure=True)[0] == 1 + 3 * scale**2
 
 
-def test_an_impure_body_runs_on_every_turn(place):
+def test_an_impure_body_runs_on_every_iteration(place):
     factors = iter(range(1, 5))
     xs = torch.ones(4, device=place)
     assert scan(lambda carry, x: (carry * x * next(factors), None), xs[0], xs)[0] == 24
@@ -395,7 +395,7 @@ def test_an_impure_body_runs_on_every_turn(place):
     ],
 )
 def test_a_body_that_cannot_be_captured_runs_as_a_loop(place, step, reason):
-    with pytest.warns(UserWarning, match=f"fn ran on every turn.*({reason})"):
+    with pytest.warns(UserWarning, match=f"fn ran on every iteration.*({reason})"):
         compare(
             lambda scan, a, xs: scan(step, a, xs), (torch.ones(3), torch.randn(6, 3)), place, True
         )
@@ -403,7 +403,7 @@ def test_a_body_that_cannot_be_captured_runs_as_a_loop(place, step, reason):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("written", ["carry", "view", "closure"])
-def test_each_y_has_the_value_that_its_turn_gave_it(place, pure, written, reverse):
+def test_each_y_has_the_value_that_its_iteration_gave_it(place, pure, written, reverse):
     kept = torch.zeros(1, device=place)
 
     def step(carry, x):
@@ -417,7 +417,7 @@ def test_each_y_has_the_value_that_its_turn_gave_it(place, pure, written, revers
     assert sums.flatten().tolist() == ([6, 5, 3] if reverse else [1, 3, 6])
 
 
-def test_a_carry_that_the_next_turn_writes_through_the_closure_runs_as_a_loop(place):
+def test_a_carry_that_the_next_iteration_writes_through_the_closure_runs_as_a_loop(place):
     kept = torch.zeros((), device=place)
     with pytest.warns(UserWarning, match="a tensor from outside that it also writes"):
         _, ys = scan(
@@ -559,7 +559,7 @@ def test_transforms_and_compilers_see_the_loop(pure):
     assert_same(torch.compile(loss, backend="kiln", fullgraph=True)(scan, u), expected[1])
 
 
-def test_cpu_tensors_need_no_device_and_guards_stay_out_of_their_memory():
+def test_cpu_tensors_need_no_device_and_guard_bytes_stay_out_of_their_memory():
     run_script(
         """
         xs = torch.arange(12.0).view(4, 3).requires_grad_()

@@ -1,4 +1,4 @@
-"""Rows that are too short for a vector, narrow columns, and transposes."""
+"""Rows that are too short for a vector, reductions of few columns, and transposes."""
 
 import math
 
@@ -105,7 +105,7 @@ def test_any_number_of_threads_gives_the_same_bits(sizes, device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int8])
 @pytest.mark.parametrize("sizes", [(50_003, 3), (5, 263, 2), (3, 2, 131, 50), (2000, 64)], ids=str)
-def test_narrow_columns_are_folded_without_losing_a_line(sizes, dtype):
+def test_narrow_columns_are_folded_without_losing_a_row(sizes, dtype):
     def reduce(x, y):
         return x.sum(-2) + y, x.amax(-2), (x * x).sum(sorted({0, x.dim() - 2})), (x > 2).all(-2)
 
@@ -114,7 +114,7 @@ def test_narrow_columns_are_folded_without_losing_a_line(sizes, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("sizes", [(50_003, 3), (5, 263, 2), (256, 7), (131, 20)], ids=str)
-def test_later_passes_over_folded_columns_see_their_own_columns_totals(sizes, dtype):
+def test_later_passes_over_folded_columns_see_their_own_columns_sums(sizes, dtype):
     def spread(x, weight, shift):
         centered = x * weight - x.amax(-2, keepdim=True) + shift
         return centered.sub_(centered.amin(-2, keepdim=True)), weight + centered.amax(-2)

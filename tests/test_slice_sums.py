@@ -137,10 +137,10 @@ def test_a_replay_does_not_look_behind_its_arguments(device):
         return total + addend
 
     pair = Pair(add)
-    for turn in range(8):
+    for iteration in range(8):
         rows = torch.randn(2, 4)
-        parts = [padded(row, (turn + at) % 4) for at, row in enumerate(rows)]
-        pending = [padded(row, (turn + at) % 4) for at, row in enumerate(rows.to(device))]
+        parts = [padded(row, (iteration + at) % 4) for at, row in enumerate(rows)]
+        pending = [padded(row, (iteration + at) % 4) for at, row in enumerate(rows.to(device))]
         assert_identical(pair.replayed(*pending), add(*parts))
     assert count("ReplayedCall") > 0
 

@@ -86,8 +86,8 @@ def test_backward_from_a_thread_that_has_recorded_nothing(device, other):
 def test_copies_under_the_gil_do_not_deadlock_with_cuts(device):
     def work(number):
         x = torch.zeros(64, device=device)
-        for turn in range(200):
-            x[turn % 64] = 3.0
+        for iteration in range(200):
+            x[iteration % 64] = 3.0
             x = copy.deepcopy(x) if number % 2 else x + 0
             x.sum().item()
         return x.sum().item()
@@ -228,7 +228,7 @@ def test_a_cut_does_not_change_the_default_dtype_under_another_thread(is_fused, 
 
 
 def at_once(work, threads=4):
-    """The threads take turns far more often than usual."""
+    """The threads switch far more often than usual."""
     barrier, interval = threading.Barrier(threads), sys.getswitchinterval()
 
     def run(number):
@@ -260,8 +260,8 @@ def test_threads_serve_one_function_at_once(name, device):
     inputs = [[torch.randn(rows, 16) for _ in range(80)] for rows in (3, 4)]
 
     def serve(number):
-        for turn in range(80):
-            x, scale = inputs[number % 2][turn], number + turn / 80
+        for iteration in range(80):
+            x, scale = inputs[number % 2][iteration], number + iteration / 80
             assert_same(function(x.to(device), scale), (model(x) * scale).softmax(-1).sort().values)
 
     at_once(serve)

@@ -21,7 +21,7 @@ from tests.support import (
 
 
 def nonzero_integers(*sizes):
-    """A filter with a zero counts as masked, and is not run by tiles."""
+    """A filter with a zero counts as masked, and does not use Winograd's method."""
     values = integers(*sizes)
     return values.masked_fill(values == 0, 1)
 
@@ -55,7 +55,7 @@ def test_convolutions_by_tiles_and_their_gradients(sizes):
 
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
 @pytest.mark.parametrize("where", range(3), ids=["image", "filter", "gradient"])
-def test_tiles_keep_infinities_and_nan_where_plain_sums_have_them(value, where):
+def test_tiles_keep_infinities_and_nan_where_direct_convolution_has_them(value, where):
     inputs = [
         nonzero_integers(*sizes) for sizes in ((2, 32, 18, 19), (48, 32, 3, 3), (2, 48, 16, 17))
     ]
@@ -131,7 +131,7 @@ def test_results_of_one_sign_keep_it_and_their_digits(density, tiny_share, side)
 
 
 def test_a_few_cancelled_results_are_summed_again_by_themselves():
-    """One pixel and one gradient are alone in their channels, and lie just out of reach."""
+    """One pixel and one gradient are alone in their channels, and just outside one window."""
     image, grad = torch.rand(1, 32, 20, 20), torch.rand(1, 32, 20, 20)
     image[0, 3], grad[0, 5] = 0, 0
     image[0, 3, 8, 8], grad[0, 5, 8, 8], grad[0, 5, 9, 9] = 1 / 3, 1 / 7, 1e-9

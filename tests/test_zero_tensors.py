@@ -131,10 +131,10 @@ def test_the_backend_does_not_drop_a_tangent(place, has_gradient):
 @pytest.mark.parametrize("where", ["inside", "after"])
 def test_in_the_backward_pass_of_a_pure_scan(place, where):
     def scanned(xs):
-        def turn(carry, x):
+        def body(carry, x):
             return carry + x, through_sgn(x) if where == "inside" else (x * x).sqrt()
 
-        _, ys = torch_kiln.scan(turn, xs.new_zeros(3), xs, is_fn_pure=True)
+        _, ys = torch_kiln.scan(body, xs.new_zeros(3), xs, is_fn_pure=True)
         return ys if where == "inside" else ys.sgn()
 
     (gradient,) = gradient_of(scanned, torch.zeros(4, 3, device=place, requires_grad=True))

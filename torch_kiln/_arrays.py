@@ -1,4 +1,4 @@
-"""The methods that hand a tensor's memory to NumPy and its like, which PyTorch keeps to the CPU.
+"""The methods that expose a tensor's memory, as to NumPy, which PyTorch allows only on the CPU.
 
 Each runs on a CPU tensor over the same memory, so its checks and its result are eager's.
 """
@@ -41,7 +41,7 @@ def _extended(original: _Method, on_device: _Method) -> _Method:
 def _on_host(tensor: Any) -> Any:  # noqa: ANN401
     if not isinstance(tensor, Tensor) or tensor.device.type != "kiln":
         return tensor
-    # A tracer sees detach(), and answers with a tensor that has no memory to lend.
+    # A tracer intercepts detach(), and returns a placeholder that has no memory to share.
     return core.share_with_host(tensor.detach()).requires_grad_(tensor.requires_grad)
 
 

@@ -32,7 +32,7 @@ def script_file(text: str) -> str:
 
 
 def report_file(text: str) -> Path:
-    """Checked before the script runs, and absolute in case that changes the folder."""
+    """Checked before the script runs, and absolute in case the script changes directory."""
     path = Path(text).absolute()
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"cannot write the file {text!r}")
@@ -44,7 +44,7 @@ def report_file(text: str) -> Path:
 def warn_if_unused(
     kind: type[BaseException] | None, error: BaseException | None, _: object
 ) -> None:
-    """Some libraries move a model back to the CPU without a word."""
+    """Some libraries silently move a model back to the CPU."""
     if error is not None and not (isinstance(error, SystemExit) and not error.code):
         return
     torch_kiln.wait_device_ops()
@@ -129,7 +129,7 @@ def make_parser() -> argparse.ArgumentParser:
     demo.set_defaults(run=lambda arguments: _demo.run(arguments.steps))
 
     run = add_command("run", "register the device, and run a Python script")
-    run.add_argument("--xla", action="store_true", help="stand in for torch_xla")
+    run.add_argument("--xla", action="store_true", help="provide a replacement for torch_xla")
     run.add_argument("--report", type=report_file, metavar="FILE", help="write an HTML report")
     run.add_argument("script", type=script_file, metavar="SCRIPT")
     run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS").required = False

@@ -42,7 +42,7 @@ def _register() -> None:
     manual_seed(torch.initial_seed())
     _optimizers.register_hooks()
     _module_state.mark_module_state()
-    _storage.guard_byteswap()
+    _storage.patch_byteswap()
     _arrays.lend_memory()
     _gradients.accept_cpu_gradients()
     _processes.allow_sending()
@@ -58,12 +58,12 @@ def device_count() -> int:
 
 
 def sync(wait: bool = False) -> None:
-    """Run what this thread has recorded. It has finished on return, whatever `wait` is."""
+    """Cut this thread's trace. It always waits for the work, whatever `wait` is."""
     core.sync()
 
 
 def wait_device_ops() -> None:
-    """Return when all that any thread has recorded has finished."""
+    """Cut every thread's trace, and wait for the work."""
     core.wait(False)
 
 

@@ -51,7 +51,7 @@ def synchronize(device: _Device = None) -> None:
     core.wait(False)
 
 
-# Work is ordered by the traces, so all streams are one.
+# The traces order all work, so every stream is the same one.
 Event = torch.Event
 Stream = torch.Stream
 current_stream = torch.accelerator.current_stream

@@ -1,6 +1,6 @@
-"""Moves a gradient that the program hands to autograd to the device of its tensor.
+"""Moves a gradient that the program passes to autograd to the device of its tensor.
 
-A script for the CPU makes those with `torch.ones` or `torch.from_numpy`.
+A script written for the CPU creates such gradients with `torch.ones` or `torch.from_numpy`.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""Puts off Ctrl-C until a function has finished. A second Ctrl-C does not wait."""
+"""Defers Ctrl-C until a function has finished. A second Ctrl-C takes effect immediately."""
 
 import signal
 import threading

@@ -17,7 +17,7 @@ from torch_kiln._extension import core
 def mark_module_state() -> None:
     modules.register_module_buffer_registration_hook(_mark_registered)
     modules.register_module_parameter_registration_hook(_mark_registered)
-    # to() and its kin, and copies and pickles, replace tensors without registering them.
+    # to() and similar methods, copies and pickles replace tensors without registering them.
     for name in ("_apply", "__setstate__"):
         setattr(torch.nn.Module, name, _marking_afterwards(getattr(torch.nn.Module, name)))
 

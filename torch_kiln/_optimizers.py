@@ -1,5 +1,8 @@
-"""Hooks around an optimizer's step: the cut that gives a training loop the same graph on every
-turn, and what keeps an update whole."""
+"""Hooks around an optimizer's step.
+
+They cut the trace, so that a training loop gives the same graph on every iteration, and they make
+the update atomic.
+"""
 
 import functools
 import sys
@@ -51,7 +54,7 @@ def _undoing_failures(step: Callable[..., Any]) -> Callable[..., Any]:
         return updates.replay(self, run_whole)
 
     def run_whole(self: Optimizer, *args: object, **kwargs: object) -> object:
-        # A closure is the user's own code, and its writes are no part of the update.
+        # A closure is the user's own code, and its writes are not part of the update.
         if not _is_ours(self) or _has_closure(args, kwargs):
             return step(self, *args, **kwargs)
         begun = set(self.state)
@@ -81,7 +84,7 @@ def _has_closure(args: Sequence[object], kwargs: dict[str, Any]) -> bool:
 
 
 def _is_ours(optimizer: Optimizer) -> bool:
-    """A step that a backward pass or Dynamo takes is part of something larger."""
+    """A step inside a backward pass or under Dynamo is part of a larger graph."""
     if torch.compiler.is_compiling() or torch._C._current_graph_task_id() >= 0:
         return False
     return any(p.device.type == "kiln" for group in optimizer.param_groups for p in group["params"])

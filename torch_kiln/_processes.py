@@ -92,7 +92,7 @@ def _rebuild_copy(contents: object) -> UntypedStorage:
 
 
 def _rebuild_shared(host: UntypedStorage) -> UntypedStorage:
-    """Memory that arrives twice gets one storage, so that the device knows what aliases."""
+    """Memory that arrives twice gets one storage, so that the device sees the aliasing."""
     storage = _placed.get(host._cdata)
     if storage is None:
         storage = _place(UntypedStorage(0, device=torch_kiln.device()), host)

@@ -1,4 +1,4 @@
-"""`step()` and `compile()`: stretches of a program that are cut at their ends."""
+"""`step()` and `compile()`: regions of a program that are cut at both ends."""
 
 import functools
 import sys
@@ -12,7 +12,7 @@ from torch_kiln._replay import replaying
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-# A `with compile(...)` in a loop makes a new object on each turn, yet must remember its graphs.
+# A `with compile(...)` in a loop makes a new object per iteration, yet must remember its graphs.
 _shared_region = functools.lru_cache(maxsize=1024)(core.Region)
 
 
@@ -111,13 +111,13 @@ def compile(
     *,
     is_fn_pure: bool = False,
 ) -> Callable[_Arguments, _Result] | Scope:
-    """Like `step()`, with promises that raise a RuntimeError when they are broken.
+    """Like `step()`, with limits that raise a RuntimeError when they are exceeded.
 
     With `full_graph`, nothing may cut the trace inside. `max_different_graphs` bounds the graphs
     over all runs of `f`, of a `with` statement, or of everything that has the same `name`.
 
-    `is_fn_pure` promises that `f` runs the same operators for like arguments. After a few calls it
-    is replayed, and its Python no longer runs.
+    `is_fn_pure` promises that `f` runs the same operators for arguments of the same shapes. After a
+    few calls it is replayed, and its Python no longer runs.
     """
     scope = Scope.at(sys._getframe(1), name, full_graph, max_different_graphs, is_fn_pure)
     return scope if f is None else scope(f)

@@ -1,11 +1,11 @@
-"""The one method of a storage that would follow its data pointer, which here is only a name."""
+"""Patches the one method of a storage that would dereference its fake data pointer."""
 
 from collections.abc import Callable
 
 import torch
 
 
-def guard_byteswap() -> None:
+def patch_byteswap() -> None:
     original: Callable[[torch.UntypedStorage, torch.dtype], None] = torch.UntypedStorage.byteswap
 
     def byteswap(self: torch.UntypedStorage, dtype: torch.dtype) -> None:

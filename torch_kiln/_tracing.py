@@ -12,7 +12,7 @@ _Result = TypeVar("_Result")
 
 
 def storage_of(tensor: Tensor) -> int:
-    """Unlike an address, this tells placeholders apart too."""
+    """Unlike an address, this also distinguishes placeholders."""
     return int(tensor.untyped_storage()._cdata)
 
 

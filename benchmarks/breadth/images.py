@@ -1,4 +1,4 @@
-"""Networks that make images, and classifiers with narrow or depthwise convolutions."""
+"""Image generators, and classifiers with grouped or depthwise convolutions."""
 
 import torch
 import transformers

@@ -15,7 +15,7 @@ from benchmarks.decoding.tasks import SMOLLM2, Task
 from benchmarks.runners import kiln_device, kiln_overheads
 from benchmarks.worker import silence_libraries, status_bytes, wait_until_idle
 
-# How far under eager's best logit a greedy choice may lie. Near ties fall either way in bfloat16.
+# How far below eager's best logit a greedy choice may be. Near ties go either way in bfloat16.
 LOGIT_MARGIN = 1.0
 # As in Q4_0.
 GROUP_SIZE = 32
@@ -70,13 +70,13 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 def check_greedy(reference: transformers.PreTrainedModel, tokens: Tensor, new: int) -> None:
-    """Eager reads the same tokens, so that one near tie does not part the two for good."""
+    """Eager is fed the same tokens, so that one near tie does not make the two diverge."""
     with torch.no_grad():
         logits = reference(input_ids=tokens[None, :-1], logits_to_keep=new).logits[0].float()
     shortfalls = logits.amax(1) - logits[range(new), tokens[-new:]]
     if not shortfalls.max() <= LOGIT_MARGIN:
         raise DisagreementError(
-            f"kiln's new token {shortfalls.argmax()} lies {shortfalls.max():.3g} under eager's"
+            f"kiln's new token {shortfalls.argmax()} is {shortfalls.max():.3g} under eager's"
             f" best logit, and {LOGIT_MARGIN} is allowed"
         )
 

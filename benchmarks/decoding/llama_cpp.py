@@ -18,7 +18,7 @@ from benchmarks.decoding.tasks import SMOLLM2, Task
 
 TOOLS = ("llama-bench", "llama-perplexity", "llama-quantize")
 MODEL_FILES = ["*.json", "merges.txt", "model.safetensors"]
-# Which is faster depends on the CPU and on the task, so each takes turns.
+# Which is faster depends on the CPU and on the task, so all are timed.
 SETTINGS = {"llama.cpp": ("--flash-attn", "off"), "llama.cpp-flash": ("--flash-attn", "on")}
 
 

@@ -51,7 +51,7 @@ def format_task(name: str, widths: Sequence[Width]) -> list[list[str]]:
         judged = f"{task.least:.2f}x", verdict(ratio.median, task.least, failed_to_replay)
         title = f"{peer} {WIDTHS[width.bits]}"
         cells.append([*line, format_rate(name, peers[peer]), title, str(ratio), *judged])
-    # The mean of some would not be the target's.
+    # The target is the mean over all of them, so a subset cannot be judged.
     if task.least_mean and len(ratios) == len(WIDTHS):
         mean = geometric_mean(ratios)
         judged = f"{task.least_mean:.2f}x", verdict(mean, task.least_mean, any_failed)

@@ -125,7 +125,7 @@ def survey(name: str, rounds: int) -> Finding:
     lazy = copy.deepcopy(eager).to(torch_kiln.device())
     first, second = (ARCHITECTURES[name].make_inputs(*each) for each in (FIRST_SHAPE, SECOND_SHAPE))
     agrees, difference = compare(eager, lazy, first)
-    # With another model's kernels at hand, a second shape could look free.
+    # With another model's kernels in the cache, a second shape could look free.
     torch_kiln.runtime.clear_cache()
     take_step(lazy, first)
 
@@ -166,7 +166,7 @@ def format_targets(findings: Sequence[Finding]) -> str:
     speedups = {each.name: each.speedup.median for each in findings}
     slowest = min(speedups, key=speedups.__getitem__)
     targets = [(f"the lowest, {slowest}", speedups[slowest], LEAST_SPEEDUP)]
-    # The mean of some would not be the target's.
+    # The target is the mean over all of them, so a subset cannot be judged.
     if speedups.keys() == ARCHITECTURES.keys():
         targets.append(("geometric mean", geometric_mean(speedups.values()), LEAST_MEAN))
     rows = [

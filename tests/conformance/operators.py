@@ -46,7 +46,7 @@ ATEN_NAMES = {
 }
 # Other dtypes of these are ATen's.
 ROUTINES = {"addmm", "baddbmm", "bmm", "mm"}
-# Lowered for ordinary windows only, which tests/test_routines.py covers.
+# Lowered for ordinary windows only, which tests/test_handwritten_kernels.py covers.
 PARTLY_LOWERED = {"max_pool2d_with_indices_backward"}
 
 

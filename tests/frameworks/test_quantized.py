@@ -136,7 +136,7 @@ def test_a_linear_is_eagers_with_no_cut(name, dtype):
 
 
 @pytest.mark.parametrize("name", ["dynamic", "dynamic, asymmetric"])
-def test_integer_products_take_any_sizes(name):
+def test_integer_matmuls_take_any_sizes(name):
     eager, model = twins(nn.Linear(13, 7, bias=False), name)
     for x in (torch.randn(13), torch.randn(3, 13), torch.randn(13, 5).t()):
         assert_identical(run_uncut(model, x), eager(x))

@@ -182,7 +182,7 @@ def test_a_thawed_parameter_has_a_count_of_its_own():
     twins.check_state()
 
 
-def test_training_and_evaluation_take_turns():
+def test_training_and_evaluation_alternate():
     twins = twins_with_statistics()
     evaluate = Pair(twins.theirs.model, twins.mine.model, lambda: batch()[:1], rtol=1e-4, atol=1e-5)
 

@@ -270,7 +270,7 @@ def test_a_replay_needs_no_more_memory_than_a_plain_step(device):
 
 
 def test_recordings_are_bounded_in_number(monkeypatch):
-    monkeypatch.setattr(library, "MAX_LESSONS", 4)
+    monkeypatch.setattr(library, "MAX_SPECIALIZATIONS", 4)
     pair = Pair(lambda x: x + 1)
     for size in range(2, 12):
         for _ in range(WARM_UP + 1):

@@ -195,7 +195,7 @@ def test_the_cache_grows_with_the_answer_and_not_with_its_limit(llama, monkeypat
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_narrow_floats_give_the_plain_devices_tokens(dtype):
+def test_half_precision_floats_give_the_plain_devices_tokens(dtype):
     twins = Twins(MODELS["llama"]().to(dtype))
     inputs = on("kiln", prompts(5))
     actual = twins.replayed.generate(**inputs, max_new_tokens=10)

@@ -41,7 +41,7 @@ def test_transformers_train(name):
     twins.warm_up().check_state()
 
 
-def test_a_mask_without_padding_and_one_with_it_take_turns():
+def test_a_mask_without_padding_and_one_with_it_alternate():
     twins = Twins(model=models.llama().eval())
     pair = Pair(
         *(lambda inputs, model=each.model: model(**inputs, use_cache=False) for each in twins.both),

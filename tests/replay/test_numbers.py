@@ -248,10 +248,10 @@ def test_numpys_numbers_move(kind):
             pair(torch.randn(5), kind(number))
 
 
-def test_code_that_refuses_a_stand_in_does_so_once_and_is_told_why(device):
+def test_code_that_rejects_a_proxy_does_so_once_and_is_told_why(device):
     function, x = pure(lambda x, s: x * float.__mul__(s, 2.0)), torch.ones(1).to(device)
     function(x, 1.0)
-    with pytest.raises(TypeError, match=r"stood in for args\[1\]"):
+    with pytest.raises(TypeError, match=r"proxies replaced args\[1\]"):
         function(x, 2.0)
     assert [function(x, each).item() for each in (2.0, 3.0, 4.0)] == [4, 6, 8]
 

@@ -15,7 +15,7 @@ from tests.replay.twins import batch as labelled
 from tests.support import assert_identical, assert_same, count, on
 
 
-def test_shapes_take_turns():
+def test_shapes_alternate():
     twins = Twins()
     twins.run(4)
     compiled = count("KernelCompile")
@@ -26,7 +26,7 @@ def test_shapes_take_turns():
     assert count("KernelCompile") == compiled
 
 
-def test_empty_and_single_rows_take_turns():
+def test_empty_and_single_rows_alternate():
     pair = Pair(lambda x: (x * 2, x.sum(0), len(x)))
     for turn in range(5):
         with replays(3) if turn >= WARM_UP else warned():

@@ -19,7 +19,7 @@ _log = logging.getLogger("torch_kiln.backend")
 def backend(
     module: fx.GraphModule, example_inputs: Sequence[Any], **settings: object
 ) -> Callable[..., Any]:
-    """`mode` and `options` are Inductor's, and mean nothing here."""
+    """`mode` and `options` are Inductor's, and are ignored."""
     # Until its code exists, `forward` goes through a wrapper that prints every exception.
     _LazyGraphModule.force_recompile(module)
     plain: Callable[..., Any] = module.forward

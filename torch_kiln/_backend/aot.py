@@ -20,7 +20,7 @@ def compile_with_aot_autograd(
     )
     with config.patch(
         # By default the whole backward pass is traced under the autocast around the call, even the
-        # part of a region that turned it off. Eager's runs in the dtypes that the forward pass had.
+        # part for code that turned it off. Eager's runs in the dtypes of the forward pass.
         backward_pass_autocast="off",
         # A budget of 0 would ignore what has to be saved.
         activation_memory_budget=config.activation_memory_budget or math.ulp(1.0),
@@ -33,8 +33,10 @@ def _partition(
     inputs: object,
     **options: Any,  # noqa: ANN401
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """Under a memory budget the partitioner would recompute random numbers, and get others. Only
-    checkpointing restores the generator first."""
+    """Under a memory budget the partitioner would recompute random numbers, and get other values.
+
+    Only checkpointing restores the generator first.
+    """
     for node in filter(partitioners.is_rng_op, joint.graph.nodes):
         if not partitioners.must_recompute(node):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

@@ -39,7 +39,7 @@ def compile_directly(
 
 
 def _only_computes(node: fx.Node) -> bool:
-    """A node without a value changes some state, such as the grad mode, which no replay would."""
+    """A node without a value changes state, such as the grad mode, and a replay would not."""
     if not node.op.startswith("call"):
         return True
     has_value = node.meta.get("example_value") is not None
@@ -56,7 +56,7 @@ class _Graph(GraphReplayer):
         return self._try_capture(self._run_checked, args)
 
     def _run_checked(self, *args: object) -> Sequence[Any]:
-        """A replay's outputs share memory as these do, but are not views to autograd."""
+        """A replay's outputs alias as these do, but autograd does not see them as views."""
         results = self._resized(*args)
         tensors = {id(each): each for each in (*args, *results) if isinstance(each, Tensor)}
         if len(set(map(storage_of, tensors.values()))) < len(tensors):

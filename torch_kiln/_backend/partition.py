@@ -55,7 +55,7 @@ def _devices_of(node: fx.Node) -> set[torch.device]:
 
 
 def _can_capture(node: fx.Node) -> bool:
-    """What is known beforehand. A segment finds the rest when it is recorded."""
+    """Decides what is known before tracing. Recording a segment finds the other cases."""
     if not _is_recorded(node):
         is_arithmetic = "val" in node.meta and not _tensors_of(node)
         is_python = not isinstance(node.target, torch._ops.OperatorBase)
@@ -63,13 +63,15 @@ def _can_capture(node: fx.Node) -> bool:
     if any(tensor.layout != torch.strided for tensor in _tensors_of(node)):
         return False
     is_tagged = any(tag in getattr(node.target, "tags", ()) for tag in _RUN_AT_ONCE)
-    # Indexing by integers has the tag too, but only a mask makes it wait.
+    # Indexing by integers has the tag too, but only a mask gives a data-dependent size.
     return not is_tagged or node.target is torch.ops.aten.index.Tensor
 
 
 class _Lazy:
-    """A graph that mixes CPU and kiln tensors, as an optimizer's count of steps makes it. The
-    device records it on each call."""
+    """A graph that mixes CPU and kiln tensors, as an optimizer's step count causes.
+
+    The device records it on each call.
+    """
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._run = _boxed(module)
@@ -102,7 +104,7 @@ class _Segment(core.Replayer):
                 return None
 
     def _split_at_refusal(self, args: list[Any]) -> None:
-        """The node that was refused runs by itself from now on, and raises if it was at fault."""
+        """The rejected node runs outside any segment from now on, and raises if it was at fault."""
         finder = _RefusalFinder(self._module)
         with contextlib.suppress(Exception):
             capture(finder.run, args, self._device)

@@ -1,5 +1,7 @@
-"""Makes segments of a graph's nodes. Nothing moves past a node that stays outside, so effects keep
-their order."""
+"""Groups a graph's nodes into segments.
+
+No node moves past one that stays outside the segments, so side effects keep their order.
+"""
 
 import itertools
 import operator

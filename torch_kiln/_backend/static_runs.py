@@ -1,7 +1,7 @@
 """Makes a graph cheaper to capture at new sizes.
 
 When a model decodes, few of its operators depend on the length of the cache. The runs of nodes
-between them are captured once, and later captures take those over without running their Python.
+between them are captured once, and later captures splice those in without running their Python.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from torch_kiln._backend.recording import GraphReplayer, Recorded
 from torch_kiln._backend.split import Boxed, split
 
-# A shorter one costs as much to take over as to run.
+# A shorter run costs as much to splice in as to record.
 _SHORTEST_RUN = 8
 # Most graphs see few sizes.
 _FIRST_SPLIT_CAPTURE = 4

@@ -1,7 +1,7 @@
-"""Finds the writes in a graph whose meaning AOTAutograd would change.
+"""Finds the mutations in a graph whose meaning AOTAutograd would change.
 
-It turns each write into a new value, and rebuilds views and inputs from that afterwards. This goes
-wrong where memory is shared in ways that it does not model. Such a graph runs as it is.
+Functionalization turns each write into a new value, and rebuilds views and inputs from that
+afterwards. This goes wrong for aliasing that it does not model, so such a graph runs unchanged.
 """
 
 import contextlib
@@ -84,7 +84,7 @@ def _examples_of(nodes: list[fx.Node]) -> list[Tensor]:
 
 
 def _may_be_written(examples: list[Tensor]) -> bool:
-    """Dynamo has run the graph on them, so their versions tell."""
+    """Dynamo has run the graph on them, so their versions show which it writes."""
     return any(each.is_inference() or each._version > 0 for each in examples)
 
 
@@ -140,7 +140,7 @@ class _Watcher(TorchDispatchMode):
         # PyTorch's own operators call `as_strided` too, but only on what they have made.
         self._uses_strides = uses_strides
         self._has_fixed_sizes = has_fixed_sizes
-        # These keep their tensors, so that no storage's identity is used twice.
+        # These keep their tensors alive, so that no storage's id is reused.
         self._written: dict[int, Tensor] = {}
         self._addressed: dict[int, Tensor] = {}
 
@@ -156,7 +156,7 @@ class _Watcher(TorchDispatchMode):
     ) -> object:
         kwargs = kwargs or {}
         if isinstance(func, torch._ops.HigherOrderOperator):
-            # Its bodies run out of this mode's sight.
+            # This mode does not see the operators of its subgraphs.
             for body in (each for each in args if isinstance(each, fx.GraphModule)):
                 if _may_be_written(_examples_of(body.graph.find_nodes(op="placeholder"))):
                     raise UnsafeWriteError(f"{func} may write its operands")
@@ -182,7 +182,7 @@ class _Watcher(TorchDispatchMode):
         for tensor in written:
             # The fake mode would carry out such a write.
             if not is_fake(tensor):
-                raise UnsafeWriteError(f"{func} writes a tensor that is no input of the graph")
+                raise UnsafeWriteError(f"{func} writes a tensor that is not an input of the graph")
             if has_free_symbols(tensor) or not core.has_distinct_elements(tensor):
                 raise UnsafeWriteError(f"{func} writes a view whose elements may overlap")
             others = by_storage.setdefault(storage_of(tensor), [])
@@ -196,5 +196,5 @@ class _Watcher(TorchDispatchMode):
             return False
         if _layout(written) == _layout(other):
             return torch.Tag.pointwise in func.tags or func.overloadpacket is aten.copy_
-        # Views that are apart at these sizes may meet at others.
+        # Views that are disjoint at these sizes may overlap at others.
         return self._has_fixed_sizes and core.same_or_disjoint(written, other)

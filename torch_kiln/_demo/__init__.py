@@ -14,7 +14,7 @@ from torch_kiln._demo.trainer import Trainer
 CPU = torch.device("cpu")
 BATCH = 16
 CONTEXT = 32
-# Eager only keeps Kiln company for this long; the rest of the time buys a better sample.
+# Eager trains for only this long. Kiln uses the remaining time to reach a better sample.
 COMPARED_STEPS = 40
 PROMPT = "The potter "
 SAMPLE_LENGTH = 300
@@ -39,7 +39,7 @@ def run(steps: int) -> None:
     with trange(steps, unit="step") as progress:
         for step in progress:
             windows = corpus.random_windows(BATCH, CONTEXT + 1)
-            # Taking turns exposes both to the same load on the machine.
+            # Alternating exposes both to the same load on the machine.
             if step < COMPARED_STEPS:
                 eager.step(windows)
             kiln.step(windows)

@@ -32,6 +32,6 @@ class Trainer:
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._schedule.step()
-        # Read inside the timer: on a lazy device, work that nobody waits for may not have run.
+        # Read inside the timer, because a lazy device may not run the work until then.
         self.losses.append(loss.item())
         self.seconds.append(time.perf_counter() - start)

@@ -42,7 +42,7 @@ class Explanation:
 
     @property
     def unfused(self) -> list[Cost]:
-        """The operators that ATen ran, the dearest first."""
+        """The operators that fell back to ATen, the most expensive first."""
         return self._read().unfused
 
     def __str__(self) -> str:

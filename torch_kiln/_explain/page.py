@@ -1,4 +1,4 @@
-"""The report as one HTML page. It is built as a tree, so no name can turn into markup."""
+"""The report as one HTML page. It is built as an element tree, so names are always escaped."""
 
 import collections
 import itertools

@@ -20,7 +20,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Call:
-    """Of a function that was promised to be pure. `cause` says why it was not replayed."""
+    """A call of a pure function. `cause` says why it was not replayed."""
 
     function: str
     is_replayed: bool
@@ -49,7 +49,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Box:
-    """One step of a plan: a kernel, or a call of ATen. `inputs` are positions of earlier boxes."""
+    """One step of a plan: a kernel or an ATen fallback. `inputs` are positions of earlier boxes."""
 
     name: str
     is_kernel: bool

@@ -70,7 +70,7 @@ def render(records: Records) -> str:
     lines = [summary(records)]
     for title, entries in sections(records).items():
         lines += ["", title]
-        # The last ones tell most: a program that has warmed up should have none.
+        # The last ones matter most, since a program that has warmed up should have none.
         is_chronological = title in ("New graphs", "Compiled kernels")
         shown = entries[-MAX_ENTRIES:] if is_chronological else entries[:MAX_ENTRIES]
         for entry in shown:

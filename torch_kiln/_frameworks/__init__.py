@@ -1,6 +1,7 @@
-"""Glue for libraries that keep their own lists of devices.
+"""Integrations with libraries that keep their own lists of devices.
 
-Nothing here imports a library. Each piece is applied when the program does, or at once if it has.
+Nothing here imports a library. Each integration is applied when the program imports its library, or
+immediately if it already has.
 """
 
 import wrapt

@@ -13,7 +13,7 @@ def register_strategy(lightning: Any) -> None:
             super().__init__(torch.device("kiln", 0))
 
         def setup_environment(self) -> None:
-            """Takes the place of the accelerator's, which accepts only the device "cpu"."""
+            """Replaces the accelerator's method, which accepts only the device "cpu"."""
             if isinstance(self.precision_plugin, lightning.plugins.MixedPrecision):
                 self.precision_plugin.device = "kiln"
 

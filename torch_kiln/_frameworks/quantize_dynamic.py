@@ -74,7 +74,7 @@ class _Linear(dynamic.Linear):
             else:
                 # Checkpoints from before version 4 use all eight bits of the input.
                 top = 127 if (self.version or 0) >= 4 or isinstance(self, _LinearReLU) else 255
-                y = operators.product(rows, weights.values, weights.scales, weights.zeros, top)
+                y = operators.matmul(rows, weights.values, weights.scales, weights.zeros, top)
             if weights.bias is not None:
                 y = y + weights.bias
             return y.view(*x.shape[:-1], y.shape[1])

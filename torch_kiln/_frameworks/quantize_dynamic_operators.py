@@ -11,20 +11,20 @@ def _scale_and_zero(rows: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """They map the range of the whole input, and zero, onto the levels from 0 to `top`."""
     low, high = rows.amin().clamp_max(0), rows.amax().clamp_min(0)
     exact = (high.double() - low.double()) / top
-    # A range that is too narrow is stretched around zero.
-    stretch = (torch.full_like(low, _SMALLEST_SCALE) / exact.float()).clamp_min(1)
+    # A range that is too small is scaled up around zero.
+    widening = (torch.full_like(low, _SMALLEST_SCALE) / exact.float()).clamp_min(1)
     scale = exact.clamp_min(_SMALLEST_SCALE)
-    zero = (-(low * stretch).double() / scale).round().clamp(0, top)
-    return scale.float(), zero.float().where(stretch < torch.inf, 0)
+    zero = (-(low * widening).double() / scale).round().clamp(0, top)
+    return scale.float(), zero.float().where(widening < torch.inf, 0)
 
 
-def product(rows: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None, top: int) -> Tensor:
+def matmul(rows: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None, top: int) -> Tensor:
     if rows.numel() == 0:
         return rows.new_zeros(len(rows), len(weight))
     scale, zero = _scale_and_zero(rows, top)
     centred = (rows * scale.reciprocal()).round().clamp(-zero, 255 - zero)
     if top == 127:
-        # Seven bits less their zero point fit in int8, so the weight's rows need not be summed.
+        # A 7-bit value minus its zero point fits in int8, so the weight's row sums are not needed.
         sums = torch._int_mm(centred.to(torch.int8), weight.t())
     else:
         shift = (128 - zero).int() * weight.sum(1, dtype=torch.int32)

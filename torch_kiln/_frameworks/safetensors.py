@@ -1,4 +1,4 @@
-"""`load_file(..., device="kiln")`, which PEFT calls unasked once there is an accelerator."""
+"""`load_file(..., device="kiln")`, which PEFT calls by default once there is an accelerator."""
 
 from typing import Any
 

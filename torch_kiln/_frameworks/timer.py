@@ -1,4 +1,4 @@
-"""`torch.utils.benchmark.Timer` drops each result, and the device skips work that nobody needs."""
+"""`torch.utils.benchmark.Timer` drops each result, so the device would skip it as dead code."""
 
 import timeit
 from typing import Any

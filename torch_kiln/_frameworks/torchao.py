@@ -1,7 +1,7 @@
 """torchao's quantized weights on the device.
 
-torchao takes a device that it does not know for a GPU, and dequantizes some weights whole. Its
-tensors get other handlers here, which leave all calls off the device to the ones that they replace.
+torchao treats an unknown device as a GPU, and dequantizes some weights whole. This module replaces
+its tensors' handlers, and forwards calls on other devices to the original ones.
 """
 
 import functools
@@ -73,7 +73,7 @@ def _embed(weight: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
 @_for_known_release
 def let_dynamo_trace(_: Any) -> None:
     torch.library.register_fake(
-        "_kiln::_grouped_int8_mm", operators.shape_of_grouped_product, allow_override=True
+        "_kiln::_grouped_int8_mm", operators.shape_of_grouped_matmul, allow_override=True
     )
 
 
@@ -97,7 +97,7 @@ def run_intx(module: Any) -> None:
 
 @_for_known_release
 def run_int4(module: Any) -> None:
-    """Weights are packed on the CPU: torchao insists, and HQQ's search reads a value each turn."""
+    """Weights are packed on the CPU: torchao requires it, and HQQ reads a value per iteration."""
 
     def from_hp(original: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         weight = args[0] if args else kwargs.pop("w")

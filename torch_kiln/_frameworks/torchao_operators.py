@@ -1,7 +1,7 @@
-"""Products and lookups with torchao's weights, which stay quantized.
+"""Matmuls and lookups with torchao's weights, which stay quantized.
 
-`library` is the module of torchao that defines the weight's class. None is the result of a call
-that torchao does as well itself, or whose error it should raise.
+`library` is the module of torchao that defines the weight's class. A function returns None for a
+call that torchao handles equally well, or for which torchao should raise its own error.
 """
 
 from typing import Any
@@ -28,11 +28,11 @@ def _prescaled(x: Tensor, weight: Any) -> Tensor:
     return x if weight.act_pre_scale is None else x * weight.act_pre_scale
 
 
-def _product_dtype(x: Tensor) -> torch.dtype:
+def _matmul_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("kiln") if torch.is_autocast_enabled("kiln") else x.dtype
 
 
-def _has_grouped_product(x: Tensor, weight: Any) -> bool:
+def _has_grouped_matmul(x: Tensor, weight: Any) -> bool:
     zeros = weight.zero_point
     return (
         x.dtype in _FLOATS
@@ -42,22 +42,22 @@ def _has_grouped_product(x: Tensor, weight: Any) -> bool:
     )
 
 
-def _grouped_product(x: Tensor, weight: Any) -> Tensor:
+def _grouped_matmul(x: Tensor, weight: Any) -> Tensor:
     scales, zeros = weight.scale, weight.zero_point
     if zeros is None:
         zeros = torch.zeros_like(scales, dtype=torch.int8)
-    rows = _as_rows(x).to(_product_dtype(x))
+    rows = _as_rows(x).to(_matmul_dtype(x))
     product: Tensor = torch.ops._kiln._grouped_int8_mm(rows, weight.qdata, scales, zeros)
     return product
 
 
-def shape_of_grouped_product(rows: Tensor, weight: Tensor, *_: Tensor) -> Tensor:
+def shape_of_grouped_matmul(rows: Tensor, weight: Tensor, *_: Tensor) -> Tensor:
     return rows.new_empty(rows.shape[0], weight.shape[0])
 
 
 def _quantize_symmetrically(rows: Tensor, is_per_row: bool, limit: int) -> tuple[Tensor, Tensor]:
-    """torchao's bits, from one reduction instead of two."""
-    # An `abs` of its own would join the product before it, which would store both results.
+    """Bitwise equal to torchao's result, from one reduction instead of two."""
+    # A separate `abs` would fuse into the matmul before it, which would store both results.
     largest = torch.linalg.vector_norm(rows, torch.inf, 1 if is_per_row else None, keepdim=True)
     scales = (largest / (limit + 0.5)).clamp_min(torch.finfo(torch.float32).eps).float()
     levels = (rows * scales.reciprocal()).round().clamp(-limit - 1, limit)
@@ -88,8 +88,8 @@ def _quantize_input(library: Any, x: Tensor, weight: Any) -> tuple[Tensor, Tenso
     )
 
 
-def _product_and_sums(rows: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A row of ones sums the weight's rows. Sums that were kept could go stale."""
+def _matmul_and_sums(rows: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """An extra row of ones gives the weight's row sums. Cached sums could go stale."""
     ones = rows.new_ones(1, rows.shape[1])
     if len(rows) > _FEW_ROWS:
         sums = torch._int_mm(ones, weight.t())
@@ -98,13 +98,13 @@ def _product_and_sums(rows: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     return both[:-1], both[-1:]
 
 
-def _integer_product(library: Any, x: Tensor, weight: Any, dtype: torch.dtype) -> Tensor:
-    """It rounds where torchao does on the CPU, and so has the same bits."""
+def _integer_matmul(library: Any, x: Tensor, weight: Any, dtype: torch.dtype) -> Tensor:
+    """It rounds where torchao does on the CPU, so the results are bitwise equal."""
     rows, scales, zeros = _quantize_input(library, x.detach(), weight)
     if zeros is None:
         y = (torch._int_mm(rows, weight.qdata.t()).to(scales.dtype) * scales).to(dtype)
     else:
-        product, sums = _product_and_sums(rows, weight.qdata)
+        product, sums = _matmul_and_sums(rows, weight.qdata)
         shift = zeros.to(scales.dtype) * scales * sums.to(scales.dtype)
         y = (product.to(scales.dtype) * scales).to(dtype) - shift.to(dtype)
     result: Tensor = y * weight.scale.flatten()
@@ -114,10 +114,10 @@ def _integer_product(library: Any, x: Tensor, weight: Any, dtype: torch.dtype) -
 def int8_linear(library: Any, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
     if weight.act_quant_kwargs is not None and x.dtype in _FLOATS:
         return _finish(
-            _integer_product(library, _prescaled(x, weight), weight, x.dtype), x, bias, x.dtype
+            _integer_matmul(library, _prescaled(x, weight), weight, x.dtype), x, bias, x.dtype
         )
-    if weight.block_size[1] < weight.shape[1] and _has_grouped_product(x, weight):
-        return _finish(_grouped_product(_prescaled(x, weight), weight), x, bias, x.dtype)
+    if weight.block_size[1] < weight.shape[1] and _has_grouped_matmul(x, weight):
+        return _finish(_grouped_matmul(_prescaled(x, weight), weight), x, bias, x.dtype)
     return None
 
 
@@ -128,11 +128,11 @@ def intx_linear(library: Any, x: Tensor, weight: Any, bias: Tensor | None) -> Te
         x = x.detach()
     elif weight.activation_quantization is not None:
         return None
-    if not (is_matched and _has_grouped_product(x, weight)):
+    if not (is_matched and _has_grouped_matmul(x, weight)):
         return None
     if weight.activation_quantization is not None:
         x = library._apply_int8_act_asym_per_token_quant_dequant(x)
-    return _finish(_grouped_product(x, weight), x, bias, _product_dtype(x))
+    return _finish(_grouped_matmul(x, weight), x, bias, _matmul_dtype(x))
 
 
 def int4_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:

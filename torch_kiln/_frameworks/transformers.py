@@ -44,7 +44,7 @@ def follow_accelerate(training_args: Any) -> None:
 
 
 def make_dropout_resumable(trainer: Any) -> None:
-    """A checkpoint leaves out the device's generator, so each step gets a stretch of its stream."""
+    """A checkpoint omits the device's generator, so each step gets its own range of the stream."""
 
     class KilnRandomStream(trainer.TrainerCallback):  # type: ignore[misc]
         def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

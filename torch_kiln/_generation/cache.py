@@ -8,7 +8,8 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
 
 
 def rounded_length(length: int, least: int) -> int:
-    """Each length costs a recording, so there are few: 1, 2, 3, 4, 6, 8, 12... times the least."""
+    """Each length needs a recording, so there are few: 1, 2, 3, 4, 6, 8, 12... times the
+    minimum."""
     step = max(least, 1 << max(0, (length - 1).bit_length() - 2))
     return -(-length // step) * step
 
@@ -66,7 +67,7 @@ def fixed_cache(source: Any, filled: int, capacity: int, position: Tensor) -> Ca
 
 
 class Mirror:
-    """Keeps a growing cache as it would be had it taken each position itself."""
+    """Updates a growing cache to what it would hold had it appended each position itself."""
 
     def __init__(self, growing: Any) -> None:
         self._layers = growing.layers
@@ -86,7 +87,7 @@ class Mirror:
         self._shown = shown
 
     def take_changes(self) -> None:
-        """Writes tensors that the user has put in the place of the views through those."""
+        """If the user has replaced the views with other tensors, copies those into the views."""
         for layer, views in zip(self._layers, self._shown, strict=True):
             for view, found in zip(views, (layer.keys, layer.values), strict=True):
                 if found is view:
@@ -100,7 +101,7 @@ class Mirror:
 
 
 def padded_cache(source: Any, length: int) -> DynamicCache:
-    """Of cross-attention, which no token writes."""
+    """The cache of cross-attention, which decoding never writes."""
     return DynamicCache(
         tuple(placed(each, 2, each.shape[2], length) for each in (layer.keys, layer.values))
         for layer in source.layers

@@ -86,7 +86,7 @@ def can_take_over(model: Any, inputs: dict[str, Any]) -> bool:
 
 
 def _with_rounded_encoding(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Pads an encoded text, so that texts of many lengths share a recording."""
+    """Pads an encoder's output, so that texts of many lengths share a recording."""
     encoded, mask = inputs["encoder_outputs"], inputs.get("attention_mask")
     states = encoded.last_hidden_state
     length = states.shape[1]
@@ -159,7 +159,7 @@ class Decoder:
         # This frees the tensors that it had.
         self._mirror.show(cache, filled)
         inputs["cache"] = cache if self._cross is None else EncoderDecoderCache(cache, self._cross)
-        # Causality hides the positions that are yet to come.
+        # The causal mask hides the positions that are not yet filled.
         if (mask := inputs.get(self._mask_name)) is not None:
             inputs[self._mask_name] = placed(mask, 1, filled, capacity, fill=1)
         arguments = self._model, self._tokens, self._logits, inputs, self._counts
@@ -194,7 +194,7 @@ class Decoder:
 
 
 class PlainDecoder:
-    """For an obstacle that shows only after the prompt. It runs as transformers would."""
+    """For an obstacle that appears only after the prompt. It decodes as transformers would."""
 
     is_untried = False
 
@@ -224,10 +224,10 @@ class PlainDecoder:
         self._logits.copy_(outputs.logits[:, -1])
 
     def stop_replaying(self) -> None:
-        """It never began."""
+        """This decoder never replays."""
 
     def follow_the_user(self) -> None:
-        """It reads the user's cache itself."""
+        """This decoder reads the user's cache directly."""
 
     def give_cache_back(self) -> None:
-        """It never took it."""
+        """This decoder never took the cache over."""

@@ -1,4 +1,4 @@
-"""Takes the place of transformers' loop for greedy search and sampling, for the models that ask."""
+"""Replaces transformers' loop for greedy search and sampling, for the models that opt in."""
 
 import functools
 import threading
@@ -11,7 +11,7 @@ from transformers import GenerationMixin
 from torch_kiln._generation import obstacles
 from torch_kiln._generation.loop import Recordings, decode
 
-# Beside the models and not in them, so that copies and pickles know nothing of it.
+# Kept outside the models, so that copies and pickles of them are unaffected.
 _recordings: weakref.WeakKeyDictionary[nn.Module, Recordings] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 

@@ -1,4 +1,4 @@
-"""Greedy search and sampling. A token is two replays, of the model and the choice, and a read."""
+"""Greedy search and sampling. Each token takes two replays (model, choice) and one host read."""
 
 import functools
 import warnings
@@ -25,7 +25,7 @@ _History = tuple[Tensor, ...] | None
 
 
 class Recordings:
-    """Of one model. The choice has its own, so other settings do not record the model again."""
+    """The recordings of one model. The choice has its own, so new settings reuse the model's."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -55,7 +55,7 @@ class _Search:
         self.scores: _History = () if is_detailed and config.output_scores else None
         self.logits: _History = () if is_detailed and config.output_logits else None
         self._learner, self._endings, self._padding = learner, endings, config._pad_token_tensor
-        # New tokens stay on the host until somebody wants them as a tensor.
+        # New tokens stay on the host until they are needed as a tensor.
         self._sequences, self._pending = prompt, list[list[int]]()
         self._is_single = len(prompt) == 1
         # For a prompt on the CPU, transformers chooses there, with the CPU's random numbers.
@@ -157,7 +157,8 @@ def decode(
             try:
                 decoder.step()
             except Exception as error:
-                # Some models claim a static cache in vain. Any other error will come again.
+                # Some models claim to support a static cache and do not. Any other error will
+                # recur.
                 if not decoder.is_untried:
                     raise
                 decoder.give_cache_back()

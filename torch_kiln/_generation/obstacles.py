@@ -112,7 +112,7 @@ def _of_cache(cache: Any) -> str | None:
 
 
 def of_hooks(model: nn.Module) -> str | None:
-    """A replay would not call hooks and wrappers, and nobody has promised that they are pure."""
+    """A replay would skip hooks and wrappers, which may not be pure."""
     if modules._global_forward_hooks or modules._global_forward_pre_hooks:
         return "all modules have a forward hook"
     # Naming the modules would take most of the time.

@@ -10,7 +10,7 @@ from torch_kiln._extension import core
 from torch_kiln._generation.decoder import is_the_users
 from torch_kiln._replay.learner import Learner
 
-# A recording costs as much as it saves in twenty calls, so a shape has to prove common first.
+# A recording costs as much as it saves in twenty calls, so only a common shape gets one.
 _RECENT_CALLS = 4
 _REPEATS = 2
 

@@ -1,4 +1,4 @@
-"""transformers' logits processors, as rules that do the same at every length of the sequence."""
+"""transformers' logits processors, as rules whose operators do not depend on the length."""
 
 import math
 from collections.abc import Callable
@@ -132,8 +132,11 @@ def _draw_likely(scores: Tensor, *filters: float) -> Tensor:
 def split(
     processors: list[Any], samples: bool, keeps_scores: bool, is_on_device: bool
 ) -> tuple[list[Any], list[Any], Rule]:
-    """Into those that run as written, those after them that have rules, and the pick of a token.
-    A pick that takes the last filters over never makes their scores."""
+    """Splits the processors into those that run in Python, the later ones that have rules, and the
+    pick of a token.
+
+    A pick that absorbs the last filters never materializes their scores.
+    """
     rest, filters = list(processors), dict[str, float]()
     if samples and is_on_device and not keeps_scores:
         for kind, arguments_of in reversed(_FILTERS.items()):

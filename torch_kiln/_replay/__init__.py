@@ -1,4 +1,4 @@
-"""`compile(f, is_fn_pure=True)`: calls that run a recording, and none of the function's Python."""
+"""`compile(f, is_fn_pure=True)`: calls that run a recording instead of the function's Python."""
 
 import functools
 import inspect

@@ -26,7 +26,7 @@ class Act(enum.IntEnum):
     SPLICE = 1  # adds it to the pending trace
     # Their subject is a fact.
     ASSIGN = 2  # puts the value in the fact's place
-    RELEASE = 3  # empties it, and lets go of what it held
+    RELEASE = 3  # clears it, and releases what it held
     COUNT = 4  # fills a 0-d tensor of the host
     BUMP = 5  # a tensor's version
     REQUIRE_GRADIENT = 6

@@ -1,4 +1,4 @@
-"""The names that a function's code has used, which say what it can have looked at."""
+"""The names that a function's code uses, which bound the state that it can have read."""
 
 import dis
 import functools
@@ -27,7 +27,8 @@ _REFLECTION = {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "a
 
 @functools.lru_cache(maxsize=4096)
 def is_fixed(file: str) -> bool:
-    """Whether it is PyTorch's, Kiln's or Python's, whose globals and classes are taken to stay."""
+    """Whether it is PyTorch's, Kiln's or Python's, whose globals and classes are assumed
+    constant."""
     is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
     return is_standard or file.startswith(_FIXED_FOLDERS)
 
@@ -72,7 +73,7 @@ class Names:
     globals: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)
     imports: set[str] = field(default_factory=set)  # of modules, inside functions
     reflects: bool = False  # it may read attributes whose names it computes
-    tests_types: bool = False  # so that it would tell a stand-in from a number
+    tests_types: bool = False  # it could distinguish a proxy from a number
     _lines: dict[str, str] = field(default_factory=dict)  # where the user first wrote each name
 
     def line_of(self, path: str) -> str:

@@ -1,5 +1,5 @@
-"""Keeps the garbage collector out of observed calls, where its callbacks and the finalizers that
-it runs would pass for the function's own code."""
+"""Pauses the garbage collector during observed calls, where its callbacks and finalizers would be
+mistaken for the function's own code."""
 
 import gc
 
@@ -15,7 +15,7 @@ def hold(holder: object) -> None:
 
 
 def release(holder: object) -> None:
-    """It may be repeated."""
+    """Idempotent."""
     if id(holder) in _holders:
         gc.enable()
         _holders.discard(id(holder))

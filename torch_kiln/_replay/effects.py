@@ -24,7 +24,7 @@ def _version_of(tensor: Tensor) -> int:
 
 
 def _is_same_value(left: object, right: object) -> bool:
-    """Unlike `==`, it tells 1 from 1.0 and 0.0 from -0.0."""
+    """Unlike `==`, it distinguishes 1 from 1.0 and 0.0 from -0.0."""
     is_value = type(left) is type(right) is not Number and isinstance(left, VALUES)
     return left is right or (is_value and repr(left) == repr(right))
 
@@ -83,7 +83,7 @@ class Effects:
 
     def _make(self, tensor: Tensor, name: str) -> Reference:
         if tensor.is_cpu or not core.is_plain(tensor):
-            raise RefusalError(f"{name} is no dense tensor of the device")
+            raise RefusalError(f"{name} is not a dense tensor of the device")
         if vars(tensor):
             raise RefusalError(f"{name} has the attribute {next(iter(vars(tensor)))}")
         if tensor.requires_grad and not self._watcher.is_spent(tensor):
@@ -111,10 +111,10 @@ class Effects:
                 places.held[index] = now
 
     def _is_tally(self, index: int, now: object) -> bool:
-        stand_in = self._places.stand_ins.get(index)
-        if stand_in is None or self._walk.numbers[index] is Role.HYPERPARAMETER:
+        proxy = self._places.proxies.get(index)
+        if proxy is None or self._walk.numbers[index] is Role.HYPERPARAMETER:
             return False
-        return type(now) is Number and stand_in.sources <= now.sources
+        return type(now) is Number and proxy.sources <= now.sources
 
     def note_changed_tensors(self) -> None:
         for index, (memory, version, requires_grad) in self._before.items():
@@ -135,7 +135,7 @@ class Effects:
                 self.add(Act.BUMP, index)
 
     def release_gradients(self, used: set[int], position: int) -> None:
-        """The last step's gradients go at `position`, so that this one's can take their memory."""
+        """Frees the last step's gradients at `position`, so that this step's reuse their memory."""
         replaced = {each.subject for each in self.actions if each.act is Act.ASSIGN}
         self.actions[position:position] = (
             Action(Act.RELEASE, index)

@@ -1,4 +1,4 @@
-"""A fact says how an object was reached from a call, and what must hold of it for a replay."""
+"""A fact is like a Dynamo guard: the path from a call to an object, and a test for a replay."""
 
 import enum
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Test(enum.IntEnum):
     SAME = 6  # as the object of an earlier fact
     TENSOR = 7  # a type and a layout
     CONTENTS = 8  # the bytes of a tensor or an array of the host
-    AMBIENT = 9  # not of the object: grad mode, autocast and their like
+    AMBIENT = 9  # not of the object: grad mode, autocast and similar settings
 
 
 Row = tuple[int, Access, object, Test, object]
@@ -95,7 +95,7 @@ class Fact:
 
 
 def signature_of(row: Row) -> object:
-    """Equal for rows that test the same. It is good for as long as the row lives."""
+    """Equal for rows that make the same test. It is valid while the row is alive."""
     parent, access, key, test, expected = row
     if test in (Test.IS, Test.CODE):
         expected = id(expected)

@@ -1,4 +1,4 @@
-"""What a call may have taken from the host without the device's knowledge."""
+"""What a call may have read from the host without the device seeing it."""
 
 import random
 import sys
@@ -26,7 +26,7 @@ def _bytes_of(value: Any) -> object:
 
 
 def facts_of_offsets(walk: Walk) -> list[Fact]:
-    """For a call that has looked at where a tensor lies in its storage."""
+    """For a call that has read a tensor's storage offset."""
     facts = []
     for index in walk.tensors:
         name, offset = walk.facts[index].name, walk.facts[index].value.storage_offset()

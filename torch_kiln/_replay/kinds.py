@@ -29,7 +29,7 @@ VALUES = (
 )
 PLAIN_CONTAINERS = (tuple, list, dict, collections.OrderedDict, collections.defaultdict)
 STATEFUL = (Iterator, random.Random, torch.Generator)
-# What code that computes names is taken to read. Lists and dicts are more often logs.
+# What code with computed attribute names is assumed to read. Lists and dicts are more often logs.
 SETTINGS = (*VALUES, tuple, Tensor, torch.nn.Module, types.FunctionType)
 # Where a class's members keep their functions.
 DESCRIPTORS: dict[type, tuple[str, ...]] = {
@@ -43,7 +43,7 @@ def _items_of(mapping: Any) -> tuple[object, ...]:
     return tuple(mapping.items())
 
 
-# These keep their state in C. Copies are tuples, so that nobody puts a stand-in there.
+# These keep their state in C. Copies are tuples, so that no proxy is installed in them.
 _OPENERS: dict[type | tuple[type, ...], Callable[[Any], object]] = {
     weakref.ProxyTypes: operator.attrgetter("__reduce_ex__.__self__"),
     weakref.ref: weakref.ref.__call__,
@@ -62,7 +62,7 @@ def opener_of(kind: type) -> Callable[[Any], object] | None:
 
 
 class Opaque:
-    """Kiln's own bookkeeping, which is no part of a function's state."""
+    """Kiln's own bookkeeping, which is not part of a function's state."""
 
 
 def is_users(module_name: object) -> bool:
@@ -84,7 +84,7 @@ def is_structure(value: object) -> bool:
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether it is a subclass that keeps its elements in other tensors, as torchao's do."""
+    """Whether it is a wrapper subclass, which keeps its data in other tensors, as torchao's do."""
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
     return is_dense and is_traceable_wrapper_subclass(tensor) and not core.is_plain(tensor)
 

@@ -1,4 +1,4 @@
-"""Decides what to do with a call that no recording fits: observe it, or only run it."""
+"""Decides what to do with a call that matches no recording: observe it, or only run it."""
 
 import collections
 import threading
@@ -13,13 +13,18 @@ from torch.utils import _pytree as pytree
 from torch_kiln._explain import calls
 from torch_kiln._extension import core
 from torch_kiln._replay.actions import Reason, RefusalError
+from torch_kiln._replay.backoff import REFUSAL, Backoff
 from torch_kiln._replay.code import Names, cause_of_unseen_work
 from torch_kiln._replay.kinds import Opaque
-from torch_kiln._replay.lesson import FIRST_CHECK, Lesson, Recording, UnexplainedNumberError
-from torch_kiln._replay.library import MAX_LESSONS, Library
+from torch_kiln._replay.library import MAX_SPECIALIZATIONS, Library
 from torch_kiln._replay.numbers import Number
 from torch_kiln._replay.observation import Observation
-from torch_kiln._replay.patience import REFUSAL, Patience
+from torch_kiln._replay.specialization import (
+    FIRST_CHECK,
+    Recording,
+    Specialization,
+    UnexplainedNumberError,
+)
 from torch_kiln._replay.trial import Trial
 from torch_kiln._replay.walk import Role, Walk
 
@@ -30,7 +35,7 @@ class ReplayWarning(UserWarning):
     """A function that was promised to be pure is not replayed."""
 
 
-def _without_stand_ins(result: object) -> object:
+def _without_proxies(result: object) -> object:
     if not any(type(leaf) is Number for leaf in pytree.tree_leaves(result)):
         return result
     return pytree.tree_map(lambda leaf: leaf.value if type(leaf) is Number else leaf, result)
@@ -47,27 +52,27 @@ class Learner(Opaque):
         self._region = region
         self._lock = threading.Lock()
         self._names = Names()
-        self._patience: dict[object, Patience] = collections.defaultdict(Patience)
+        self._backoff: dict[object, Backoff] = collections.defaultdict(Backoff)
         self._refusals: collections.Counter[Reason] = collections.Counter()
         self._warned: set[Reason] = set()
         # Of numbers, by the names of their places.
         self._last_values: dict[str, object] = {}
-        self._moving: set[str] = set()
-        self._fixed: dict[str, str] = {}  # they get no stand-in, because of this line
+        self._dynamic: set[str] = set()
+        self._fixed: dict[str, str] = {}  # they get no proxy, because of this line
 
     def __call__(
         self, function: Callable[..., object], args: Any, kwargs: Any, due: Recording | None
     ) -> object:
-        """`due` is a recording that fits, but has to be compared with a real call again."""
-        patience = self._patience[core.ambient_state()]
+        """`due` is a recording that matches, but is due to be compared with a real call."""
+        backoff = self._backoff[core.ambient_state()]
         if not core.may_replay():
             reason = Reason("it is part of a backward pass, a full graph or another recording")
-        elif patience.rest > 0 and due is None:
-            patience.rest -= 1
-            reason = patience.reason
+        elif backoff.pause > 0 and due is None:
+            backoff.pause -= 1
+            reason = backoff.reason
         elif not self._lock.locked():
             with self._lock:
-                return self._observe([function, args, kwargs], due, patience)
+                return self._observe([function, args, kwargs], due, backoff)
         else:
             reason = Reason("another thread was recording it")
         self._log(reason)
@@ -93,7 +98,7 @@ class Learner(Opaque):
         calls.log(self._name, False, reason.cause, reason.line or self._line)
 
     def _warn(self, reason: Reason) -> None:
-        if reason not in self._warned and len(self._warned) < MAX_LESSONS:
+        if reason not in self._warned and len(self._warned) < MAX_SPECIALIZATIONS:
             self._warned.add(reason)
             line = reason.line or self._line
             text = f"kiln: {self._name} was not replayed, because {reason.cause}, at {line}"
@@ -101,33 +106,33 @@ class Learner(Opaque):
 
     def _prepare(self, roots: list[Any]) -> Observation | Reason:
         if not self.is_update:
-            # A cast that autocast has kept would look like a constant.
+            # A cast from autocast's cache would look like a constant.
             torch.clear_autocast_cache()
         try:
             walk = Walk(roots, self._names)
-            return Observation(roots, walk, self._choose_moving(walk), self.is_update)
+            return Observation(roots, walk, self._choose_dynamic(walk), self.is_update)
         except RefusalError as error:
             return error.reason
         except RecursionError:
             return Reason("its arguments or its state are nested too deeply")
 
-    def _observe(self, roots: list[Any], due: Recording | None, patience: Patience) -> object:
+    def _observe(self, roots: list[Any], due: Recording | None, backoff: Backoff) -> object:
         reason = Reason("it was compared with its recording") if due else self._why_none_fits(roots)
         observation = self._prepare(roots)
         if isinstance(observation, Reason):
-            self._log(self._refuse(observation, due, patience))
+            self._log(self._refuse(observation, due, backoff))
             with self._region:
                 return roots[0](*roots[1], **roots[2])
         try:
             result = self._run(observation)
             try:
                 reason = self._learn(observation, result, due) or reason
-                if patience.spend(1, reason):
+                if backoff.spend(1, reason):
                     self._warn(reason)
             except RefusalError as error:
-                reason = self._refuse(error.reason, due, patience)
+                reason = self._refuse(error.reason, due, backoff)
             self._log(reason)
-            result = _without_stand_ins(result)
+            result = _without_proxies(result)
         finally:
             observation.close()
         return result
@@ -137,20 +142,20 @@ class Learner(Opaque):
             with self._region:
                 return observation.run()
         except TypeError as error:
-            # Code in C may take nothing but real numbers.
-            if names := observation.names_of_stand_ins():
+            # C code may accept only actual numbers, and reject a proxy.
+            if names := observation.names_of_proxies():
                 self._fixed.update(dict.fromkeys(names, ""))
                 error.add_note(
-                    f"kiln: while this call was recorded, objects stood in for {', '.join(names)}."
+                    f"kiln: while this call was recorded, proxies replaced {', '.join(names)}."
                     " Later calls get the numbers themselves"
                 )
             raise
 
-    def _refuse(self, reason: Reason, due: Recording | None, patience: Patience) -> Reason:
-        """Warns of what happens twice, since a first call often sets things up."""
+    def _refuse(self, reason: Reason, due: Recording | None, backoff: Backoff) -> Reason:
+        """Warns only the second time, since a first call often initializes state."""
         self._library.drop(due)
-        patience.spend(REFUSAL, reason)
-        if len(self._refusals) > MAX_LESSONS:
+        backoff.spend(REFUSAL, reason)
+        if len(self._refusals) > MAX_SPECIALIZATIONS:
             self._refusals.clear()
         self._refusals[reason] += 1
         if self._refusals[reason] > 1:
@@ -167,10 +172,10 @@ class Learner(Opaque):
         name = nearest.names[held]
         return Reason(f"{name} has changed", self._fixed.get(name, ""))
 
-    def _choose_moving(self, walk: Walk) -> list[int]:
+    def _choose_dynamic(self, walk: Walk) -> list[int]:
         values = {walk.facts[index].name: walk.facts[index].value for index in walk.numbers}
-        self._moving &= values.keys()
-        self._moving.update(
+        self._dynamic &= values.keys()
+        self._dynamic.update(
             name for name, value in values.items() if self._last_values.get(name, value) != value
         )
         self._last_values = values
@@ -178,8 +183,8 @@ class Learner(Opaque):
         def may_move(index: int) -> bool:
             fact = walk.facts[index]
             is_rate = walk.numbers[index] is Role.HYPERPARAMETER and isinstance(fact.value, float)
-            is_moving = fact.name in self._moving and not self._names.tests_types
-            return fact.name not in self._fixed and (is_rate or is_moving)
+            is_dynamic = fact.name in self._dynamic and not self._names.tests_types
+            return fact.name not in self._fixed and (is_rate or is_dynamic)
 
         return list(filter(may_move, walk.numbers))
 
@@ -191,7 +196,7 @@ class Learner(Opaque):
             raise RefusalError(cause)
         has_new_code = self._names.learn(observation.code.entries)
         if has_new_code:
-            # The walk did not know where that code looks.
+            # The walk did not know which names that code reads.
             self._library.drop(due)
             observation.raise_refusals()
             return None
@@ -199,51 +204,53 @@ class Learner(Opaque):
         return self._fix_state(observation.walk, trial) or self._add(trial, due)
 
     def _fix_state(self, walk: Walk, trial: Trial) -> Reason | None:
-        """Only arguments and hyperparameters may move. Other numbers count by their values."""
+        """Only arguments and hyperparameters may be dynamic. Others are specialized on."""
         reason = None
         for source, line in trial.tape.uses.items():
             if walk.numbers.get(trial.sources[source]) is Role.STATE:
                 name = trial.name_of_source(source)
                 self._fixed[name] = line
-                reason = Reason(f"{name} changes between calls, and is no argument", line)
+                reason = Reason(f"{name} changes between calls, and is not an argument", line)
                 self._warn(reason)
         return reason
 
     def _add(self, trial: Trial, due: Recording | None) -> Reason | None:
         reads = trial.script.reads()
         alike = self._library.alike(trial)
-        lesson = next((each for each in alike if each.trial.script.reads() == reads), None)
-        if due is not None and (lesson is None or lesson.recording is not due):
+        specialization = next((each for each in alike if each.trial.script.reads() == reads), None)
+        if due is not None and (specialization is None or specialization.recording is not due):
             due.next_check += FIRST_CHECK
             due = None
-        self._library.keep(lesson or Lesson(trial))
-        if lesson is None:
+        self._library.keep(specialization or Specialization(trial))
+        if specialization is None:
             return self._describe_novelty(trial, alike)
-        is_first = lesson.recording is None
-        self._library.drop(lesson.recording)
+        is_first = specialization.recording is None
+        self._library.drop(specialization.recording)
         try:
-            lesson.add(trial)
+            specialization.add(trial)
         except RefusalError as refusal:
             return self._blame(trial, refusal, due)
-        if lesson.is_learned:
-            recording = lesson.record()
+        if specialization.is_learned:
+            recording = specialization.record()
             self.recordings.insert(0, recording)
             if due is not None:
                 recording.replays, recording.next_check = due.replays, due.replays * _CHECK_GROWTH
             if is_first and self._library.has_room:
-                self._patience.pop(core.ambient_state(), None)
+                self._backoff.pop(core.ambient_state(), None)
         return None
 
-    def _describe_novelty(self, trial: Trial, alike: list[Lesson]) -> Reason | None:
-        for lesson in alike:
-            for read, other in zip(trial.script.reads(), lesson.trial.script.reads(), strict=False):
+    def _describe_novelty(self, trial: Trial, alike: list[Specialization]) -> Reason | None:
+        for specialization in alike:
+            for read, other in zip(
+                trial.script.reads(), specialization.trial.script.reads(), strict=False
+            ):
                 if read != other:
                     reason = Reason("a value that it reads on the host has changed", read[2])
                     self._warn(reason)
                     return reason
-        for source, line in trial.tape.pins.items():
-            return Reason(f"it depends on the very value of {trial.name_of_source(source)}", line)
-        for name in self._moving & self._fixed.keys():
+        for source, line in trial.tape.specialized.items():
+            return Reason(f"it depends on the exact value of {trial.name_of_source(source)}", line)
+        for name in self._dynamic & self._fixed.keys():
             return Reason(f"{name} changes between calls", self._fixed[name])
         return None
 
@@ -252,7 +259,7 @@ class Learner(Opaque):
         suspects = list(map(trial.name_of_source, trial.tape.suspects))
         if isinstance(refusal, UnexplainedNumberError) and suspects:
             self._fixed.update(dict.fromkeys(suspects, line))
-            return Reason(f"it depends on the very value of {suspects[0]}", line)
+            return Reason(f"it depends on the exact value of {suspects[0]}", line)
         if due is not None and not self.is_update:
             raise RuntimeError(
                 f"kiln: {self._name} is not pure: {cause}, at {line or self._line}. This call ran"

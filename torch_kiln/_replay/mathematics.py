@@ -1,4 +1,4 @@
-"""Stand-ins for `math` and its functions, which would take a moving number's value for good."""
+"""Proxies for `math` and its functions, which would specialize on a dynamic number's value."""
 
 import math
 import types
@@ -35,7 +35,7 @@ class _Module:
         return _Function(attribute) if name in _FOLLOWED else attribute
 
 
-def stand_in_for(value: Any) -> _Function | _Module | None:
+def proxy_for(value: Any) -> _Function | _Module | None:
     if value is math:
         return _Module()
     is_of_math = type(value) is types.BuiltinFunctionType and value.__self__ is math

@@ -1,5 +1,8 @@
-"""Numbers that may change between calls. While a call is observed, stand-ins write down what it
-computes from them and what it decides by them. That becomes a function which a replay runs."""
+"""Dynamic numbers, which may change between calls.
+
+While a call is observed, proxies log the arithmetic and the comparisons that it applies to them.
+That tape becomes a function which a replay runs.
+"""
 
 import collections
 import gc
@@ -28,7 +31,7 @@ _ARITHMETIC = {
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _UNARY = {"neg": "-{}", "pos": "+{}", "abs": "abs({})"}
-# These take the value for good, so a replay needs the same one.
+# These consume the value, so the recording is specialized on it.
 _CONVERSIONS: dict[str, Callable[..., object]] = {
     "int": int,
     "index": operator.index,
@@ -48,7 +51,7 @@ _CONVERSIONS: dict[str, Callable[..., object]] = {
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 # They call float() on a number only to compute with it.
 _CONVERT_TO_PASS_ON = {"_clip_grads_with_norm_"}
-# Operators check their numbers against these, and their gradients take short cuts there.
+# Operators check their scalars against these, and their gradients have special cases there.
 _THRESHOLDS = (0, 1)
 
 
@@ -65,14 +68,14 @@ class Tape:
         self.lines: dict[str, str] = {}  # from an expression to its statement, in order
         self.passed: dict[str, _Real] = {}  # to operators, by name
         self.uses: dict[int, str] = {}  # the first line at which each source mattered
-        self.pins: dict[int, str] = {}  # and the first at which its very value did
+        self.specialized: dict[int, str] = {}  # and the first at which its exact value did
         self.suspects: set[int] = set()  # went to an operator that may do anything with them
         self._names: dict[str, str] = {}
-        self._stand_ins: list[weakref.ref[Number]] = []
+        self._proxies: list[weakref.ref[Number]] = []
 
     def _make(self, name: str, value: _Real, sources: frozenset[int]) -> "Number":
         number = Number(self, name, value, sources)
-        self._stand_ins.append(weakref.ref(number))
+        self._proxies.append(weakref.ref(number))
         return number
 
     def add_source(self, value: _Real) -> "Number":
@@ -98,16 +101,16 @@ class Tape:
         self.lines[condition] = f"if {'not ' * outcome}({condition}): return None"
         return outcome
 
-    def pin(self, number: "Number") -> None:
+    def specialize(self, number: "Number") -> None:
         self.require("{} == {}", True, number, number.value)
-        self.pins = dict.fromkeys(number.sources, core.user_line()) | self.pins
+        self.specialized = dict.fromkeys(number.sources, core.user_line()) | self.specialized
 
     def pass_on(self, number: "Number", is_only_operand: bool) -> None:
-        """To an operator. Unless it only computes with it, it might choose by it too."""
+        """Passes it to an operator, which may branch on it unless it is known not to."""
         self.use(number)
         if not is_only_operand:
             if not isinstance(number.value, float):
-                self.pin(number)
+                self.specialize(number)
                 return
             self.suspects |= number.sources
             for threshold in _THRESHOLDS:
@@ -116,9 +119,9 @@ class Tape:
         self.passed[number.name] = number.value
 
     def close(self) -> None:
-        """Stand-ins that the call has stored become plain numbers, but for those in tuples."""
+        """Proxies that the call has stored become plain numbers, except those in tuples."""
         self.is_open = False
-        strays = [number for reference in self._stand_ins if (number := reference()) is not None]
+        strays = [number for reference in self._proxies if (number := reference()) is not None]
         for holder in gc.get_referrers(*strays) if strays else ():
             if holder is not strays:
                 self._take_back(holder)
@@ -168,7 +171,7 @@ def make_function(
 
 
 class Number:
-    """It is no subclass of its type, whose value code in C could read unnoticed."""
+    """It is not a subclass of its type, because C code could then read its value undetected."""
 
     __slots__ = ("__weakref__", "name", "sources", "tape", "value")
 
@@ -184,7 +187,7 @@ class Number:
 
     def fixed(self) -> Any:
         if self.tape.is_open:
-            self.tape.pin(self)
+            self.tape.specialize(self)
         return self.value
 
     def __getattr__(self, name: str) -> object:
@@ -294,12 +297,12 @@ def _map_numbers(change: Callable[[Number], object], value: Any) -> Any:
 
 
 def call_with_values(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Calls one of PyTorch's functions, whose arguments may hold stand-ins."""
+    """Calls one of PyTorch's functions, whose arguments may hold proxies."""
     name = (
         getattr(function, "__name__", "").strip("_").removeprefix("foreach_").removeprefix("fused_")
     )
     if function is torch.broadcast_tensors:
-        # torch.distributions takes a stand-in for a tensor.
+        # torch.distributions mistakes a proxy for a tensor.
         like: Any = next((each for each in args if isinstance(each, torch.Tensor)), torch.empty(()))
         args = tuple(like.new_full((), each) if type(each) is Number else each for each in args)
     elif name in ("tensor", "as_tensor") and len(args) == 1 and type(args[0]) is Number:
@@ -323,7 +326,7 @@ def call_with_values(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
         return number.value
 
     result = function(*_map_numbers(unwrap, args), **_map_numbers(unwrap, kwargs))
-    # No script shows what the host makes of a number.
+    # The script does not show what a CPU operator computes from a number.
     if passed and (
         name.startswith(_SIZING) or not _is_on_device(args if result is None else result)
     ):

@@ -1,4 +1,4 @@
-"""One ordinary call, watched so closely that it can be repeated without its Python."""
+"""Observes one ordinary call in enough detail to repeat it without its Python."""
 
 import gc
 import threading
@@ -31,18 +31,21 @@ thread = _ThreadState()
 
 
 class Observation:
-    def __init__(self, roots: list[Any], walk: Walk, moving: list[int], is_update: bool) -> None:
-        """`moving` has the facts of the numbers that get stand-ins. An update is an optimizer's
-        step by itself, whose replays join the pending trace."""
+    def __init__(self, roots: list[Any], walk: Walk, dynamic: list[int], is_update: bool) -> None:
+        """`dynamic` has the facts of the numbers that get proxies.
+
+        An update is an optimizer's step outside a pure function. Its replays join the pending
+        trace.
+        """
         self.walk = walk
         self.code = core.CodeLog()
         self._roots = roots
         self._is_update = is_update
         self._tape = Tape()
         self._places = Places(walk, roots)
-        for index in filter(self._places.can_write, moving):
-            self._places.stand_ins[index] = self._tape.add_source(walk.facts[index].value)
-        self._sources = [*self._places.stand_ins, *walk.counters]
+        for index in filter(self._places.can_write, dynamic):
+            self._places.proxies[index] = self._tape.add_source(walk.facts[index].value)
+        self._sources = [*self._places.proxies, *walk.counters]
         counters = (walk.facts[index].value for index in walk.counters)
         self._stored_counts = {id(each): self._tape.add_source(each.item()) for each in counters}
         hosts = {id(walk.facts[index].value) for index in walk.contents}
@@ -57,7 +60,7 @@ class Observation:
         self._installed: dict[int, Any] = {}
 
     def run(self) -> object:
-        self._installed = self._places.stand_ins | self._stand_ins_for_math()
+        self._installed = self._places.proxies | self._proxies_for_math()
         try:
             collector.hold(self)
             self._places.install(self._installed)
@@ -69,38 +72,38 @@ class Observation:
             self._withdraw()
 
     def _withdraw(self) -> None:
-        """It may be repeated, since Ctrl-C may have come in the middle of it."""
+        """Idempotent, since Ctrl-C may have interrupted an earlier call."""
         self._listen(False)
         if _get_current_function_mode() is self._watcher:
             self._watcher.__exit__(None, None, None)
         self._places.restore(self._installed)
         collector.release(self)
 
-    def _stand_ins_for_math(self) -> dict[int, Any]:
+    def _proxies_for_math(self) -> dict[int, Any]:
         roles, facts = self.walk.numbers, self.walk.facts
-        if not any(roles[index] is Role.ARGUMENT for index in self._places.stand_ins):
+        if not any(roles[index] is Role.ARGUMENT for index in self._places.proxies):
             return {}
-        # Only in globals and closures, where nobody looks at them but to call them.
+        # Only in globals and closures, where code only calls them.
         return {
-            index: stand_in
+            index: proxy
             for index, fact in enumerate(facts)
             if (fact.access is Access.CELL or facts[fact.parent].access is Access.GIVEN)
             and fact.access in (Access.CELL, Access.ITEM)
             and self._places.can_write(index)
-            and (stand_in := mathematics.stand_in_for(fact.value))
+            and (proxy := mathematics.proxy_for(fact.value))
         }
 
-    def names_of_stand_ins(self) -> list[str]:
+    def names_of_proxies(self) -> list[str]:
         """Every hyperparameter has one, and PyTorch's code is known to take those."""
         roles, facts = self.walk.numbers, self.walk.facts
-        indices = self._places.stand_ins
+        indices = self._places.proxies
         return [facts[each].name for each in indices if roles[each] is not Role.HYPERPARAMETER]
 
     def close(self) -> None:
         self._withdraw()
         for holder in (
             self._installed,
-            self._places.stand_ins,
+            self._places.proxies,
             self._places.held,
             self.walk.facts,
             self._stored_counts,
@@ -116,7 +119,7 @@ class Observation:
         (self.code.begin if is_on else self.code.end)()
 
     def step(self, optimizer: Optimizer, step: Callable[[Optimizer], object]) -> object:
-        """Takes the place of an optimizer's step that has no arguments."""
+        """Replaces an optimizer's step that has no arguments."""
         if optimizers.is_followed(optimizer):
             self._observer.begin_update()
             result = step(optimizer)
@@ -180,12 +183,12 @@ class Observation:
             raise RefusalError(*reason)
         if refusal := self._watcher.refusal or self._refusal:
             raise refusal
-        # Nobody has promised that such code is pure.
+        # Such code may not be pure.
         if self._is_update and not is_all_fixed(self.code.entries):
             raise RefusalError("it runs code that is not PyTorch's")
 
     def _check_state(self, used: set[int]) -> None:
-        """A number that only feeds itself, as a count of calls does, is no matter."""
+        """A number that only feeds itself, such as a call counter, can be ignored."""
         facts = self.walk.facts
         for index in self._effects.tallies:
             if (line := self._tape.uses.get(self._sources.index(index))) is not None:
@@ -194,7 +197,7 @@ class Observation:
             if self._tracks_gradients and not facts[index].value.is_leaf:
                 raise RefusalError(f"{facts[index].name} awaits a backward pass")
         if core.ambient_state() != self._ambient_state:
-            raise RefusalError("it leaves grad mode, autocast or a like setting changed")
+            raise RefusalError("it leaves grad mode, autocast or a similar setting changed")
         if host.random_states() != self._random_states:
             raise RefusalError("it draws random numbers on the CPU")
 
@@ -227,9 +230,9 @@ class Observation:
         if script is None or not (script.segment_count or used):
             raise RefusalError("it does nothing on the device")
 
-        for index in self._places.stand_ins:
+        for index in self._places.proxies:
             facts[index].test, facts[index].expected = Test.TYPE, type(facts[index].value)
-        # Up to the last read, a replay may be called off.
+        # Up to the last host read, a replay can still be abandoned.
         reads = script.reads()
         if self._is_update and reads:
             raise RefusalError("it reads a value on the host", reads[0][2])

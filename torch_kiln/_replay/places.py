@@ -1,4 +1,4 @@
-"""The places where a walk found its objects, which stand-ins take for the length of one call."""
+"""The places where a walk found its objects. Proxies replace those for the length of one call."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ class Places:
         self._facts = walk.facts
         self._roots = roots
         self._class_namespaces = walk.class_namespaces
-        self.stand_ins: dict[int, Number] = {}
+        self.proxies: dict[int, Number] = {}
         self.held = [fact.value for fact in walk.facts]
 
     def read(self, index: int) -> object:
@@ -57,11 +57,11 @@ class Places:
             not is_in_tuple or self.is_untouched(fact.parent)
         )
 
-    def install(self, stand_ins: dict[int, Any]) -> None:
-        for index, stand_in in stand_ins.items():
-            self.write(index, stand_in)
+    def install(self, proxies: dict[int, Any]) -> None:
+        for index, proxy in proxies.items():
+            self.write(index, proxy)
 
-    def restore(self, stand_ins: dict[int, Any]) -> None:
-        for index, stand_in in stand_ins.items():
-            if self.held[index] is stand_in and self.is_untouched(index):
-                self.write(index, stand_in.value)
+    def restore(self, proxies: dict[int, Any]) -> None:
+        for index, proxy in proxies.items():
+            if self.held[index] is proxy and self.is_untouched(index):
+                self.write(index, proxy.value)

@@ -1,4 +1,4 @@
-"""What an observed call leaves. It refers to no tensor."""
+"""The outcome of an observed call. It refers to no tensor."""
 
 from dataclasses import dataclass, field
 

@@ -1,5 +1,5 @@
-"""Replays the stock optimizers' steps on the plain device, where their Python is half of a small
-model's step. The operators join the pending trace, as if that Python had run."""
+"""Replays the built-in optimizers' steps outside pure functions, since their Python is half of a
+small model's step. The operators join the pending trace, as if that Python had run."""
 
 import contextlib
 import weakref
@@ -14,14 +14,14 @@ from torch_kiln._extension import core
 from torch_kiln._replay import optimizers
 from torch_kiln._replay.actions import Reason
 from torch_kiln._replay.learner import Learner
-from torch_kiln._replay.lesson import Recording
+from torch_kiln._replay.specialization import Recording
 
 # A short program should not pay for observations.
 _FIRST_OBSERVED_STEP = 8
 
 
 class _UpdateLearner(Learner):
-    """Nobody has asked for it, so it says nothing."""
+    """The user did not ask for this replay, so it never warns."""
 
     is_update = True
 

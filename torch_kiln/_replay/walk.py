@@ -49,7 +49,8 @@ class Role(enum.Enum):
     ARGUMENT = enum.auto()
     HYPERPARAMETER = enum.auto()
     OPTIMIZER_STATE = enum.auto()
-    # Part of a wrapper. The watcher does not see its operators, so its numbers count by value.
+    # Part of a wrapper subclass. The watcher misses its operators, so its numbers are specialized
+    # on.
     WRAPPED = enum.auto()
 
 
@@ -117,7 +118,7 @@ class Walk:
     def _visit(self, fact: Fact, role: Role = Role.STATE) -> None:
         value = fact.value
         index = self._add(fact)
-        # A proxy passes for its object, so this comes first.
+        # A weak proxy passes `isinstance` for its referent, so this comes first.
         if opener := kinds.opener_of(type(value)):  # type: ignore[arg-type]
             self._visit_closed(index, fact, opener)
         elif isinstance(value, VALUES) or kinds.is_numpy(value, "generic"):
@@ -185,7 +186,7 @@ class Walk:
             self._visit_wrapper(index, fact)
             return
         if not core.is_plain(tensor) or core.is_placeholder(tensor):
-            raise RefusalError(f"{fact.name} is no dense tensor of the device or the CPU")
+            raise RefusalError(f"{fact.name} is not a dense tensor of the device or the CPU")
         fact.test, fact.expected = Test.TENSOR, (type(tensor), core.layout_of(tensor))
         self.tensors.append(index)
         if tensor.is_cpu:
@@ -317,7 +318,7 @@ class Walk:
                     Fact(0, Access.GIVEN, namespace, namespace, base.__name__, Test.SIZED, size)
                 )
                 self.class_namespaces.add(holder)
-                # Nobody names the special methods.
+                # Special methods are called implicitly, so the code's names omit them.
                 called = {name for name, each in namespace.items() if self._has_run(each)}
                 self._visit_names(holder, called | self._names.attributes.intersection(namespace))
 
@@ -367,7 +368,8 @@ class Walk:
         return self._names.attributes - {"param_groups", "state"}
 
     def _visit_stock_code(self, kind: type) -> None:
-        """Libraries patch optimizers, and a step is replayed without the user's asking."""
+        """Libraries patch optimizers, and a step is replayed even though the user did not opt
+        in."""
         for base in kind.__mro__[: kind.__mro__.index(Optimizer)]:
             for namespace in (core.class_namespace(base), vars(sys.modules[base.__module__])):
                 holder = self._give(namespace, base.__name__)

@@ -1,5 +1,5 @@
-"""Sees the calls of PyTorch's functions during an observed call, for what the device cannot see:
-stand-ins, tensors of the host, and backward passes."""
+"""Intercepts PyTorch's functions during an observed call, for what the device cannot see: proxies,
+CPU tensors and backward passes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +20,7 @@ _METADATA = {
 }
 _MOVES = {"to": 0, "kiln": 0, "as_tensor": 0, "copy_": 1}  # the position of the source
 # What these read from the CPU beside a kiln tensor is copied to the device, and not used otherwise.
-_MOVING_OPERANDS = {
+_ACCEPT_CPU_OPERANDS = {
     *("linear", "bilinear", "matmul", "__matmul__", "mm", "bmm", "addmm", "embedding"),
     *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
     *("add", "sub", "mul", "div", "eq", "__eq__", "where", "masked_fill"),
@@ -107,7 +107,7 @@ class Watcher(TorchFunctionMode):
                 return self.counts[id(args[0])]
             if name in _COUNTING and hosts == set(map(id, _tensors_in(args[0]))):
                 return self._count(function, _COUNTING[name], args, kwargs)
-        if hosts and name in _MOVING_OPERANDS and _can_move_operands(name, args, kwargs):
+        if hosts and name in _ACCEPT_CPU_OPERANDS and _can_move_operands(name, args, kwargs):
             args = tuple(map(self._moved, args))
             hosts &= set(map(id, _tensors_in((args, *kwargs.values()))))
         # The script has these, with their tensors of the host.
@@ -141,7 +141,7 @@ class Watcher(TorchFunctionMode):
                 )
         elif function in _BACKWARD_PASSES:
             is_retained = kwargs.get("retain_graph")
-            # A pass to a tensor that is no leaf stops there.
+            # A backward pass to a non-leaf tensor stops there.
             ends = _tensors_in(args[1] if function is torch.autograd.grad else kwargs.get("inputs"))
             is_whole = all(each.is_leaf for each in ends)
             if is_whole and not (

@@ -21,7 +21,7 @@ from torch_kiln._tracing import record
 
 
 def device_to_capture(tensors: Sequence[Tensor]) -> torch.device | None:
-    """None where a compiler, a transform or a subclass has to see the operators of every turn."""
+    """None where a compiler, a transform or a subclass has to see every iteration's operators."""
     is_observed = (
         torch.compiler.is_compiling()
         or torch._C._is_tracing()

@@ -15,9 +15,9 @@ _CONTAINERS = (dict, list, tuple, set, frozenset)
 
 
 class Configuration:
-    """Everything that can be reached from some objects, but for the values in their tensors.
+    """Everything reachable from some objects, except the values in their tensors.
 
-    An object of an unknown kind counts by its identity, so a key is valid only while it lives.
+    An object of an unknown kind is compared by identity, so a key is valid only while it is alive.
     """
 
     def __init__(self, device: torch.device, *objects: object) -> None:

@@ -98,7 +98,7 @@ class _Input:
 
 
 class _CapturedLayer:
-    """Making one traces the layer, and computes nothing."""
+    """The constructor traces the layer, and computes nothing."""
 
     def __init__(self, layer: torch.nn.Module, configuration: Configuration, given: _Input) -> None:
         tracer = core.Tracer(given.device)
@@ -120,7 +120,7 @@ class _CapturedLayer:
             others = [leaf for leaf in self._leaves if not isinstance(leaf, Tensor)]
             if not all(map(self._is_constant, others)):
                 raise RuntimeError("it returns an object that is not a pytree of tensors")
-            # An input that it hands on, such as a mask, stays the very same tensor.
+            # An input that it returns unchanged, such as a mask, stays the same tensor object.
             positions = {id(tensor): at for at, tensor in enumerate(inputs)}
             outputs = []
             for tensor in _tensors_in(self._leaves):

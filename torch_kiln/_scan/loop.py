@@ -1,7 +1,7 @@
 """A scan whose body is captured once, and then repeated from C++.
 
-Whatever differs between turns is a row of a stack, so a turn allocates nothing and only moves on
-some addresses: the carry, `x`, `y`, and the intermediate values that the backward pass reads.
+Whatever differs between iterations is a row of a stack, so an iteration allocates nothing and only
+advances some addresses: the carry, `x`, `y`, and the intermediates that the backward pass reads.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,21 +36,21 @@ class Walk(NamedTuple):
     first: int = 0
     step: int = 0
 
-    def at(self, turn: int) -> Tensor:
-        row = self.first + turn * self.step
+    def at(self, iteration: int) -> Tensor:
+        row = self.first + iteration * self.step
         return self.tensor[row % len(self.tensor)] if self.step else self.tensor
 
-    def backwards(self, turn: int) -> "Walk":
-        return Walk(self.tensor, self.first + turn * self.step, -self.step)
+    def backwards(self, iteration: int) -> "Walk":
+        return Walk(self.tensor, self.first + iteration * self.step, -self.step)
 
 
 class Loop:
-    """Making one traces `fn`, and computes nothing."""
+    """The constructor traces `fn`, and computes nothing."""
 
     def __init__(self, fn: Step, carry: Tree, xs: Tree, device: torch.device) -> None:
         self._fn, self._carry, self._xs, self.device = fn, carry, xs, device
-        # A leaf that fn hands on untouched needs no rows. Any other that gets a gradient on some
-        # turn has to be traced as having one.
+        # A leaf that fn returns unchanged needs no rows. Any other that gets a gradient on some
+        # iteration has to be traced as having one.
         self._changing = list(range(len(carry.tensors)))
         tracks = torch.is_grad_enabled()
         self._has_gradient = [tracks and leaf.requires_grad for leaf in carry.tensors]
@@ -71,7 +71,7 @@ class Loop:
         ]
         following: list[Tensor] = []
 
-        def turn() -> list[Tensor]:
+        def step() -> list[Tensor]:
             result = self._fn(self._carry.around(carry).value(), self._xs.around(x).value())
             next_carry, y = split_result(result)
             following.extend(self._carry.matched(next_carry).tensors)
@@ -81,8 +81,8 @@ class Loop:
                 raise RuntimeError(f"it returns a tensor that is not on {self.device}")
             return [output.clone(memory_format=torch.contiguous_format) for output in outputs]
 
-        self.body = Body(tracer, [carry[at] for at in self._changing] + x, turn)
-        # In a loop, the next turn's write would change its own carry.
+        self.body = Body(tracer, [carry[at] for at in self._changing] + x, step)
+        # In a loop, the next iteration's write would change its own carry.
         changing = [following[at] for at in self._changing]
         if any(tracer.is_mutated(leaf) and not tracer.is_new(leaf) for leaf in changing):
             raise RuntimeError("its carry is a tensor from outside that it also writes")
@@ -106,15 +106,15 @@ class Loop:
 
     def run(self, length: int, reverse: bool) -> tuple[Tree, Tree]:
         """Returns the last carry and the stacked `y`."""
-        turns = _Turns(self.body, self.device, len(self._changing), length, reverse)
-        results = _Scan.apply(turns, *self._inputs(), *self.body.tracked)
+        iterations = _Iterations(self.body, self.device, len(self._changing), length, reverse)
+        results = _Scan.apply(iterations, *self._inputs(), *self.body.tracked)
         carry = self._carry.tensors
         for at, result in zip(self._changing, results, strict=False):
             carry[at] = result
         return self._carry.around(carry), self.y.around(results[len(self._changing) :])
 
 
-class _Turns:
+class _Iterations:
     """The two passes of one scan. The body's first inputs and outputs are the carry."""
 
     def __init__(
@@ -129,20 +129,20 @@ class _Turns:
     def _repeat(
         self,
         capture: core.Capture,
-        turns: int,
+        iterations: int,
         inputs: list[Walk],
         outputs: list[Walk],
         streams: list[int],
     ) -> None:
         if core.can_replay_at_once(self._device):
-            capture.repeat(turns, inputs, outputs, streams)
+            capture.repeat(iterations, inputs, outputs, streams)
             return
-        count = len(streams) // turns
-        for turn in range(turns):
-            own_streams = streams[turn * count : (turn + 1) * count]
-            results = capture.call([walk.at(turn) for walk in inputs], own_streams)
+        count = len(streams) // iterations
+        for iteration in range(iterations):
+            own_streams = streams[iteration * count : (iteration + 1) * count]
+            results = capture.call([walk.at(iteration) for walk in inputs], own_streams)
             for walk, result in zip(outputs, results, strict=True):
-                walk.at(turn).copy_(result)
+                walk.at(iteration).copy_(result)
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Returns the results, and what the backward pass needs."""
@@ -189,7 +189,7 @@ class _Turns:
         totals: dict[int, Tensor] = {}
         is_given = tuple(each is not None for each in given)
 
-        # Which parts of the carry have a gradient usually settles after a turn.
+        # Which parts of the carry have a gradient usually settles after an iteration.
         done = 0
         while done < length and any(is_given):
             gradient = body.gradient(is_given)
@@ -197,26 +197,32 @@ class _Turns:
             following = tuple(
                 gradient.is_produced[at] and body.is_differentiable[at] for at in range(carried)
             )
-            turns = length - done if following == is_given[:carried] else 1
+            iterations = length - done if following == is_given[:carried] else 1
             for at in produced:
                 if at >= carried and at not in totals:
                     totals[at] = self._zero_gradient(at)
 
-            turn = length - 1 - done
+            iteration = length - 1 - done
             reads = [Walk(of_carries[at], done, 1) for at in range(carried) if is_given[at]]
-            reads += [walk.backwards(turn) for walk in of_ys + saved]
+            reads += [walk.backwards(iteration) for walk in of_ys + saved]
             reads += [Walk(totals[at]) for at in gradient.sums]
             reads += map(Walk, gradient.constants)
             writes = [
                 Walk(of_carries[at], done + 1, 1)
                 if at < carried
-                else Walk(totals[at], *self._order).backwards(turn)
+                else Walk(totals[at], *self._order).backwards(iteration)
                 for at in produced
                 if at not in gradient.sums
             ]
-            self._repeat(gradient.capture, turns, reads, writes, self._streams_from(turn, turns))
+            self._repeat(
+                gradient.capture,
+                iterations,
+                reads,
+                writes,
+                self._streams_from(iteration, iterations),
+            )
 
-            done += turns
+            done += iterations
             is_given = following + is_given[carried:]
             if done == length:
                 totals |= {at: of_carries[at][done % 2] for at in produced if at < carried}
@@ -233,21 +239,21 @@ class _Turns:
             return self._rows(self._length, body.inputs[leaf]).zero_()
         return torch.zeros_like(body.tracked[leaf - len(body.inputs)])
 
-    def _streams_from(self, turn: int, turns: int) -> list[int]:
-        """The forward pass's, backwards, for a body that recomputes its dropout."""
+    def _streams_from(self, iteration: int, iterations: int) -> list[int]:
+        """The forward pass's random streams in reverse, for a body that recomputes its dropout."""
         count = self.body.forward.stream_count
-        starts = range(turn * count, (turn - turns) * count, -count) if count else ()
+        starts = range(iteration * count, (iteration - iterations) * count, -count) if count else ()
         return [stream for start in starts for stream in self._streams[start : start + count]]
 
 
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: FunctionCtx, turns: _Turns, *inputs: Tensor) -> tuple[Tensor, ...]:
-        results, saved = turns.forward(inputs)
-        ctx.turns = turns  # type: ignore[attr-defined]
+    def forward(ctx: FunctionCtx, iterations: _Iterations, *inputs: Tensor) -> tuple[Tensor, ...]:
+        results, saved = iterations.forward(inputs)
+        ctx.iterations = iterations  # type: ignore[attr-defined]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        flags = zip(results, turns.body.is_differentiable, strict=True)
+        flags = zip(results, iterations.body.is_differentiable, strict=True)
         ctx.mark_non_differentiable(*(result for result, flag in flags if not flag))
         return tuple(results)
 
@@ -255,9 +261,9 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:  # noqa: ANN401
         refuse_second_order("scan", "is_fn_pure")
         saved = ctx.saved_tensors
-        if ctx.turns is None:
+        if ctx.iterations is None:
             raise RuntimeError("Trying to backward through the graph a second time")
-        gradients = ctx.turns.backward(given, saved)
+        gradients = ctx.iterations.backward(given, saved)
         if is_last_backward():
-            ctx.turns = None
+            ctx.iterations = None
         return None, *gradients

@@ -1,4 +1,4 @@
-"""The pytrees of a scan: their leaves by name, and the checks that hold on every turn."""
+"""The pytrees of a scan: their leaves by name, and the checks that hold on every iteration."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -49,14 +49,14 @@ class Tree:
         return [self.name + pytree.keystr(path) for path, _ in found]
 
     def matched(self, value: object) -> "Tree":
-        """Flattens a later turn's value, which must have this one's structure and shapes."""
+        """Flattens a later iteration's value, which must have this one's structure and shapes."""
         later = Tree.of(self.name, value)
         if later.spec != self.spec:
             later = self._reordered(later)
         for at, (old, new) in enumerate(zip(self.leaves, later.leaves, strict=True)):
             if _shape(old) != _shape(new):
                 raise ValueError(
-                    f"scan: {self.names()[at]} must keep its shape on every turn, but it was "
+                    f"scan: {self.names()[at]} must keep its shape on every iteration, but it was "
                     f"{_describe(old)} and became {_describe(new)}"
                 )
         return later
@@ -73,7 +73,8 @@ class Tree:
             except ValueError as error:
                 changes = [f"a container around {', '.join(old) or 'no leaf'} differs: {error}"]
         raise ValueError(
-            f"scan: {self.name} must keep its structure on every turn, but {', '.join(changes)}"
+            f"scan: {self.name} must keep its structure on every iteration, but "
+            f"{', '.join(changes)}"
         )
 
 

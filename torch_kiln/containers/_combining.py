@@ -81,7 +81,7 @@ def elementwise(function: Callable[..., Tensor], *operands: Any) -> Any:
         if isinstance(operand, (Tree, Tensor)):
             shape = _shapes.broadcast(shape, tuple(operand.shape))
         elif isinstance(operand, np.ndarray) and operand.ndim > 0:
-            # PyTorch would line it up with the event dimensions.
+            # PyTorch would broadcast it against the event dimensions.
             raise TypeError(expected((), "a container, a Tensor or a number", kind(operand)))
     trees = [_expanded(operand, shape) for operand in operands if isinstance(operand, Tree)]
 
@@ -107,7 +107,7 @@ def _expanded(tree: Tree, shape: _shapes.Shape) -> Tree:
 
 
 def _check_event_ranks(leaves: Sequence[Tensor], rank: int) -> None:
-    """PyTorch would line a batch dimension of one leaf up with an event dimension of another."""
+    """PyTorch would broadcast one leaf's batch dimension against another's event dimension."""
     check_tensors(leaves)
     for leaf in leaves[1:]:
         if leaf.ndim != leaves[0].ndim:

@@ -105,7 +105,7 @@ class TensorDistribution(TensorContainer):
         built = self._build()
         found = tuple(built.batch_shape)[: len(built.batch_shape) - self._static["event_dims"]]
         if found != self._shape:
-            # Such as a transform that holds a tensor, which indexing has passed by.
+            # Such as a transform that holds a tensor, which indexing has skipped.
             wanted = f"arguments that give the batch shape {sizes(self._shape)}"
             raise ValueError(expected((), wanted, sizes(found)))
         return built
@@ -185,7 +185,7 @@ register_kl(TensorDistribution, TensorDistribution)(TensorDistribution.kl_diverg
 
 
 def _kl_formula(p: type, q: type) -> Callable[[Distribution, Distribution], Tensor] | None:
-    """Not through `kl_divergence`, whose cache Dynamo would guard on and then see change."""
+    """Avoids `kl_divergence`, whose cache would change and fail a Dynamo guard."""
     formula = kl._KL_REGISTRY.get((p, q)) or kl._dispatch_kl(p, q)
     return None if formula is NotImplemented else formula
 

@@ -25,7 +25,7 @@ _ALL = slice(None)
 def read(tree: AnyTree, index: Any) -> AnyTree:
     items: list[Any] = []
     for item in _resolve(index, tree._shape):
-        # Searching a mask waits for its values, so do that once and not for every leaf.
+        # Finding a mask's positions needs its values, so do that once and not for every leaf.
         items += item.nonzero().unbind(1) if _is_mask(item) and item.ndim else (item,)
     # PyTorch reads a lone item faster than a tuple of one.
     return _read(tree, items[0] if len(items) == 1 else tuple(items), ())
@@ -156,7 +156,7 @@ def _dims_taken(item: Any) -> int:
 
 
 def _selected_shape(shape: Shape, index: Any) -> Shape:
-    """Indexes a stand-in that has no memory, which also checks the bounds."""
+    """Indexes a dummy tensor that has no memory, which also checks the bounds."""
     items = index if isinstance(index, tuple) else (index,)
     device = torch.device("cpu")
     for item in items:

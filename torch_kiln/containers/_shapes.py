@@ -92,7 +92,7 @@ def split_sizes(size: int, split: int | Sequence[int]) -> list[int]:
 
 
 def over_events(batched: Tensor, event_rank: int) -> Tensor:
-    """Lines a tensor of batch dimensions up with a leaf. A 0-d one stays so, for promotion."""
+    """Aligns a tensor of batch dimensions with a leaf. A 0-d one stays 0-d, for type promotion."""
     if event_rank == 0 or batched.ndim == 0:
         return batched
     return batched[(..., *[None] * event_rank)]

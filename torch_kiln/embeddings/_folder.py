@@ -11,7 +11,7 @@ from torch_kiln._extension import core
 from torch_kiln.embeddings._memory import fits_in_memory
 from torch_kiln.embeddings._options import Options
 
-# New folders have the last. A folder keeps its format, so the release that made it still opens it.
+# New folders get the latest. A folder keeps its format, so the release that made it can open it.
 FORMATS = (1, 2)
 DESCRIPTION = "tables.json"
 # The description has this name until the other files are whole.

@@ -1,4 +1,4 @@
-"""Between the core's records, a row's weights followed by its state, and named tensors.
+"""Converts between the core's records (a row's weights, then its state) and named tensors.
 
 Records move a chunk at a time, so that no table has to fit in memory.
 """
@@ -110,7 +110,7 @@ class Layout:
         return {field.key: each for field, each in zip(self.weight_fields, values, strict=True)}
 
     def chunks(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Each stretch of rows, with one buffer for their records that starts as zeros."""
+        """Each chunk of rows, with one buffer for their records that starts as zeros."""
         length = min(self.rows, max(1, _CHUNK_BYTES // self.record_bytes))
         buffer = torch.zeros(length, self.record_bytes, dtype=torch.uint8, device="cpu")
         for first in range(0, self.rows, length):
@@ -118,7 +118,7 @@ class Layout:
 
 
 def views(tables: core.Tables, layout: Layout) -> list[torch.Tensor]:
-    """The fields of a table in RAM, in its own memory. There the state lies apart."""
+    """Views of the fields of a table in RAM, where the optimizer state is stored separately."""
     weights, states = (
         part.view(layout.rows, len(part) // layout.rows) for part in tables.memory_of(layout.table)
     )
@@ -205,7 +205,7 @@ def copy_to_memory(
 def copy_to_file(
     tables: core.Tables, layouts: list[Layout], fields: list[Field], folder: Path
 ) -> dict[str, torch.Tensor]:
-    """The tensors map a file without a name, which goes when they do."""
+    """The tensors map an unnamed file, which is deleted when they are freed."""
     starts, size = {}, 0
     for field in fields:
         starts[field] = size

@@ -1,6 +1,7 @@
-"""The tables of what torch_xla has and Kiln refuses.
+"""The tables of the names that torch_xla has and Kiln does not support.
 
-All of it imports, since scripts do that before they know whether they need it. Any call raises.
+All can be imported, since scripts import them before they know whether they need them. Any call
+raises.
 """
 
 from torch_kiln.xla._refusals import NO_SPMD, NO_TPUS

@@ -1,6 +1,6 @@
 """Devices, random numbers and memory, and the functions of torch_xla that fit no other file.
 
-Throughout this package, parameters keep PyTorch/XLA's names, even those that mean nothing here.
+Throughout this package, parameters keep PyTorch/XLA's names, even those that Kiln ignores.
 """
 
 import contextlib

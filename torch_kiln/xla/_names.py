@@ -1,4 +1,4 @@
-"""The table of what stands for each name of torch_xla."""
+"""The table of Kiln's counterpart for each name of torch_xla."""
 
 import types
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Stand-ins for the names of torch_xla that mean nothing in Kiln.
+"""Stubs for the names of torch_xla that mean nothing in Kiln.
 
 Each reason completes the sentence "Kiln ...".
 """
@@ -15,7 +15,7 @@ def refuse(name: str, reason: str) -> NoReturn:
 
 
 class Refusal(type):
-    """A class, so that it can stand in annotations, `isinstance` and lists of bases."""
+    """A class, so that it can appear in annotations, `isinstance` and lists of bases."""
 
     qualified_name: str
     reason: str

@@ -20,7 +20,7 @@ Groups = Sequence[Sequence[int]] | None
 
 @dataclass
 class _Meeting:
-    # Where the replicas meet, if `spawn` started them and not torchrun.
+    # The replicas' rendezvous, if `spawn` started them and not torchrun.
     file: str | None = None
     store: Store | None = None
     # The default group, while it is one that the script did not ask for.

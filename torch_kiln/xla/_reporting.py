@@ -55,13 +55,13 @@ def short_metrics_report(
 
 
 def executed_fallback_ops() -> list[str]:
-    """The operators that ATen ran."""
+    """The operators that fell back to ATen."""
     names = (name for name in metrics.counter_names() if name.startswith("unfused::"))
     return [name.replace("unfused::", "aten::") for name in names]
 
 
 def pending_work_as_text(tensors: object) -> str:
-    """Runs all that is pending, and lists each kernel or call of ATen with its operators."""
+    """Runs all pending work, and lists each kernel or ATen fallback with its operators."""
     with torch_kiln.explain() as explanation:
         torch_kiln.wait_device_ops()
     records = explanation._read()

@@ -106,7 +106,8 @@ class _Step(_regions.Scope):
         # An earlier step's closures must not see this one's writes.
         if has_closures():
             sync()
-        # A collective is part of XLA's graph but cuts Kiln's, so replicas cannot keep a promise.
+        # A collective is part of XLA's graph but cuts Kiln's, so replicas cannot enforce the
+        # limits.
         if any(self._promises) and _replicas.world_size() > 1:
             core.enter(step()._region)
         else:

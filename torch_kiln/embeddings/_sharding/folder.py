@@ -26,7 +26,7 @@ class ShardFolder(Folder):
     def __init__(self, path: str | os.PathLike[str], plan: Plan, ranks: Ranks) -> None:
         if Path(path, DESCRIPTION).exists():
             raise ValueError(f"{path} holds tables that are not sharded")
-        # An empty path is the base class's to refuse.
+        # The base class rejects an empty path.
         own = os.fspath(path) and Path(path, SHARD.format(ranks.rank))
         super().__init__(own, plan.describe(ranks.rank))
         self._ranks = ranks

@@ -1,4 +1,4 @@
-"""Products, convolutions and attention in bfloat16 and float16, and casts that products do.
+"""Matmuls, convolutions and attention in bfloat16 and float16, and casts folded into matmuls.
 
 Sums of small integers are exact in float32, so the result is eager's float32 one, rounded once.
 """
@@ -24,9 +24,9 @@ from tests.support import (
     unfused,
     with_gradients,
 )
-from tests.test_routines import CONVOLUTIONS, GROUPED, LAYOUTS, PRODUCT_SIZES
+from tests.test_handwritten_kernels import CONVOLUTIONS, GROUPED, LAYOUTS, MATMUL_SIZES
 
-NARROW = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+HALF_DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 # Its pairs of elements straddle words.
 ODD_LAYOUTS = LAYOUTS | {
     "offset": lambda rows, columns: (integers(rows, columns + 2), lambda x: x[:, 1:-1])
@@ -46,36 +46,36 @@ def check_rounded(function, dtype, *inputs, **tolerances):
     assert not unfused()
 
 
-@NARROW
-@pytest.mark.parametrize(("rows", "depth", "columns"), [*PRODUCT_SIZES[:-1], (50, 2101, 140)])
-def test_products_in_every_layout(dtype, rows, depth, columns):
+@HALF_DTYPES
+@pytest.mark.parametrize(("rows", "k", "columns"), [*MATMUL_SIZES[:-1], (50, 2101, 140)])
+def test_matmuls_in_every_layout(dtype, rows, k, columns):
     def linear(left, right, bias):
         return torch.addmm(bias, view_left(left), view_right(right), beta=2, alpha=3).relu()
 
     for make_left, make_right in itertools.product(ODD_LAYOUTS.values(), repeat=2):
-        left, view_left = make_left(rows, depth)
-        right, view_right = make_right(depth, columns)
+        left, view_left = make_left(rows, k)
+        right, view_right = make_right(k, columns)
         check_rounded(linear, dtype, left, right, integers(columns))
 
 
-@NARROW
+@HALF_DTYPES
 @pytest.mark.parametrize("sizes", [(5, 2, 21, 30), (3, 21, 9, 70), (3, 7, 34, 33), (2, 70, 30, 1)])
-def test_batched_products(dtype, sizes):
-    batch, rows, depth, columns = sizes
-    inputs = leaves(integers(batch, rows, depth), integers(batch, columns, depth))
+def test_batched_matmuls(dtype, sizes):
+    batch, rows, k, columns = sizes
+    inputs = leaves(integers(batch, rows, k), integers(batch, columns, k))
     check_rounded(with_gradients(lambda a, b: a @ b.mT), dtype, *inputs)
 
 
-@NARROW
+@HALF_DTYPES
 @pytest.mark.parametrize("rows", [1, 20])
-def test_every_value_passes_through_a_product(dtype, rows):
+def test_every_value_passes_through_a_matmul(dtype, rows):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
-    # The CPU's instructions for bfloat16 take its denormals for zeros, in eager too.
+    # The CPU's bfloat16 instructions treat denormals as zero, in eager too.
     values = values[~(values.float().abs() < torch.finfo(torch.float32).tiny)]
     check_rounded(torch.mm, dtype, torch.ones(rows, 1), values[None])
 
 
-@NARROW
+@HALF_DTYPES
 @pytest.mark.parametrize(
     ("channels", "filters", "side", "taps", "settings"),
     [*CONVOLUTIONS, *GROUPED, (37, 37, 9, 3, {"groups": 37, "stride": 2})],
@@ -93,7 +93,7 @@ def test_convolutions_and_their_gradients(dtype, channels, filters, side, taps, 
     )
 
 
-@NARROW
+@HALF_DTYPES
 @pytest.mark.parametrize(("queries", "keys"), [(1, 300), (3, 7), (50, 50), (30, 131)])
 @pytest.mark.parametrize("masking", ["none", "causal", "bias"])
 def test_attention_is_float32s_rounded(dtype, queries, keys, masking):
@@ -115,7 +115,7 @@ def test_attention_is_float32s_rounded(dtype, queries, keys, masking):
     check_rounded(with_gradients(attend), dtype, *inputs, rtol=epsilon, atol=2 * epsilon)
 
 
-@NARROW
+@HALF_DTYPES
 def test_attention_with_dropout_is_float32s_rounded(dtype, device):
     def run(inputs):
         torch.manual_seed(0)
@@ -140,7 +140,7 @@ CASTS = [
 @pytest.mark.parametrize(("stored", "dtype"), CASTS, ids=str)
 @pytest.mark.parametrize("rows", [1, 3, 9, 70])
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_a_product_casts_its_weight_as_it_reads(device, stored, dtype, rows, is_transposed):
+def test_a_matmul_casts_its_weight_as_it_reads(device, stored, dtype, rows, is_transposed):
     # Odd numbers from 257 on are ties in bfloat16.
     weight = torch.randint(-500, 500, (301, 301)).to(stored)
     x = integers(rows, 301).to(dtype)
@@ -169,7 +169,7 @@ def test_a_product_casts_its_weight_as_it_reads(device, stored, dtype, rows, is_
         lambda x, w, real: x @ (w + 1).float(),
     ],
 )
-def test_what_happens_between_a_cast_and_its_product(program):
+def test_what_happens_between_a_cast_and_its_matmul(program):
     check(lambda x, w: program(x, w, w.float()), integers(5, 30), integers(30, 20).char(), **EXACT)
 
 

@@ -1,4 +1,4 @@
-"""Observing a call costs many ordinary calls' time, so it rests while it brings nothing."""
+"""Observing a call is many times slower than running it, so unproductive attempts back off."""
 
 from dataclasses import dataclass
 
@@ -7,23 +7,23 @@ from torch_kiln._replay.actions import Reason
 # An observation counts as 1, and one that is refused as this much.
 REFUSAL = 16
 _LIMIT = 80
-_LONGEST_REST = 8192
+_LONGEST_PAUSE = 8192
 _NO_REASON = Reason("")
 
 
 @dataclass
-class Patience:
+class Backoff:
     spent: int = 0
-    rest: int = 0  # calls
-    next_rest: int = 32
+    pause: int = 0  # calls
+    next_pause: int = 32
     reason: Reason = _NO_REASON
 
     def spend(self, amount: int, reason: Reason) -> bool:
-        """Whether a rest begins."""
+        """Returns whether a pause begins."""
         self.spent += amount
         if self.spent < _LIMIT:
             return False
         self.spent = _LIMIT - 2 * REFUSAL
-        self.rest, self.next_rest = self.next_rest, min(4 * self.next_rest, _LONGEST_REST)
+        self.pause, self.next_pause = self.next_pause, min(4 * self.next_pause, _LONGEST_PAUSE)
         self.reason = reason
         return True

@@ -1,6 +1,6 @@
-"""Products, convolutions and pooling, on every path that sizes and strides can choose.
+"""Matmuls, convolutions and pooling, on every path that sizes and strides can choose.
 
-Inputs of products are small integers, so that every order of summing gives the same bits.
+Inputs of matmuls are small integers, so that every order of summing gives the same bits.
 """
 
 import itertools
@@ -31,7 +31,7 @@ LAYOUTS = {
     "strided": lambda rows, columns: (integers(rows + 1, 2 * columns), lambda x: x[1:, ::2]),
     "expanded": lambda rows, columns: (integers(1, columns), lambda x: x.expand(rows, columns)),
 }
-PRODUCT_SIZES = [
+MATMUL_SIZES = [
     (1, 1, 1),
     (1, 700, 1100),
     (3, 37, 2100),
@@ -45,38 +45,38 @@ PRODUCT_SIZES = [
 ]
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), PRODUCT_SIZES)
-def test_products_in_every_layout(rows, depth, columns):
+@pytest.mark.parametrize(("rows", "k", "columns"), MATMUL_SIZES)
+def test_matmuls_in_every_layout(rows, k, columns):
     def linear(left, right, bias):
         return torch.addmm(bias, view_left(left), view_right(right), beta=2, alpha=3).relu()
 
     for make_left, make_right in itertools.product(LAYOUTS.values(), repeat=2):
-        left, view_left = make_left(rows, depth)
-        right, view_right = make_right(depth, columns)
+        left, view_left = make_left(rows, k)
+        right, view_right = make_right(k, columns)
         check(linear, left, right, integers(columns), **EXACT)
     assert not unfused()
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"),
-    [*PRODUCT_SIZES[:-1], (2, 9000, 5), (50, 700, 2), (7, 33, 9), (40, 600, 330)],
+    ("rows", "k", "columns"),
+    [*MATMUL_SIZES[:-1], (2, 9000, 5), (50, 700, 2), (7, 33, 9), (40, 600, 330)],
 )
-def test_products_of_doubles_in_every_layout(rows, depth, columns):
+def test_matmuls_of_doubles_in_every_layout(rows, k, columns):
     """No float holds these sums."""
 
     def linear(left, right, bias):
         return torch.addmm(bias, view_left(left), view_right(right), beta=2**30 + 1).relu()
 
     for make_left, make_right in itertools.product(LAYOUTS.values(), repeat=2):
-        left, view_left = make_left(rows, depth)
-        right, view_right = make_right(depth, columns)
+        left, view_left = make_left(rows, k)
+        right, view_right = make_right(k, columns)
         inputs = left.double() * (2**26 + 1), right.double(), integers(columns).double()
         check(linear, *inputs, **EXACT)
     assert not unfused()
     assert count("KernelLaunch") == len(LAYOUTS) ** 2
 
 
-def test_a_weight_of_doubles_is_packed_and_its_product_turned():
+def test_a_weight_of_doubles_is_packed_and_its_matmul_transposed():
     x, weight = integers(40, 300).double(), integers(70, 300).double()
     check(lambda x, w: [F.linear(x + n, w).T.contiguous() for n in range(5)], x, weight, **EXACT)
     there = on(torch_kiln.device(), (x, weight))
@@ -86,9 +86,9 @@ def test_a_weight_of_doubles_is_packed_and_its_product_turned():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("sizes", [(5, 2, 20, 30), (3, 20, 9, 70), (300, 3, 3, 3), (2, 70, 30, 1)])
-def test_batched_products(sizes, dtype):
-    batch, rows, depth, columns = sizes
-    inputs = integers(batch, rows, depth), integers(batch, columns, depth), integers(rows, 1)
+def test_batched_matmuls(sizes, dtype):
+    batch, rows, k, columns = sizes
+    inputs = integers(batch, rows, k), integers(batch, columns, k), integers(rows, 1)
     inputs = [each.to(dtype) for each in inputs]
     check(with_gradients(lambda a, b, c: torch.baddbmm(c, a, b.mT)), *leaves(*inputs), **EXACT)
     assert not unfused()
@@ -103,7 +103,7 @@ def test_a_factor_of_zero_ignores_nan_without_another_kernel():
     assert count("KernelCompile") <= compiled + 1  # for isfinite
 
 
-def test_bias_activation_and_residual_share_the_products_launch():
+def test_bias_activation_and_residual_share_the_matmuls_launch():
     def block(x, weight, bias):
         return x + F.relu(F.linear(x, weight, bias))
 
@@ -116,15 +116,15 @@ def test_bias_activation_and_residual_share_the_products_launch():
     [
         lambda p, x: p.T.contiguous(),
         lambda p, x: p.view(4, 15, 5, 8).transpose(1, 2).contiguous(),
-        lambda p, x: p.view(40, 60) + x[:, 0],  # rows and columns are cut elsewhere
+        lambda p, x: p.view(40, 60) + x[:, 0],  # rows and columns are split differently
         lambda p, x: p[:, 1:] * 2,
         lambda p, x: p.softmax(1),
         lambda p, x: p * (x @ x.T)[:, :40],
-        lambda p, x: x.add_(p),  # writes a factor
+        lambda p, x: x.add_(p),  # writes an operand
         lambda p, x: torch.cat([p, x], 1),
     ],
 )
-def test_what_follows_a_product(follow):
+def test_what_follows_a_matmul(follow):
     check(lambda x, weight: follow(x @ weight, x), integers(60, 40), integers(40, 40))
 
 
@@ -139,7 +139,7 @@ def test_what_follows_a_product(follow):
         (lambda x, w: F.conv2d(x, w, groups=160), [(2, 160, 30, 30), (160, 1, 5, 5)]),
     ],
 )
-def test_a_products_bits_do_not_depend_on_the_threads(function, sizes):
+def test_a_matmuls_bits_do_not_depend_on_the_threads(function, sizes):
     inputs = on(torch_kiln.device(), leaves(*map(torch.randn, sizes)))
     threads = torch.get_num_threads()
     results = []
@@ -153,10 +153,10 @@ def test_a_products_bits_do_not_depend_on_the_threads(function, sizes):
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"), [(1, 20_000, 64), (8, 20_000, 128), (96, 20_000, 96)]
+    ("rows", "k", "columns"), [(1, 20_000, 64), (8, 20_000, 128), (96, 20_000, 96)]
 )
-def test_long_products_are_about_as_accurate_as_eagers(rows, depth, columns):
-    left, right = torch.rand(rows, depth), torch.rand(depth, columns)
+def test_long_matmuls_are_about_as_accurate_as_eagers(rows, k, columns):
+    left, right = torch.rand(rows, k), torch.rand(k, columns)
     exact = left.double() @ right.double()
     device = torch_kiln.device()
     for view in (right, right.T.contiguous().T):
@@ -164,7 +164,7 @@ def test_long_products_are_about_as_accurate_as_eagers(rows, depth, columns):
         assert error <= max(2 * (left @ view - exact).abs().max(), exact.max() * 2**-21)
 
 
-def test_products_write_into_views():
+def test_matmuls_write_into_views():
     def into_parts(left, right, out):
         torch.mm(left, right, out=out[1:6, :7])
         torch.addmm(right[0], left, right, out=out.T[7:12, 3:10])
@@ -197,7 +197,7 @@ GROUPED = [
     (160, 128, 5, 1, {"groups": 4}),
     (200, 64, 8, 3, {"groups": 2, "dilation": 2}),
 ]
-NARROW = [
+SMALL_GROUPS = [
     (152, 152, 14, 3, {"groups": 19, "padding": 1}),
     (48, 48, 9, 3, {"groups": 3, "stride": 2, "padding": 1}),
     (48, 48, 7, 3, {"groups": 2, "dilation": 2, "padding": 2}),
@@ -210,7 +210,7 @@ NARROW = [
 
 
 @pytest.mark.parametrize(
-    ("channels", "filters", "side", "taps", "settings"), CONVOLUTIONS + GROUPED + NARROW
+    ("channels", "filters", "side", "taps", "settings"), CONVOLUTIONS + GROUPED + SMALL_GROUPS
 )
 def test_convolutions_and_their_gradients(channels, filters, side, taps, settings):
     taps, groups = nn.modules.utils._pair(taps), settings.get("groups", 1)
@@ -388,7 +388,7 @@ def test_the_layout_between_convolutions_cannot_be_seen(between):
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_upsampling_between_convolutions_takes_eagers_pixels(mode, dtype):
-    """ATen has a kernel for each layout, and keeps the calls at which the two differ."""
+    """ATen has a kernel for each layout, so calls at which the two differ fall back to it."""
 
     def network(x, first, second):
         return F.conv2d(F.interpolate(F.conv2d(x, first), mode=mode, **amount), second)
@@ -426,7 +426,7 @@ def test_work_after_a_failure_reads_images_in_their_planned_layout():
     assert_same(result, F.conv2d(F.conv2d(*inputs[:2]), inputs[2]))
 
 
-def test_cross_entropy_and_its_gradient_lie_over_the_scores():
+def test_cross_entropy_and_its_gradient_reuse_the_memory_of_the_logits():
     x, weight = on(torch_kiln.device(), leaves(torch.randn(512, 4), torch.randn(4, 4096)))
     labels = torch.randint(4096, (512,)).to(x.device)
     scores = 512 * 4096 * 4

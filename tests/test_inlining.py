@@ -1,4 +1,4 @@
-"""Scatters, and the rolls, pads and gathers that their readers compute for themselves."""
+"""Scatters, and the rolls, pads and gathers that are inlined into their consumers."""
 
 import pytest
 import torch
@@ -46,7 +46,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("name", READERS)
-def test_it_is_computed_in_its_reader_at_any_size(name):
+def test_it_is_inlined_into_its_consumer_at_any_size(name):
     for sizes in [(2, 5, 50), (3, 23, 21), (4, 7, 131)]:
         metrics.clear_all()
         check(READERS[name], integers(*sizes), **EXACT)

@@ -1,4 +1,4 @@
-"""From calls that did the same to a recording: which of the operators' numbers move, and why."""
+"""Builds a recording from calls that agree, and links each dynamic scalar to its source."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from torch_kiln._replay.trial import Trial
 _MAX_SAMPLES = 8
 FIRST_CHECK = 256
 
-# What PyTorch makes of a number on its way to an operator or its gradient.
+# How PyTorch may transform a number before it reaches an operator or its gradient.
 _DERIVATIONS: dict[str, Callable[[Any], float]] = {
     "{}": lambda number: number,
     "to_float32({})": core.to_float32,
@@ -63,11 +63,11 @@ def _assembler(structure: pytree.TreeSpec) -> Callable[[Any], object] | None:
     return assemble
 
 
-def _moves(column: _Column) -> bool:
+def _varies(column: _Column) -> bool:
     return len(set(map(repr, column))) > 1
 
 
-class Lesson:
+class Specialization:
     """The calls that had one signature, and read the same values."""
 
     def __init__(self, trial: Trial) -> None:
@@ -110,11 +110,11 @@ class Lesson:
             yield table
 
     def _link(self) -> tuple[dict[int, str], list[str]]:
-        """The expression of each scalar that moves, and the conditions under which that is all."""
+        """The expression of each dynamic scalar, and the conditions under which the links hold."""
         names = self.trial.tape.passed
         passed = {name: tuple(sample[name] for _, sample in self._samples) for name in names}
         tables = list(
-            self._candidates({name: each for name, each in passed.items() if _moves(each)})
+            self._candidates({name: each for name, each in passed.items() if _varies(each)})
         )
         links: dict[int, str] = {}
         conditions: dict[str, None] = {}
@@ -122,18 +122,18 @@ class Lesson:
         for index, column in enumerate(
             zip(*(scalars for scalars, _ in self._samples), strict=True)
         ):
-            if not _moves(column):
+            if not _varies(column):
                 continue
             matches = next((table[column] for table in tables if column in table), None)
             if matches is None:
                 line = self.trial.script.line_of_scalar(index)
                 raise UnexplainedNumberError(
-                    "an operator gets a number that changes, and is no argument", line
+                    "an operator gets a number that changes, and is not an argument", line
                 )
             links[index] = matches[0][1]
             linked.update(name for name, _ in matches)
             conditions.update({f"{other} != {links[index]}": None for _, other in matches[1:]})
-        # Whatever the others decide has not shown yet.
+        # The effect of the other numbers is unknown, so they must keep their values.
         conditions.update(
             {f"{name} != {text_of(names[name])}": None for name in names if name not in linked}
         )
@@ -172,7 +172,8 @@ def _compare(earlier: Trial, later: Trial) -> None:
     line = later.script.first_difference(earlier.script)
     if line is not None or earlier.tape.passed.keys() != later.tape.passed.keys():
         raise RefusalError(
-            "it runs other operators, or on other data, for like arguments", line or ""
+            "it runs other operators, or on other data, for arguments of the same shapes",
+            line or "",
         )
 
     def effects(trial: Trial) -> tuple[object, ...]:
@@ -184,4 +185,4 @@ def _compare(earlier: Trial, later: Trial) -> None:
         return actions, trial.leaves, trial.structure, trial.computed, constants
 
     if effects(earlier) != effects(later):
-        raise RefusalError("it returns or stores something else for like arguments")
+        raise RefusalError("it returns or stores something else for arguments of the same shapes")
