@@ -24,7 +24,15 @@ RUN_HERE = [
 ]
 RUN_ELSEWHERE = [
     f"docs/{name}.md"
-    for name in ("backend", "containers", "embeddings", "scan", "several-machines", "xla")
+    for name in (
+        "architecture",
+        "backend",
+        "containers",
+        "embeddings",
+        "scan",
+        "several-machines",
+        "xla",
+    )
 ]
 
 
