@@ -1,6 +1,6 @@
 """Fit the polynomials of the vector math functions, and print them as a C++ header.
 
-Usage: python scripts/fit_polynomials.py | clang-format --assume-filename=x.h > csrc/cpu/polynomials.h
+python scripts/fit_polynomials.py | clang-format --assume-filename=x.h > csrc/cpu/polynomials.h
 """
 
 from collections.abc import Callable, Iterator

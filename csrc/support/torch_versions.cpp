@@ -9,18 +9,17 @@ namespace kiln::torch_versions {
 namespace {
 
 // The dispatcher has no public way to replace a fallback. An explicit instantiation may name
-// private members, so this gives access to the two that are needed, with their types checked.
-std::optional<c10::KernelFunction> take_fallback(c10::Dispatcher& dispatcher, c10::DispatchKey key);
+// private members, so this one defines accessors for the two that are needed.
+c10::KernelFunction fallback_of(const c10::Dispatcher& dispatcher, c10::DispatchKey key);
+void remove_fallback(c10::Dispatcher& dispatcher, c10::DispatchKey key);
 
 template <auto kFallbacks, auto kDeregister>
 struct DispatcherAccess {
-  friend std::optional<c10::KernelFunction> take_fallback(c10::Dispatcher& dispatcher,
-                                                          c10::DispatchKey key) {
-    if (!dispatcher.hasBackendFallbackForDispatchKey(key)) return std::nullopt;
-    c10::KernelFunction kernel =
-        (dispatcher.*kFallbacks)[c10::getDispatchTableIndexForDispatchKey(key)].kernel;
+  friend c10::KernelFunction fallback_of(const c10::Dispatcher& dispatcher, c10::DispatchKey key) {
+    return (dispatcher.*kFallbacks)[c10::getDispatchTableIndexForDispatchKey(key)].kernel;
+  }
+  friend void remove_fallback(c10::Dispatcher& dispatcher, c10::DispatchKey key) {
     (dispatcher.*kDeregister)(key);
-    return kernel;
   }
 };
 
@@ -30,7 +29,12 @@ template struct DispatcherAccess<&c10::Dispatcher::backendFallbackKernels_,
 }  // namespace
 
 std::optional<c10::KernelFunction> take_fake_fallback() {
-  return take_fallback(c10::Dispatcher::singleton(), c10::DispatchKey::Fake);
+  constexpr c10::DispatchKey kKey = c10::DispatchKey::Fake;
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  if (!dispatcher.hasBackendFallbackForDispatchKey(kKey)) return std::nullopt;
+  c10::KernelFunction kernel = fallback_of(dispatcher, kKey);
+  remove_fallback(dispatcher, kKey);
+  return kernel;
 }
 
 bool is_in_fake_mode() {
