@@ -13,9 +13,6 @@ constexpr int kHalfDroppedBits = 23 - 10;
 constexpr int kHalfBiasDifference = (127 - 15) << 23;
 constexpr int kBfloatNan = 0x7fc0;
 
-// Without the instructions, LLVM would call a runtime function for each lane.
-bool has_half_conversion(Isa isa) { return isa != Isa::Baseline; }
-
 llvm::Type* with_element(llvm::Value* vector, llvm::Type* element) {
   return vector->getType()->getWithNewType(element);
 }
@@ -30,6 +27,7 @@ Lanes drop_low_bits(Lanes bits, int count) {
 
 }  // namespace
 
+// Without an instruction for the conversion, LLVM would call a runtime function for each lane.
 llvm::Value* emit_half_to_float(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* bits) {
   if (has_half_conversion(isa)) {
     llvm::Value* half = builder.CreateBitCast(bits, with_element(bits, builder.getHalfTy()));

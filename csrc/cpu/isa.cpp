@@ -11,6 +11,12 @@
 namespace kiln::cpu {
 namespace {
 
+#ifdef __aarch64__
+constexpr bool kBaselineIsNeon = true;
+#else
+constexpr bool kBaselineIsNeon = false;
+#endif
+
 struct IsaTraits {
   std::string_view name;
   int float_lanes;
@@ -87,6 +93,10 @@ Extensions selected_extensions() {
 std::string_view isa_name(Isa isa) { return traits(isa).name; }
 
 int float_lanes(Isa isa) { return traits(isa).float_lanes; }
+
+bool has_fma(Isa isa) { return kBaselineIsNeon || isa != Isa::Baseline; }
+
+bool has_half_conversion(Isa isa) { return kBaselineIsNeon || isa != Isa::Baseline; }
 
 bool has_masked_access(Isa isa, int element_bytes) {
   return isa == Isa::Avx512 || (isa == Isa::Avx2 && element_bytes >= 4);

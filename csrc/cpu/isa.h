@@ -7,12 +7,12 @@ namespace kiln::cpu {
 
 // The instruction sets that code is generated for, each a superset of the one before.
 enum class Isa : uint8_t {
-  Baseline,  // the generic CPU of the process's architecture
+  Baseline,  // SSE2 on x86-64, and NEON on AArch64
   Avx2,      // x86-64-v3
   Avx512,    // x86-64-v4
 };
 
-// Instructions for products of narrow numbers. Only the routines use them.
+// Dot-product instructions for int8 and bfloat16. Only the hand-written kernels use them.
 struct Extensions {
   bool vnni = false;
   bool bfloat16 = false;
@@ -31,6 +31,10 @@ std::string_view isa_name(Isa isa);
 
 // The number of floats in one vector register.
 int float_lanes(Isa isa);
+
+bool has_fma(Isa isa);
+// Whether one instruction converts between float16 and float32.
+bool has_half_conversion(Isa isa);
 
 // Whether a masked vector load or store is a single instruction.
 bool has_masked_access(Isa isa, int element_bytes);

@@ -196,7 +196,7 @@ Lanes unless_libm(Lanes usual, Lanes mask, const std::string& name,
 constexpr double kLargestInlineAngle = 0x1p20;
 
 Lanes subtract_quarter_turns(Lanes angle, Lanes turns, Isa isa) {
-  if (isa != Isa::Baseline) {
+  if (has_fma(isa)) {
     // An FMA's product is exact however many bits its factors have.
     return subtract_multiple(
         angle, turns, for_type(angle, polynomials::kHalfPiFloat, polynomials::kHalfPiDouble));
@@ -251,7 +251,7 @@ Extended exact_sum(Lanes large, Lanes small) {
 
 Extended exact_product(Lanes a, Lanes b, Isa isa) {
   const Lanes product = a * b;
-  if (isa != Isa::Baseline) return {.high = product, .low = mul_add(a, b, -product)};
+  if (has_fma(isa)) return {.high = product, .low = mul_add(a, b, -product)};
   // Halves of 26 bits have exact products.
   const auto halves = [](Lanes x) {
     const Lanes high = ((x.bits() + 0x1p26) & -0x1p27).as_floats();
@@ -430,7 +430,7 @@ llvm::Value* emit_pow(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm:
 llvm::Value* emit_fmod(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* y) {
   const Lanes dividend(builder, x);
   const Lanes divisor(builder, y);
-  if (isa == Isa::Baseline) return call_libm("fmod", {dividend, divisor}).value();
+  if (!has_fma(isa)) return call_libm("fmod", {dividend, divisor}).value();
   const Lanes whole = dividend.abs();
   const Lanes part = divisor.abs();
   const Lanes quotient = (whole / part).trunc();

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <sstream>
 
@@ -90,7 +91,7 @@ TEST(MachineCode, ContractsOnlyFmuladd) {
   const std::vector<float> y{-1 - 0x1p-12F};
   for (const Isa isa : runnable_isas()) {
     EXPECT_EQ(VectorFunction<float>(separate, isa)(x, y).front(), 0) << isa_name(isa);
-    if (isa != Isa::Baseline) {
+    if (has_fma(isa)) {
       EXPECT_EQ(VectorFunction<float>(fused, isa)(x, y).front(), 0x1p-26F) << isa_name(isa);
     }
   }
@@ -115,6 +116,18 @@ TEST(MachineCode, Avx512UsesWholeRegisters) {
   };
   EXPECT_TRUE(has_wide_add(compile_loop<float>(emit_sum, Isa::Avx512, 16)));
   EXPECT_FALSE(has_wide_add(compile_loop<float>(emit_sum, Isa::Avx2, 16)));
+}
+#elif defined(__aarch64__)
+TEST(MachineCode, BaselineUsesNeon) {
+  // FADD on four floats, with any registers.
+  const std::string object = sum_object();
+  bool has_vector_add = false;
+  for (size_t at = 0; at + 4 <= object.size(); at += 4) {
+    uint32_t instruction = 0;
+    std::memcpy(&instruction, &object[at], sizeof instruction);
+    has_vector_add |= (instruction & 0xFFE0FC00) == 0x4E20D400;
+  }
+  EXPECT_TRUE(has_vector_add);
 }
 #endif
 
