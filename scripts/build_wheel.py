@@ -51,7 +51,9 @@ def compile_wheel(torch: str, python: str, folder: Path) -> Path:
 def make_portable(wheel: Path, folder: Path) -> Path:
     """Bundles the shared libraries that manylinux lacks. PyTorch's come from the installed one."""
     excluded = ("--exclude", "libtorch*.so", "--exclude", "libc10.so")
-    run(sys.executable, "-m", "auditwheel", "repair", *excluded, "--wheel-dir", folder, wheel)
+    tools = Path(sys.executable).parent  # has patchelf, which is too old in Debian
+    repair = (tools / "auditwheel", "repair", *excluded, "--wheel-dir", folder, wheel)
+    run(*repair, PATH=f"{tools}:{os.environ['PATH']}")
     (repaired,) = folder.glob("*.whl")
     return repaired
 

@@ -412,7 +412,7 @@ def test_generated_tokens_must_be_eagers_choices():
     (tokens,) = model.generate(torch.tensor([[1, 2]]), max_new_tokens=4)
     check_greedy(model, tokens, 4)
     tokens[-1] = model(tokens[None, :-1]).logits[0, -1].argmin()
-    with pytest.raises(DisagreementError, match="new token 3 lies"):
+    with pytest.raises(DisagreementError, match="new token 3 is"):
         check_greedy(model, tokens, 4)
 
 

@@ -13,13 +13,16 @@ STEPS = 5
 
 
 def compare_configuration(info, options, dtype):
+    # Maximizing the error itself has no solution, and LBFGS would overflow to inf and NaN.
+    sign = -1 if options.get("maximize") else 1
+
     def train(weights, target):
         parameters = [weight.requires_grad_() for weight in weights]
         optimizer = info.optim_cls(parameters, **copy.deepcopy(options))
 
         def closure():
             optimizer.zero_grad()
-            loss = (parameters[0] @ parameters[1] - target).square().mean()
+            loss = sign * (parameters[0] @ parameters[1] - target).square().mean()
             loss.backward()
             for parameter in parameters if info.only_supports_sparse_grads else ():
                 parameter.grad = parameter.grad.to_sparse()

@@ -14,6 +14,7 @@
 
 #include "device/device.h"
 #include "record/tensor.h"
+#include "runtime/context.h"
 #include "support/metrics.h"
 
 namespace kiln {
@@ -94,12 +95,14 @@ TEST_P(HandwrittenKernel, AgreesWithAten) {
     on_device.push_back(input.to(kiln_device()));
     doubles.push_back(input.to(at::kDouble));
   }
-  const at::Tensor result = given.run(on_device).cpu().to(at::kDouble);
-  EXPECT_TRUE(result.allclose(given.reference(doubles), given.tolerance, given.tolerance));
+  const at::Tensor result = given.run(on_device);
+  Context::instance().cut(Cause::Kind::Sync);
   EXPECT_GT(counter("KernelLaunch").value(), 0);
   // These count the calls that ATen ran.
   for (const auto& [name, count] : counter_values())
     EXPECT_FALSE(name.starts_with("unfused::") || name.starts_with("aten::")) << name;
+  const at::Tensor expected = given.reference(doubles);
+  EXPECT_TRUE(result.cpu().to(at::kDouble).allclose(expected, given.tolerance, given.tolerance));
 }
 
 INSTANTIATE_TEST_SUITE_P(All, HandwrittenKernel, testing::ValuesIn(kernel_cases()),
