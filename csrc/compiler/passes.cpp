@@ -28,6 +28,13 @@ void rely_on_inlined_views(const Graph& graph, int32_t reader, const std::vector
   }
 }
 
+// ATen stores what it computes, so the readers load it.
+void stop_inlining_results(const Graph& graph, int32_t node, std::vector<int32_t>& inlined) {
+  for (const Operand& operand : graph.operands_of(graph.nodes[node])) {
+    if (operand.writes()) inlined[operand.buffer] = -1;
+  }
+}
+
 }  // namespace
 
 Plan make_steps(const Trace& trace, const std::vector<bool>& kept, const PlanOptions& options,
@@ -59,9 +66,7 @@ Plan make_steps(const Trace& trace, const std::vector<bool>& kept, const PlanOpt
       for (Group& piece : pieces) fuser.add_piece(std::move(piece));
       rely_on_inlined_views(graph, node, inlined, merger);
     } else {
-      for (const Operand& operand : graph.operands_of(graph.nodes[node])) {
-        if (operand.writes()) inlined[operand.buffer] = -1;
-      }
+      stop_inlining_results(graph, node, inlined);
       fuser.add_call(node, refusal);
     }
   }

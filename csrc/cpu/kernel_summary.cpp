@@ -35,6 +35,16 @@ void add_inner_access(Costs& costs, const AccessSummary& access, Isa isa) {
   }
 }
 
+void add_loop_costs(Costs& costs, LoopKind kind, const Pass& pass, bool is_last, int64_t accesses) {
+  costs.line += kLoopCost + 2 * accesses;
+  costs.element += 2 + 4 * std::ssize(pass.reductions);
+  // A column's accumulator is read back from memory, which short lines have to wait for.
+  if (kind == LoopKind::Columns && !pass.reductions.empty()) costs.line += kLoopCost;
+  // The next pass has to wait for these steps, but the next row does not.
+  if (kind == LoopKind::Rows)
+    costs.across_lanes += kAcrossLanesCost * (is_last ? 1 : 2) * std::ssize(pass.reductions);
+}
+
 Costs estimate_costs(const KernelSpec& spec, const Schedule& schedule,
                      const std::vector<AccessSummary>& accesses, Isa isa) {
   const auto is_outside = [&](int id) {
@@ -44,15 +54,7 @@ Costs estimate_costs(const KernelSpec& spec, const Schedule& schedule,
   Costs costs;
   std::vector<bool> is_stashed(spec.body.size());
   for (const Pass& pass : schedule.passes) {
-    costs.line += kLoopCost + 2 * std::ssize(accesses);
-    costs.element += 2 + 4 * std::ssize(pass.reductions);
-    // A column's accumulator is read back from memory, which short lines have to wait for.
-    if (spec.kind == LoopKind::Columns && !pass.reductions.empty()) costs.line += kLoopCost;
-    if (spec.kind == LoopKind::Rows) {
-      // The next pass has to wait for these steps, but the next row does not.
-      const int64_t each = kAcrossLanesCost * (&pass == &schedule.passes.back() ? 1 : 2);
-      costs.across_lanes += each * std::ssize(pass.reductions);
-    }
+    add_loop_costs(costs, spec.kind, pass, &pass == &schedule.passes.back(), std::ssize(accesses));
     const auto is_known = [&](int id) { return is_stashed[id] || is_outside(id); };
     for (const int id : needed_by(spec, roots_of(spec, pass), is_known)) {
       const Instr& instr = spec.body[id];

@@ -109,8 +109,8 @@ void run_scatter(Nest& nest, size_t access) {
     dim = candidate;
     grain = divide_up(kCacheLine, stride);
   }
-  const int64_t parts = std::min(divide_up(nest.size(dim), grain),
-                                 nest.is_worth_threads() ? int64_t{thread_count()} : 1);
+  const int64_t parts =
+      std::min(divide_up(nest.size(dim), grain), nest.is_worth_threads() ? thread_count() : 1);
   const int64_t length = round_up(divide_up(nest.size(dim), parts), grain);
   for_parts(divide_up(nest.size(dim), length), [&](int64_t part) {
     Dims sizes(nest.sizes());

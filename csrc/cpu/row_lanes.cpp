@@ -174,7 +174,7 @@ class RowLanes {
   void run_block(const Addresses& addresses, int64_t rows, Worker& worker) const {
     auto& [scratch, copied, strides] = worker;
     const auto is_copied = [&](const RowCopy& copy) {
-      return copy.item_bytes != 0 && !(copy.is_in_place() && rows % lanes_ == 0);
+      return copy.item_bytes != 0 && (!copy.is_in_place() || rows % lanes_ != 0);
     };
     Addresses in_kernel = addresses;
     for (size_t access = 0; access < copies_.size(); ++access) {

@@ -2,6 +2,8 @@
 #include "cpu/strided_copy.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cstring>
 #include <type_traits>
 #include <utility>
@@ -61,8 +63,7 @@ void store_part(std::byte* to, const Vector& vector, int index) {
   if constexpr (kBytes == sizeof(Vector)) {
     std::memcpy(to, &vector, kBytes);
   } else {
-    const Unsigned<kBytes> part =
-        reinterpret_cast<typename Register<Unsigned<kBytes>>::Type>(vector)[index];
+    const Unsigned<kBytes> part = reinterpret_cast<Register<Unsigned<kBytes>>::Type>(vector)[index];
     std::memcpy(to, &part, kBytes);
   }
 }
@@ -74,7 +75,7 @@ void transpose_tile(const std::byte* from, int64_t row_stride, std::byte* to,
                     int64_t column_stride) {
   constexpr int kLines = std::min(kRows, Register<Item>::kItems);
   using Vectors = Register<Item, kRows / kLines>;
-  using Vector = typename Vectors::Type;
+  using Vector = Vectors::Type;
   constexpr auto kItems = std::make_integer_sequence<int, sizeof(Vector) / sizeof(Item)>();
   Vector lines[kLines];  // NOLINT(modernize-avoid-c-arrays): std::array drops the vector's size
 #pragma GCC unroll 8
@@ -166,7 +167,7 @@ void transpose_items(const StridedBlock& from, const StridedBlock& to, const Cop
   }
 #ifdef __x86_64__
   if constexpr (kRows == Register<Item>::kItems) {
-    if (isa != Isa::Baseline && shape.rows >= 2 * kRows) {
+    if (isa != Isa::Baseline && shape.rows >= int64_t{2} * kRows) {
       return transpose_by_pairs<Item, 2 * kRows, kColumns>(from, to, shape);
     }
   }
@@ -207,16 +208,9 @@ void copy_items(StridedBlock from, StridedBlock to, CopyShape shape, Isa isa) {
 
 void strided_copy(const StridedBlock& from, const StridedBlock& to, const CopyShape& shape,
                   Isa isa) {
-  switch (shape.item_bytes) {
-    case 1:
-      return copy_items<uint8_t>(from, to, shape, isa);
-    case 2:
-      return copy_items<uint16_t>(from, to, shape, isa);
-    case 4:
-      return copy_items<uint32_t>(from, to, shape, isa);
-    default:
-      return copy_items<uint64_t>(from, to, shape, isa);
-  }
+  constexpr std::array kByLog2Bytes{copy_items<uint8_t>, copy_items<uint16_t>, copy_items<uint32_t>,
+                                    copy_items<uint64_t>};
+  kByLog2Bytes.at(std::countr_zero(static_cast<uint64_t>(shape.item_bytes)))(from, to, shape, isa);
 }
 
 }  // namespace kiln::cpu

@@ -30,6 +30,19 @@ DType result_dtype(Gives gives, const at::Tensor& input) {
   }
 }
 
+// An empty mask reduces every dimension.
+Dims reduced_sizes(IntArrayRef input, DimMask reduced, bool keeps_dims) {
+  Dims sizes;
+  for (size_t dim = 0; dim < input.size(); ++dim) {
+    if (reduced != 0 && !has_dim(reduced, dim)) {
+      sizes.push_back(input[dim]);
+    } else if (keeps_dims) {
+      sizes.push_back(1);
+    }
+  }
+  return sizes;
+}
+
 bool reduction_rule(ShapeCall& call, Gives gives) {
   const at::Tensor& input = call.tensor("self");
   const size_t rank = input.dim();
@@ -50,14 +63,7 @@ bool reduction_rule(ShapeCall& call, Gives gives) {
   if (reduced == 0 && call.has("dim") && call.value("dim").isList() && !reads_empty_as_all(gives))
     return false;
   const bool keeps_dims = call.has("keepdim") && call.flag("keepdim");
-  Dims sizes;
-  for (size_t dim = 0; dim < rank; ++dim) {
-    if (reduced != 0 && !has_dim(reduced, dim)) {
-      sizes.push_back(input.sizes()[dim]);
-    } else if (keeps_dims) {
-      sizes.push_back(1);
-    }
-  }
+  const Dims sizes = reduced_sizes(input.sizes(), reduced, keeps_dims);
   if (call.has("out")) {
     const at::Tensor& out = call.written();
     if (out.scalar_type() != dtype || out.is_alias_of(input)) return false;

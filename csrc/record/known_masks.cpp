@@ -130,17 +130,18 @@ bool replace_known_masks(const at::Tensor& indexed, c10::IValue& indices) {
   if (Context::Diversion::is_active() || Listener::current() != nullptr) return false;
   c10::List<std::optional<at::Tensor>> replaced;
   for (const std::optional<at::Tensor> index : indices.toOptionalTensorList()) {
-    const DType dtype = index && index->defined() ? index->scalar_type() : DType::Undefined;
+    const at::Tensor mask = index.value_or(at::Tensor());
+    const DType dtype = mask.defined() ? mask.scalar_type() : DType::Undefined;
     if (dtype == DType::Byte) return false;
     if (dtype != DType::Bool) {
       replaced.push_back(index);
       continue;
     }
-    if (!fits_dims(*index, indexed, replaced.size())) return false;
-    const at::Tensor native = MaskRecipe().find_positions(*index);
+    if (!fits_dims(mask, indexed, replaced.size())) return false;
+    const at::Tensor native = MaskRecipe().find_positions(mask);
     if (!native.defined()) return false;
     const at::Tensor positions = adopt(native);
-    for (int64_t dim = 0; dim < index->dim(); ++dim) replaced.push_back(positions.select(1, dim));
+    for (int64_t dim = 0; dim < mask.dim(); ++dim) replaced.push_back(positions.select(1, dim));
   }
   indices = std::move(replaced);
   made_once([] { return &counter("KnownMask"); })->add();

@@ -73,6 +73,7 @@ class GroupedMatmul {
     if (is_stack(left_)) return cut_result(whole, &GroupBlock::columns);
     if (is_stack(right_)) return cut_result(whole, &GroupBlock::rows);
     std::vector<GroupBlock> blocks;
+    blocks.reserve(group_count());
     for (int64_t group = 0; group < group_count(); ++group)
       blocks.push_back({group, whole.rows, whole.columns, range_of(group, whole.k.count)});
     return blocks;

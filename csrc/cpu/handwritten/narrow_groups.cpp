@@ -149,7 +149,7 @@ bool convolve_narrow(const HandwrittenCall& call) {
     const Range rows = blocks[task % blocks.count];
     const int64_t floats = round_up(rows.count, kNarrowRows) * width;
     const ScratchArrays<3> scratch(
-        {groups.table_floats(steps.longest(), kGroupedRows), floats, floats});
+        {NarrowGroups::table_floats(steps.longest(), kGroupedRows), floats, floats});
     const auto [table, sums, spare] = scratch.arrays();
     // Whole rows are added, and stale bits beyond their ends could be slow to add.
     if (steps.count > 1) std::fill_n(sums, 2 * floats, 0.0F);
@@ -187,7 +187,7 @@ bool find_narrow_gradient(const HandwrittenCall& call) {
     float* const first = sums.data() + task % parts.count * part_floats + run.first * groups.size();
     std::fill_n(first, run.count * groups.size(), 0.0F);
     const ScratchArrays<2> scratch(
-        {groups.table_floats(groups.taps, kCorrelatedRows), kCorrelatedRows * groups.width});
+        {NarrowGroups::table_floats(groups.taps, kCorrelatedRows), kCorrelatedRows * groups.width});
     const auto [table, spare] = scratch.arrays();
     for (int64_t done = 0; done < part.count; done += kCorrelatedRows) {
       const Range rows{part.first + done, std::min(kCorrelatedRows, part.count - done)};

@@ -233,7 +233,7 @@ class Recurrence {
     };
     if (part == count) return batch_;
     const auto members = std::views::iota(int64_t{0}, batch_);
-    return std::ranges::partition_point(members, is_early) - members.begin();
+    return static_cast<int64_t>(std::ranges::partition_point(members, is_early) - members.begin());
   }
 
   std::vector<Share> find_shares(int64_t threads) const {

@@ -147,6 +147,7 @@ template <Cell kCell>
 }
 
 template <Cell kCell>
+// NOLINTNEXTLINE(modernize-avoid-c-style-cast): it takes the enum argument for a cast
 constexpr CellLoops kLoopsOfCell{advance_rows<kCell>, retreat_rows<kCell>};
 
 constexpr CellLoops kCellLoops[kCellCount]{kLoopsOfCell<Cell::Lstm>, kLoopsOfCell<Cell::Gru>,

@@ -40,7 +40,7 @@ template <typename Products, int kColumns>
       if constexpr (kLanes > 8)
         total = Products::join(total, partners<8 % kLanes>(total, AllLanes()));
       const double number = Doubles(total)[0];
-      __builtin_memcpy(out + 2 * column * gap, &number, sizeof(number));
+      __builtin_memcpy(out + 2 * gap * column, &number, sizeof(number));
     }
   } else if constexpr (kColumns == 1) {
     *out = sum_of(sums[0]);

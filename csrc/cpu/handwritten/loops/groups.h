@@ -17,7 +17,7 @@ static inline int64_t group_vectors(int64_t floats_left) {
 template <int32_t... kLane>
 static inline Vec pair_sums(Vec value, std::integer_sequence<int32_t, kLane...> /*all*/) {
   value += partners<1>(value, AllLanes());
-  return __builtin_shufflevector(value, value, (2 * kLane % kLanes)...);
+  return __builtin_shufflevector(value, value, (int64_t{2} * kLane % kLanes)...);
 }
 
 // Each lane of the lower half, twice.
@@ -112,7 +112,7 @@ template <int kFloats, int kVectors, int kRunRows, int kRuns>
       asm("" : "+r"(first));
 #pragma GCC unroll 4
       for (int row = 0; row < kRunRows; ++row) {
-        const Vec value = splat_word<kFloats>(first + row * kFloats);
+        const Vec value = splat_word<kFloats>(first + int64_t{row} * kFloats);
 #pragma GCC unroll 4
         for (int vector = 0; vector < kVectors; ++vector)
           totals[run * kRunRows + row][vector] += value * factors[vector];

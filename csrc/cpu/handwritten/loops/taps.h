@@ -29,6 +29,16 @@ struct Slide {
   bool accumulates;
 };
 
+[[gnu::always_inline]] static inline void store_slide(const Slide& slide, int64_t channel,
+                                                      const Vec (&sums)[kSlidingPositions]) {
+  float* to = slide.out.data + channel;
+#pragma GCC unroll 8
+  for (int at = 0; at < kSlidingPositions; ++at, to += slide.out.row_stride) {
+    if (at == slide.out.rows) break;
+    store(to, slide.accumulates ? load(to) + sums[at] : sums[at]);
+  }
+}
+
 // Position p sees pixel p * kStride + t in tap t, so each pixel is loaded once for all its taps.
 template <int kTaps, int kStride>
 [[gnu::always_inline]] static inline void slide_lanes(const Slide& slide, int64_t channel,
@@ -61,12 +71,7 @@ template <int kTaps, int kStride>
     line += slide.row_stride;
     weights += slide.weights.row_stride;
   }
-  float* to = slide.out.data + channel;
-#pragma GCC unroll 8
-  for (int at = 0; at < kSlidingPositions; ++at, to += slide.out.row_stride) {
-    if (at == slide.out.rows) break;
-    store(to, slide.accumulates ? load(to) + sums[at] : sums[at]);
-  }
+  store_slide(slide, channel, sums);
 }
 
 template <int kTaps, int kStride>
