@@ -10,6 +10,7 @@ from torch._functorch import config, partitioners
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_kiln._backend.partition import compile_graph
+from torch_kiln._torch_versions import is_rng_op
 
 
 def compile_with_aot_autograd(
@@ -37,7 +38,7 @@ def _partition(
 
     Only checkpointing restores the generator first.
     """
-    for node in filter(partitioners.is_rng_op, joint.graph.nodes):
+    for node in filter(is_rng_op, joint.graph.nodes):
         if not partitioners.must_recompute(node):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **options)
@@ -47,4 +48,4 @@ def _partition(
 
 
 def _draws_in(module: fx.GraphModule) -> set[str]:
-    return {node.name for node in module.graph.nodes if partitioners.is_rng_op(node)}
+    return {node.name for node in module.graph.nodes if is_rng_op(node)}
