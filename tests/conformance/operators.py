@@ -45,7 +45,7 @@ ATEN_NAMES = {
     "__getitem__": "index",
 }
 # Other dtypes of these are ATen's.
-ROUTINES = {"addmm", "baddbmm", "bmm", "mm"}
+MATMULS = {"addmm", "baddbmm", "bmm", "mm"}
 # Lowered for ordinary windows only, which tests/test_handwritten_kernels.py covers.
 PARTLY_LOWERED = {"max_pool2d_with_indices_backward"}
 
@@ -60,7 +60,7 @@ def is_lowered(op):
 
 
 def is_fused(op, dtype):
-    is_covered = op.name not in ROUTINES or dtype == torch.float32
+    is_covered = op.name not in MATMULS or dtype == torch.float32
     return is_lowered(op) and is_covered and op.name not in PARTLY_LOWERED
 
 

@@ -145,7 +145,7 @@ def test_integer_matmuls_take_any_sizes(name):
 def test_an_input_is_quantized_in_one_kernel():
     model = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 32), nn.GELU(), nn.Linear(32, 16))
     run_uncut(quantized(model.to("kiln"), "dynamic"), torch.randn(2, 9, 64))
-    # The other two are the products, with their scales, their biases and the activation.
+    # The other two are the matmuls, with their scales, their biases and the activation.
     assert count("KernelLaunch") == 4
 
 

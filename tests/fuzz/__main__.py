@@ -64,7 +64,7 @@ def main():
         check([*program[:-1], (program[-1][0], data)], Bindings(first_sizes, data), device)
         if random.Random(data).randrange(arguments.replay_one_in) == 0:
             check_replayed(program, Bindings(first_sizes, data), device)
-            # A blueprint serves from a graph's third size on.
+            # A plan template serves from a graph's third size on.
             for growth in (2, 3, 6):
                 check(program, Bindings(tuple(size + growth for size in other_sizes), data), device)
         passed += 1

@@ -11,7 +11,7 @@ from tests.fuzz.host import HOST
 from tests.fuzz.layers import HUGE_FILLS, LAYERS
 from tests.fuzz.machine import DTYPES
 from tests.fuzz.moves import MOVES
-from tests.fuzz.products import PRODUCTS
+from tests.fuzz.matmuls import MATMULS
 
 ONE_THREAD = 32768  # ATen shares a loop of this many elements
 UNARY = (
@@ -300,7 +300,7 @@ INSTRUCTIONS = {
         *HOST,
         *LAYERS,
         *MOVES,
-        *PRODUCTS,
+        *MATMULS,
         drop,
         cut,
     )

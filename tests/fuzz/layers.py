@@ -264,7 +264,7 @@ def _cache_mask(m, batch, heads, queries, keys, dtype):
 
 
 def attend_to_cache(m):
-    """Up to four queries have a routine of their own, which cuts the keys into runs of 64."""
+    """Up to four queries have a kernel of their own, which splits the keys into runs of 64."""
     dtype, batch, key_heads, group = m.choose(*REALS), m.size(2), m.choose(1, 2), m.choose(1, 3)
     queries, keys, width = m.size(m.choose(4, 4, 30)), m.size(310), m.choose(5, 16, 33)
     keys += m.choose(0, 60, 125)

@@ -28,7 +28,7 @@ OPTIMIZERS = {
 
 def make_model():
     """Its tensors are too small for the device's cache, which would not ask for them again. Both a
-    routine and ATen allocate after the running statistics are written."""
+    kernel and ATen allocate after the running statistics are written."""
     return nn.Sequential(
         nn.Conv1d(2, 4, 3),
         nn.BatchNorm1d(4),

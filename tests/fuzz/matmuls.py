@@ -1,4 +1,4 @@
-"""Instructions for products in 64, 16, 8 and 4 bits, and for weights that are read again and again.
+"""Instructions for matmuls in 64, 16, 8 and 4 bits, and for weights that are read again and again.
 
 The factors are such that every sum is exact as it is added, so a result is rounded once at most.
 """
@@ -18,7 +18,7 @@ BYTES = {torch.int8: (-128, 127), torch.uint8: (0, 255)}
 
 
 def _rows(m):
-    """Up to four rows have routines of their own."""
+    """Up to four rows have kernels of their own."""
     return m.size(m.choose(4, 40))
 
 
@@ -36,7 +36,7 @@ def _matrix(m, rows, columns, limits, dtype):
 
 
 def _keep(m, result):
-    """Pointwise work may share the product's launch."""
+    """Pointwise work may share the matmul's launch."""
     m.keep(m.choose(lambda y: y, torch.relu, lambda y: y * 3, torch.Tensor.float)(result))
 
 
@@ -44,14 +44,14 @@ def multiply_narrow(m):
     dtype, rows, depth, columns = m.choose(*NARROW), _rows(m), m.size(310), m.size(140)
     left = _matrix(m, rows, depth, (-7, 7), dtype)
     right = _matrix(m, depth, columns, (-7, 7), dtype)
-    product = m.choose(
+    matmul = m.choose(
         lambda: left @ right,
         # Eager may round before it adds, so these sums stay small.
         lambda: torch.addmm(m.numbers([columns], -3, 3, dtype), left.sign(), right.sign(), beta=2),
         lambda: torch.bmm(left.expand(2, -1, -1), m.numbers([2, depth, columns], -7, 7, dtype)),
         lambda: torch.bmm(m.numbers([3, depth, rows], -7, 7, dtype).mT, right.expand(3, -1, -1)),
     )
-    _keep(m, product())
+    _keep(m, matmul())
 
 
 def multiply_doubles(m):
@@ -59,17 +59,17 @@ def multiply_doubles(m):
     limits = -(2**20), 2**20
     left = _matrix(m, rows, depth, limits, torch.float64)
     right = _matrix(m, depth, columns, limits, torch.float64)
-    product = m.choose(
+    matmul = m.choose(
         lambda: left @ right,
         lambda: (right.T @ left.T).T.contiguous(),
         lambda: torch.addmm(m.numbers([columns], *limits, torch.float64), left, right, beta=2),
         lambda: torch.bmm(left.expand(2, -1, -1), torch.stack([right, -right])),
     )
-    _keep(m, product())
+    _keep(m, matmul())
 
 
 def multiply_cast(m):
-    """A product does its factor's cast itself, unless what comes between them forbids that."""
+    """A matmul applies its operand's cast itself, unless what comes between them forbids that."""
     (stored, dtype), rows, depth, columns = m.choose(*CASTS), _rows(m), m.size(310), m.size(70)
     # Odd numbers from 257 on are ties in bfloat16.
     weight = _matrix(m, depth, columns, BYTES.get(stored, (-300, 300)), stored)
@@ -85,20 +85,20 @@ def multiply_cast(m):
         lambda: m.keep(x @ real),
         torch_kiln.sync,
     )()
-    product = m.choose(
+    matmul = m.choose(
         lambda: x @ real,
         lambda: x @ real,
         lambda: real.T @ x.T,
         lambda: x[:, 1:] @ real[1:],
         lambda: torch.bmm(x[None], real[None]),
     )
-    _keep(m, product())
+    _keep(m, matmul())
     if m.choose(True, False, False):
         m.keep(weight.zero_())
 
 
 def _aligned(m, dtype, *shape):
-    """Eager's grouped products want lines that start at multiples of 16 bytes."""
+    """Eager's grouped matmuls want lines that start at multiples of 16 bytes."""
 
     def new(*shape):
         return m.numbers([*shape[:-1], shape[-1] // 8 * 8 + 8], -7, 7, dtype)[..., : shape[-1]]
@@ -179,8 +179,8 @@ def _int4_weights(m, rows, dtype):
 
 
 def multiply_quantized(m):
-    product = m.choose(_integers, _int8_weights, _grouped_int8_weights, _int4_weights)
-    _keep(m, product(m, _rows(m), m.choose(*REALS)))
+    matmul = m.choose(_integers, _int8_weights, _grouped_int8_weights, _int4_weights)
+    _keep(m, matmul(m, _rows(m), m.choose(*REALS)))
 
 
 def _layer(m):
@@ -247,7 +247,7 @@ def reuse_weight(m):
             m.read.append(layer(x, weight.to(dtype)))
 
 
-PRODUCTS = (
+MATMULS = (
     multiply_narrow,
     multiply_doubles,
     multiply_cast,
