@@ -107,10 +107,10 @@ def assert_same_metadata(actual, expected):
 def assert_no_worse(actual, expected, exact):
     """Close to the float64 result, or no further from it than twice eager's worst element, or
     than the bound that is in force."""
-    if not isinstance(expected, torch.Tensor) or expected.dtype not in WIDER:
+    bound = _error_bound.get()
+    if not isinstance(expected, torch.Tensor) or not (bound or expected.dtype in WIDER):
         torch.testing.assert_close(actual, expected, equal_nan=True)
         return
-    bound = _error_bound.get()
     allowed = bound * exact if bound else 2 * (expected.to(exact.dtype) - exact)
     rtol, atol = torch.testing._comparison.default_tolerances(expected)
     atol = max(atol, allowed.abs().nan_to_num(0, 0, 0).max().item()) if exact.numel() else atol
