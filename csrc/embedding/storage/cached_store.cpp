@@ -4,6 +4,8 @@
 // moves records, in the order of those decisions, and the caller uses the file only while that
 // thread has nothing to do. So a read always follows the last write of its row, and the memory of a
 // row that waits to be written can already be promised to the next.
+#include <sched.h>
+
 #include <algorithm>
 #include <limits>
 
@@ -58,6 +60,15 @@ struct CachedTable {
   std::vector<uint32_t> absent;
   std::vector<Victim> victims;
 };
+
+// The background thread always does the waiting for the disk. Copies from the page cache are faster
+// on the caller's threads, unless those are so few that one spare core keeps up with them.
+bool is_background_copy_faster() {
+  constexpr int64_t kMaxThreads = 3;
+  cpu_set_t cores{};
+  return cpu::thread_count() <= kMaxThreads && sched_getaffinity(0, sizeof cores, &cores) == 0 &&
+         CPU_COUNT(&cores) > cpu::thread_count();
+}
 
 template <typename Action>
 void for_rows(std::span<CachedRow* const> rows, const Action& action) {
@@ -430,11 +441,10 @@ class CachedStore final : public Store {
     return swaps;
   }
 
-  // The background thread is for waiting on the disk. Plain copies are faster on all the caller's
-  // threads than on one thread that competes with them.
   void send(std::vector<Swap> swaps) {
     if (swaps.empty()) return;
-    if (file_.is_resident() && file_.maps(std::ssize(swaps)) && jobs_.is_idle()) {
+    if (file_.is_resident() && file_.maps(std::ssize(swaps)) && jobs_.is_idle() &&
+        !is_background_copy_faster()) {
       try {
         file_.swap(swaps, cpu::threads_for(std::ssize(swaps) * kWorkToMove));
         return;
