@@ -50,6 +50,8 @@ LEAST_SECONDS = 3e-4
 LOSING = 0.9
 # The fuzzer's results are exact only at its own sizes.
 TOLERANCE = 0.05
+# Inputs are near 1, so a result this small is the rounding error of an exact zero.
+NOISE = 2**-23
 
 
 def clock() -> float:
@@ -138,8 +140,9 @@ def draw_program(seed: int, kinds: Sequence[str]) -> Program:
 def check_results(seed: int, actual: LargeMachine, expected: LargeMachine) -> None:
     for pair in zip(actual.results(), expected.results(), strict=True):
         if pair[1].numel() > 0:
-            arrays = (each.cpu().double().nan_to_num(0, 0, 0).numpy() for each in pair)
-            check_agreement(f"program {seed}", *arrays, TOLERANCE)
+            arrays = [each.cpu().double().nan_to_num(0, 0, 0).numpy() for each in pair]
+            if max(abs(each).max() for each in arrays) > NOISE:
+                check_agreement(f"program {seed}", *arrays, TOLERANCE)
 
 
 def time_program(seed: int, program: Program) -> Timing | None:
