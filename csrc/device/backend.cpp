@@ -10,6 +10,7 @@
 #include "record/tensor.h"
 #include "runtime/context.h"
 #include "support/metrics.h"
+#include "support/torch_versions.h"
 
 namespace kiln {
 namespace {
@@ -43,7 +44,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   // An event is the time at which the work before it had finished.
   void record(void** event, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
               c10::EventFlag flag) const override {
-    const bool is_timed = flag == c10::EventFlag::BACKEND_DEFAULT;
+    const bool is_timed = torch_versions::is_timed_event(flag);
     if (is_timed) finish();
     if (*event == nullptr) *event = new int64_t;
     *static_cast<int64_t*>(*event) = now_ns();

@@ -14,6 +14,7 @@
 #include "record/transfer.h"
 #include "runtime/native.h"
 #include "support/metrics.h"
+#include "support/torch_versions.h"
 
 namespace kiln {
 namespace {
@@ -89,7 +90,9 @@ class LentWork final : public c10d::Work {
   int sourceRank() const override { return work_->sourceRank(); }
   void abort() override { work_->abort(); }
   uint64_t getSequencenumber() const override { return work_->getSequencenumber(); }
+#if KILN_WORK_HAS_TIMEOUT
   std::chrono::milliseconds getTimeout() const override { return work_->getTimeout(); }
+#endif
 
   bool wait(std::chrono::milliseconds timeout) override {
     const bool has_finished = work_->wait(timeout);

@@ -26,6 +26,7 @@
 #include "device/device.h"
 #include "device/kernels.h"
 #include "record/host_operands.h"
+#include "support/torch_versions.h"
 
 namespace kiln {
 namespace {
@@ -215,7 +216,7 @@ class UnboxedKernel<Result(Arguments...)> {
  public:
   UnboxedKernel(const c10::OperatorHandle& handle, DispatchKey key)
       : handle_(handle),
-        inner_(handle.lookup(c10::DispatchKeySet(key))),
+        inner_(torch_versions::kernel_for(handle, key)),
         mixing_(c10::KernelFunction::makeFromBoxedFunctor(
             std::make_unique<MixingKernel>(handle, key))) {}
 

@@ -12,6 +12,7 @@
 #include "device/kernels.h"
 #include "record/tensor.h"
 #include "runtime/native.h"
+#include "support/torch_versions.h"
 
 namespace kiln {
 namespace {
@@ -71,7 +72,7 @@ Tensor& set_storage(Tensor& self, at::Storage storage, int64_t offset, IntArrayR
   at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides);
   at::detail::check_size_nonnegative(sizes);
   const Dims chosen = strides.empty() ? row_major_strides(sizes) : Dims(strides);
-  at::native::checkAsStridedArgs(sizes, IntArrayRef(chosen), offset);
+  torch_versions::check_strides(sizes, chosen, offset);
   self.unsafeGetTensorImpl()->set_storage_offset(offset);
   resize_tensor(self, sizes, chosen);
   return self;

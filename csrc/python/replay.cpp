@@ -16,6 +16,7 @@
 #include "capture/replay.h"
 #include "python/facts.h"
 #include "support/metrics.h"
+#include "support/torch_versions.h"
 
 namespace kiln {
 namespace {
@@ -163,7 +164,7 @@ class Attempt {
     if (made_[index]) return made_[index];
     at::Tensor tensor = replay().make_result(index);
     if (is_spent) {
-      torch::autograd::set_history(tensor, c10::make_intrusive<torch::autograd::Error>(
+      torch::autograd::set_history(tensor, torch_versions::make_node<torch::autograd::Error>(
                                                "kiln: the backward pass through this tensor has "
                                                "run already, inside a replayed function"));
     }

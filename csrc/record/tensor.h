@@ -5,6 +5,7 @@
 
 #include "graph/trace.h"
 #include "operators/shape.h"
+#include "support/torch_versions.h"
 
 namespace kiln {
 
@@ -15,7 +16,7 @@ inline bool is_kiln(const at::Tensor& tensor) { return tensor.device().type() ==
 // A tracer's tensor, which has no memory.
 inline bool is_placeholder(const at::Tensor& tensor) {
   return tensor.has_storage() &&
-         tensor.storage().unsafeGetStorageImpl()->throw_on_immutable_data_ptr();
+         torch_versions::throws_on_access(*tensor.storage().unsafeGetStorageImpl());
 }
 
 // A new buffer, which has no memory yet.

@@ -1,30 +1,41 @@
 #include "support/torch_versions.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/native/Resize.h>
 #if KILN_TORCH_AT_LEAST(15)
 #include <c10/core/impl/FakeTensorModeTLS.h>
 #endif
 
+#include <algorithm>
+
 namespace kiln::torch_versions {
 namespace {
 
-// The dispatcher has no public way to replace a fallback. An explicit instantiation may name
-// private members, so this one defines accessors for the two that are needed.
+// No release can replace a fallback through its public interface, and the other two members have
+// getters only from 2.14 on. An explicit instantiation may name private members, so the one below
+// defines these accessors.
 c10::KernelFunction fallback_of(const c10::Dispatcher& dispatcher, c10::DispatchKey key);
 void remove_fallback(c10::Dispatcher& dispatcher, c10::DispatchKey key);
+const c10::impl::OperatorEntry& table_of(const c10::OperatorHandle& op);
+bool access_flag_of(const c10::StorageImpl& storage);
 
-template <auto kFallbacks, auto kDeregister>
-struct DispatcherAccess {
+template <auto kFallbacks, auto kDeregister, auto kDefinition, auto kAccessFlag>
+struct PrivateAccess {
   friend c10::KernelFunction fallback_of(const c10::Dispatcher& dispatcher, c10::DispatchKey key) {
     return (dispatcher.*kFallbacks)[c10::getDispatchTableIndexForDispatchKey(key)].kernel;
   }
   friend void remove_fallback(c10::Dispatcher& dispatcher, c10::DispatchKey key) {
     (dispatcher.*kDeregister)(key);
   }
+  friend const c10::impl::OperatorEntry& table_of(const c10::OperatorHandle& op) {
+    return (op.*kDefinition)->op;
+  }
+  friend bool access_flag_of(const c10::StorageImpl& storage) { return storage.*kAccessFlag; }
 };
 
-template struct DispatcherAccess<&c10::Dispatcher::backendFallbackKernels_,
-                                 &c10::Dispatcher::deregisterFallback_>;
+template struct PrivateAccess<
+    &c10::Dispatcher::backendFallbackKernels_, &c10::Dispatcher::deregisterFallback_,
+    &c10::OperatorHandle::operatorDef_, &c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
 }  // namespace
 
@@ -42,6 +53,23 @@ bool is_in_fake_mode() {
   return c10::impl::FakeTensorModeTLS::get_state() != nullptr;
 #else
   return false;
+#endif
+}
+
+const c10::KernelFunction& kernel_for(const c10::OperatorHandle& op, c10::DispatchKey key) {
+  return table_of(op).lookup(c10::DispatchKeySet(key));
+}
+
+bool throws_on_access(const c10::StorageImpl& storage) { return access_flag_of(storage); }
+
+void check_strides(c10::IntArrayRef sizes, c10::IntArrayRef strides, int64_t offset) {
+#if KILN_TORCH_AT_LEAST(12)
+  at::native::checkAsStridedArgs(sizes, strides, offset);
+#else
+  TORCH_CHECK(sizes.size() == strides.size() && offset >= 0 &&
+                  std::ranges::all_of(strides, [](int64_t stride) { return stride >= 0; }),
+              "kiln: the strides ", strides, " and the offset ", offset,
+              " must not be negative, and must fit the sizes ", sizes);
 #endif
 }
 
