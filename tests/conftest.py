@@ -1,4 +1,6 @@
 import os
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,6 +9,18 @@ import torch_kiln
 
 # In this process, and in those that it starts.
 os.environ["KILN_VERIFY"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    """A test that this release of PyTorch cannot pass must fail, so that the table stays true."""
+    series = ".".join(torch.__version__.split(".")[:2])
+    for line in Path(__file__).with_name("release_differences.txt").read_text().splitlines():
+        if not line or line.startswith("#"):
+            continue
+        releases, pattern, reason = (column.strip() for column in line.split(" | "))
+        for item in items if series in releases.split() else ():
+            if re.search(pattern, item.nodeid):
+                item.add_marker(pytest.mark.xfail(reason=reason))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,6 +37,8 @@ def device():
     torch_kiln.metrics.clear_all()
     yield device
     torch_kiln.wait_device_ops()
+    # Left set, this flag would turn off the cut after each optimizer step in later tests.
+    assert not torch.compiler.is_compiling()
 
 
 @pytest.fixture

@@ -16,11 +16,6 @@ class TracingKernel final : public c10::OperatorKernel {
       return;
     }
     TORCH_CHECK(tracer != nullptr, "kiln: a function that is being captured used another thread");
-    // Tensor subclasses and dispatch modes come first. The operators that they call return here.
-    if (torch_versions::kFakePrecedesPython && keys.has(c10::DispatchKey::Python)) {
-      op.redispatchBoxed(keys.remove(Tracer::kKey), stack);
-      return;
-    }
     tracer->call(op, *stack);
   }
 

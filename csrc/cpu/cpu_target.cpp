@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "compiler/traits.h"
@@ -25,10 +26,14 @@ std::string build_id() {
   const auto& header = *static_cast<const ElfW(Ehdr)*>(binary.dli_fbase);
   const std::span segments(reinterpret_cast<const ElfW(Phdr)*>(image + header.e_phoff),
                            header.e_phnum);
+  const uint64_t link_base =
+      std::ranges::find(segments, uint32_t{PT_LOAD}, &ElfW(Phdr)::p_type)->p_vaddr;
   for (const ElfW(Phdr) & segment : segments) {
     if (segment.p_type != PT_NOTE) continue;
     const auto alignment = static_cast<int64_t>(segment.p_align);
-    for (uint64_t at = segment.p_offset; at < segment.p_offset + segment.p_filesz;) {
+    // Patching a wheel's libraries moves the notes, so their address differs from their offset.
+    const uint64_t start = segment.p_vaddr - link_base;
+    for (uint64_t at = start; at < start + segment.p_filesz;) {
       const auto& note = *reinterpret_cast<const ElfW(Nhdr)*>(image + at);
       const uint64_t text = at + round_up(int64_t{sizeof(note)} + note.n_namesz, alignment);
       if (note.n_type == NT_GNU_BUILD_ID) return {image + text, note.n_descsz};

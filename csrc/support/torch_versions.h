@@ -23,9 +23,6 @@ struct StorageImpl;
 
 namespace kiln::torch_versions {
 
-// Until 2.12 the Fake key is handled before the Python key, and later after it.
-constexpr bool kFakePrecedesPython = c10::DispatchKey::Fake > c10::DispatchKey::Python;
-
 // Removes and returns the fallback that PyTorch has registered for the Fake key, if any. Newer
 // releases implement fake tensors with it, and the dispatcher allows only one fallback per key.
 std::optional<c10::KernelFunction> take_fake_fallback();

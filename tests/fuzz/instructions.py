@@ -10,8 +10,8 @@ import torch_kiln
 from tests.fuzz.host import HOST
 from tests.fuzz.layers import HUGE_FILLS, LAYERS
 from tests.fuzz.machine import DTYPES
-from tests.fuzz.moves import MOVES
 from tests.fuzz.matmuls import MATMULS
+from tests.fuzz.moves import MOVES
 
 ONE_THREAD = 32768  # ATen shares a loop of this many elements
 UNARY = (

@@ -1,6 +1,6 @@
 """Instructions for matmuls in 64, 16, 8 and 4 bits, and for weights that are read again and again.
 
-The factors are such that every sum is exact as it is added, so a result is rounded once at most.
+The operands are such that every sum is exact as it is added, so a result is rounded once at most.
 """
 
 import torch
@@ -135,8 +135,20 @@ def _bytes(m, *shape, dtype=torch.int8):
     return m.numbers(shape, *BYTES[dtype], dtype)
 
 
+def _left_dtypes():
+    """Older releases of PyTorch refuse unsigned bytes."""
+    try:
+        torch._int_mm(torch.ones(2, 2, dtype=torch.uint8), torch.ones(2, 2, dtype=torch.int8))
+    except RuntimeError:
+        return [torch.int8]
+    return [*BYTES]
+
+
+LEFT_DTYPES = _left_dtypes()
+
+
 def _integers(m, rows, _):
-    depth, columns, dtype = m.size(310), m.size(140), m.choose(*BYTES)
+    depth, columns, dtype = m.size(310), m.size(140), m.choose(*LEFT_DTYPES)
     # Without VNNI, eager adds pairs of products in 16 bits, which larger weights overflow.
     right = _matrix(m, depth, columns, (-64, 63), torch.int8)
     factors = _matrix(m, rows, depth, BYTES[dtype], dtype), right

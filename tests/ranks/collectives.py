@@ -13,6 +13,10 @@ from tests.support import assert_identical, count
 from torch_kiln import metrics
 
 
+def renamed(module, name, older_name):
+    return getattr(module, name, None) or getattr(module, older_name)
+
+
 def other():
     return 1 - dist.get_rank()
 
@@ -44,15 +48,25 @@ CALLS = (
     lambda x, y, pair: dist.broadcast(x, 1),
     lambda x, y, pair: (dist.reduce(x, 0), x.mul_(other())),
     lambda x, y, pair: dist.all_gather(list(pair), x),
-    lambda x, y, pair: dist.all_gather_single(pair.view(-1), x),
-    lambda x, y, pair: dist.all_gather_single(pair.view(-1), pair[dist.get_rank()]),
+    lambda x, y, pair: renamed(dist, "all_gather_single", "all_gather_into_tensor")(
+        pair.view(-1), x
+    ),
+    lambda x, y, pair: renamed(dist, "all_gather_single", "all_gather_into_tensor")(
+        pair.view(-1), pair[dist.get_rank()]
+    ),
     lambda x, y, pair: dist.gather(x, on_root(list(pair)), 0),
     lambda x, y, pair: dist.scatter(x, on_root(list(pair)), 0),
-    lambda x, y, pair: dist.reduce_scatter_single(x, pair.view(-1)),
+    lambda x, y, pair: renamed(dist, "reduce_scatter_single", "reduce_scatter_tensor")(
+        x, pair.view(-1)
+    ),
     lambda x, y, pair: dist.all_to_all_single(y, x),
     lambda x, y, pair: y.copy_(dist.all_reduce(x, async_op=True).get_future().wait()[0] + 1),
     with_result(lambda x: functional.all_reduce(x, "sum", dist.group.WORLD) * 2),
-    with_result(lambda x: functional.all_gather_single(x, 0, dist.group.WORLD).flip(0)),
+    with_result(
+        lambda x: renamed(functional, "all_gather_single", "all_gather_tensor")(
+            x, 0, dist.group.WORLD
+        ).flip(0)
+    ),
     exchange,
     from_anyone,
 )

@@ -25,6 +25,7 @@ from torch_kiln._replay.actions import RefusalError
 from torch_kiln._replay.code import Names, is_fixed, is_own
 from torch_kiln._replay.facts import MISSING, Access, Fact, Test, read
 from torch_kiln._replay.kinds import VALUES, Opaque
+from torch_kiln._torch_versions import const_data_ptr
 
 MAX_FACTS = 200_000
 MAX_COMPARED_BYTES = 1 << 20
@@ -190,7 +191,7 @@ class Walk:
         fact.test, fact.expected = Test.TENSOR, (type(tensor), core.layout_of(tensor))
         self.tensors.append(index)
         if tensor.is_cpu:
-            self._refuse_if_shared(fact, tensor.const_data_ptr())
+            self._refuse_if_shared(fact, const_data_ptr(tensor))
             self.contents[index] = core.host_bytes(tensor, MAX_COMPARED_BYTES)
             is_number = tensor.dim() == 0 and tensor.dtype in (torch.float32, torch.float64)
             if role is Role.OPTIMIZER_STATE and is_number:

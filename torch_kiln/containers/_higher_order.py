@@ -10,6 +10,7 @@ from typing import Any
 
 import wrapt
 
+from torch_kiln._torch_versions import copy_mutation_kinds
 from torch_kiln.containers._tree import Tree
 
 _Call = Callable[..., Any]
@@ -62,7 +63,7 @@ def _keep_new(original: _Call, outer: Any, args: Any, kwargs: Any) -> None:
         is_new = variable.source is None and variable not in outer.store_attr_mutations
         if is_new and _is_container(variable):
             outer.store_attr_mutations[variable] = attributes
-            outer.attr_mutation_kinds[variable] = inner.attr_mutation_kinds[variable]
+            copy_mutation_kinds(inner, outer, variable)
             # How `scan` finds the tensors in a result.
             variable.as_proxy = _proxies_of(attributes["_data"])
 
