@@ -134,7 +134,7 @@ def test_no_copy_of_a_quantized_weight_is_stored_or_kept(device, rows):
     ("call", "message"),
     [
         (lambda x, w: torch._int_mm(x, w.T), "int8"),
-        (lambda x, w: torch._int_mm(w, w), "match"),
+        (lambda x, w: torch._int_mm(w, w), "match|cannot be multiplied"),
         (lambda x, w: torch._weight_int8pack_mm(x, w, x[0, :5]), "size"),
         (lambda x, w: torch.ops._kiln._grouped_int8_mm(x, w, x[:, :5], w[:, :5]), "into groups"),
         (lambda x, w: torch.ops.aten._weight_int4pack_mm_for_cpu(x, w.byte(), 32, x), "K/2"),

@@ -4,7 +4,6 @@
 
 #include <ATen/SDPBackend.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
@@ -21,6 +20,7 @@
 #include "compiler/philox.h"
 #include "device/kernels.h"
 #include "support/made_once.h"
+#include "support/torch_versions.h"
 
 namespace kiln {
 namespace {
@@ -152,7 +152,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(
 
 // False under a functorch transform, a tensor subclass, a tracing mode or forward-mode AD.
 bool is_ordinary(const Tensor& tensor) {
-  return !at::isTensorSubclassLike(tensor) && !tensor._fw_grad(0).defined();
+  return !torch_versions::is_subclass_like(tensor) && !tensor._fw_grad(0).defined();
 }
 
 int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value,

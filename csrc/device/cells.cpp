@@ -1,7 +1,6 @@
 #include "device/cells.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linear.h>
@@ -17,6 +16,7 @@
 #include <tuple>
 
 #include "support/made_once.h"
+#include "support/torch_versions.h"
 
 namespace kiln::cells {
 namespace {
@@ -229,7 +229,7 @@ std::tuple<Tensor, Tensor, Tensor> recur_backward_on_cpu(
 
 bool is_any_watched(std::initializer_list<at::TensorList> lists) {
   const auto is_watched = [](const Tensor& tensor) {
-    return at::isTensorSubclassLike(tensor) || tensor._fw_grad(0).defined();
+    return torch_versions::is_subclass_like(tensor) || tensor._fw_grad(0).defined();
   };
   return std::ranges::any_of(lists, [&](at::TensorList tensors) {
     return std::ranges::any_of(tensors, [&](const Tensor& tensor) {

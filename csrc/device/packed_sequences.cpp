@@ -1,6 +1,5 @@
 #include "device/packed_sequences.h"
 
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/_pack_padded_sequence_backward_native.h>
 #include <ATen/ops/_pack_padded_sequence_native.h>
 #include <ATen/ops/_pad_packed_sequence_native.h>
@@ -15,6 +14,7 @@
 #include "capture/captured_call.h"
 #include "device/kernels.h"
 #include "record/host_operands.h"
+#include "support/torch_versions.h"
 
 namespace kiln {
 namespace {
@@ -55,7 +55,8 @@ Tensor host_tensor(const Counts& numbers) {
 // ATen's kernels handle all other calls, including the invalid ones.
 bool can_gather(const Tensor& tensor) {
   return is_kiln(tensor) && is_plain(tensor) && tensor.numel() > 0 &&
-         !at::isTensorSubclassLike(tensor) && !tensor._fw_grad(0).defined() && !is_transforming();
+         !torch_versions::is_subclass_like(tensor) && !tensor._fw_grad(0).defined() &&
+         !is_transforming();
 }
 
 // For each packed row, its row in a padded batch that has these strides.

@@ -1,5 +1,6 @@
 #include "support/torch_versions.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/Resize.h>
 #if KILN_TORCH_AT_LEAST(15)
@@ -54,6 +55,11 @@ bool is_in_fake_mode() {
 #else
   return false;
 #endif
+}
+
+bool is_subclass_like(const at::Tensor& tensor) {
+  const c10::impl::ExcludeDispatchKeyGuard without_tracer(c10::DispatchKey::Fake);
+  return is_in_fake_mode() || at::isTensorSubclassLike(tensor);
 }
 
 const c10::KernelFunction& kernel_for(const c10::OperatorHandle& op, c10::DispatchKey key) {

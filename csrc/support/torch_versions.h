@@ -15,6 +15,10 @@
 // Whether c10d::Work has the virtual function getTimeout().
 #define KILN_WORK_HAS_TIMEOUT KILN_TORCH_AT_LEAST(14)
 
+namespace at {
+class Tensor;
+}  // namespace at
+
 namespace c10 {
 class KernelFunction;
 class OperatorHandle;
@@ -29,6 +33,9 @@ std::optional<c10::KernelFunction> take_fake_fallback();
 
 // Whether PyTorch's C++ FakeTensorMode is active on this thread.
 bool is_in_fake_mode();
+
+// at::isTensorSubclassLike(), which from 2.16 on mistakes Kiln's tracer for a FakeTensorMode.
+bool is_subclass_like(const at::Tensor& tensor);
 
 // The entry of the operator's dispatch table for that key.
 const c10::KernelFunction& kernel_for(const c10::OperatorHandle& op, c10::DispatchKey key);
