@@ -41,6 +41,9 @@ endif()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/csrc/python/")
+if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  list(FILTER core_sources EXCLUDE REGEX "_avx[0-9]+\\.cpp")
+endif()
 add_library(kiln_core STATIC ${core_sources})
 target_include_directories(kiln_core PUBLIC csrc)
 target_compile_options(kiln_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off

@@ -17,7 +17,9 @@ def through_file(value, map_location=None, **options):
     file = io.BytesIO()
     torch.save(value, file, **options)
     file.seek(0)
-    return torch.load(file, map_location)
+    # Newer releases read the old format only as a full pickle.
+    is_zip = options.get("_use_new_zipfile_serialization", True)
+    return torch.load(file, map_location, weights_only=is_zip)
 
 
 def test_views_alias_across_cuts():

@@ -7,7 +7,11 @@
 namespace kiln::cpu {
 
 VectorLoops vector_loops(Isa isa, Extensions extensions) {
+#ifdef __x86_64__
   constexpr std::array kByIsa{baseline_loops, avx2_loops, avx512_loops};
+#else
+  constexpr std::array kByIsa{baseline_loops};
+#endif
   VectorLoops loops = kByIsa.at(static_cast<size_t>(isa))();
   if (!extensions.bfloat16) loops.multiply_bfloat16_pairs = nullptr;
   if (!extensions.vnni) loops.multiply_int8_quads = nullptr;

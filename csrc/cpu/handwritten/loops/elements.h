@@ -59,7 +59,11 @@ static inline Ints widen(SignedBytes x) { return widened<Ints>(x); }
 static inline Vec from_halves(Shorts x) { return widened<Vec>(x); }
 static inline Shorts to_halves(Vec x) { return Shorts(_mm256_cvtps_ph(x, 0)); }
 #else
+#ifdef __aarch64__
+using Halves = simd::Vector<__fp16, kLanes>;  // GCC 12 has no _Float16 there
+#else
 using Halves = simd::Vector<_Float16, kLanes>;
+#endif
 static inline Bits widen(Shorts x) { return __builtin_convertvector(x, Bits); }
 static inline Ints widen(Bytes x) { return __builtin_convertvector(x, Ints); }
 static inline Ints widen(SignedBytes x) { return __builtin_convertvector(x, Ints); }
