@@ -96,7 +96,8 @@ int float_lanes(Isa isa) { return traits(isa).float_lanes; }
 
 bool has_fma(Isa isa) { return kBaselineIsNeon || isa != Isa::Baseline; }
 
-bool has_half_conversion(Isa isa) { return kBaselineIsNeon || isa != Isa::Baseline; }
+// NEON has one too, but LLVM 19 crashes on a vector of one float16 there.
+bool has_half_conversion(Isa isa) { return isa != Isa::Baseline; }
 
 bool has_masked_access(Isa isa, int element_bytes) {
   return isa == Isa::Avx512 || (isa == Isa::Avx2 && element_bytes >= 4);
