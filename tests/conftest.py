@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torch_kiln
+from torch_kiln._build_info import TORCH_SERIES
 
 # In this process, and in those that it starts.
 os.environ["KILN_VERIFY"] = "1"
@@ -13,12 +14,13 @@ os.environ["KILN_VERIFY"] = "1"
 
 def pytest_collection_modifyitems(items):
     """A test that this release of PyTorch cannot pass must fail, so that the table stays true."""
-    series = ".".join(torch.__version__.split(".")[:2])
     for line in Path(__file__).with_name("release_differences.txt").read_text().splitlines():
         if not line or line.startswith("#"):
             continue
         releases, pattern, reason = (column.strip() for column in line.split(" | "))
-        for item in items if series in releases.split() else ():
+        if TORCH_SERIES not in releases.split():
+            continue
+        for item in items:
             if re.search(pattern, item.nodeid):
                 item.add_marker(pytest.mark.xfail(reason=reason))
 

@@ -5,6 +5,7 @@ import torch
 
 import torch_kiln
 from tests.support import run_python, run_script
+from torch_kiln._build_info import TORCH_SERIES
 
 
 def test_the_import_changes_nothing():
@@ -60,10 +61,9 @@ def test_the_device_can_come_after_a_backward_pass():
 
 def test_another_version_of_pytorch_gets_one_sentence():
     result = run_python("-c", "import torch; torch.__version__ = '2.9.1'; import torch_kiln")
-    series = ".".join(torch.__version__.split(".")[:2])
     assert result.stderr.splitlines()[-1] == (
-        f"ImportError: torch_kiln was built for PyTorch {series}, but PyTorch 2.9.1 is installed:"
-        f" install torch=={series}.* to use it, or build torch_kiln again."
+        f"ImportError: torch_kiln was built for PyTorch {TORCH_SERIES}, but PyTorch 2.9.1 is"
+        f" installed: install torch=={TORCH_SERIES}.* to use it, or build torch_kiln again."
     )
 
 

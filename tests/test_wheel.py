@@ -9,9 +9,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.support import ROOT
+from torch_kiln._build_info import TORCH_SERIES
 
 
 def output_of(*command, **options):
@@ -59,8 +59,7 @@ def test_it_is_a_small_manylinux_wheel_for_this_pytorch(home):
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         (metadata,) = (archive.read(name).decode() for name in names if name.endswith("METADATA"))
-    series = ".".join(torch.__version__.split(".")[:2])
-    assert f"Requires-Dist: torch=={series}.*" in metadata.splitlines()
+    assert f"Requires-Dist: torch=={TORCH_SERIES}.*" in metadata.splitlines()
     assert not [name for name in names if "libtorch" in name or "libc10" in name]
     assert any(name.endswith("licenses/llvm-19-dev") for name in names)
 
