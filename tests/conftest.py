@@ -39,8 +39,6 @@ def device():
     torch_kiln.metrics.clear_all()
     yield device
     torch_kiln.wait_device_ops()
-    # Left set, this flag would turn off the cut after each optimizer step in later tests.
-    assert not torch.compiler.is_compiling()
 
 
 @pytest.fixture

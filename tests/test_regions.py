@@ -1,11 +1,15 @@
 """step() and compile()."""
 
+import itertools
+import sys
+
 import pytest
 import torch
 
 import torch_kiln
 from tests.support import count
 from torch_kiln import runtime
+from torch_kiln.xla import _steps
 
 
 @pytest.fixture
@@ -106,3 +110,35 @@ def test_a_with_statement_remembers_its_graphs_across_iterations(x):
 def test_a_limit_that_makes_no_sense_is_refused(limit):
     with pytest.raises(ValueError, match="max_different_graphs must be None or at least 1"):
         torch_kiln.compile(max_different_graphs=limit)
+
+
+@pytest.mark.parametrize("scope", [torch_kiln.step, _steps.step])
+def test_ctrl_c_at_any_moment_leaves_the_region(scope, x):
+    """Python handles a signal when a function begins, and when a built-in one returns."""
+
+    def is_interrupted(moment):
+        moments = itertools.count()
+
+        def interrupt(_frame, event, _arg):
+            if event in ("call", "c_return") and next(moments) == moment:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            with scope():
+                x.add_(1)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.setprofile(None)
+        return False
+
+    optimizer = torch.optim.SGD([x])
+    moment = 0
+    while is_interrupted(moment):
+        moment += 1
+        before = count("ExecuteComputation")
+        x.add_(1)
+        optimizer.step()
+        assert count("ExecuteComputation") == before + 1, moment
+    assert moment > 3

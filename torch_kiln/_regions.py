@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import ParamSpec, Self, TypeVar, overload
 
 from torch_kiln._extension import core
@@ -47,18 +47,17 @@ class Scope:
         site = f"the block at {caller.f_code.co_filename!a}, line {caller.f_lineno},"
         return cls(name, site, bool(full_graph), limit, is_fn_pure=bool(is_fn_pure))
 
-    def __enter__(self) -> None:
+    __enter__ = core.enter_scope
+    __exit__ = core.exit_scope
+
+    def _choose_region(self) -> core.Region:
+        """Runs before the region is entered."""
         if self._is_fn_pure:
             raise TypeError("is_fn_pure needs a function or a module: a `with` block always runs")
-        core.enter(self._region)
+        return self._region
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        core.leave(kind is not None)
+    def _finish(self) -> None:
+        """Runs after the region has ended without an error."""
 
     def __call__(self, function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         if not callable(function):

@@ -81,15 +81,27 @@ void bind_device(py::module_& module) {
   module.def("holds_error", torch::wrap_pybind_function(holds_error));
   module.def("failure_count", [] { return Context::instance().failures(); });
   module.def("default_generator", [] { return default_generator(); });
+}
 
+// A Scope's __enter__ and __exit__. Were they Python, Ctrl-C could stop either halfway, and leave
+// the thread inside the region for good.
+void enter_scope(py::handle scope) {
+  const auto region = scope.attr("_choose_region")().cast<std::shared_ptr<StepRegion>>();
+  without_gil([&] { Context::instance().enter(region); });
+}
+
+void exit_scope(py::handle scope, py::handle kind, py::handle /*error*/, py::handle /*traceback*/) {
+  const bool has_failed = !kind.is_none();
+  without_gil([&] { Context::instance().leave(has_failed); });
+  if (!has_failed) scope.attr("_finish")();
+}
+
+void bind_regions(py::module_& module) {
   py::class_<StepRegion, std::shared_ptr<StepRegion>>(module, "Region")
       .def(py::init<std::string, bool, std::optional<size_t>>());
-  module.def("enter",
-             torch::wrap_pybind_function_no_gil([](const std::shared_ptr<StepRegion>& region) {
-               Context::instance().enter(region);
-             }));
-  module.def("leave", torch::wrap_pybind_function_no_gil(
-                          [](bool has_failed) { Context::instance().leave(has_failed); }));
+  const py::is_method as_method{py::none()};
+  module.attr("enter_scope") = py::cpp_function(torch::wrap_pybind_function(enter_scope), as_method);
+  module.attr("exit_scope") = py::cpp_function(torch::wrap_pybind_function(exit_scope), as_method);
 }
 
 void bind_shared_memory(py::module_& module) {
@@ -220,6 +232,7 @@ PYBIND11_MODULE(_C, module) {
   Context::hooks().without_gil = without_gil;
   Context::hooks().user_line = user_line;
   bind_device(module);
+  bind_regions(module);
   bind_shared_memory(module);
   bind_gradients(module);
   bind_caches(module);

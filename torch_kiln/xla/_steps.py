@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from types import TracebackType
 from typing import Any
 
 import torch_kiln
@@ -102,26 +101,18 @@ def wait_device_ops(devices: Sequence[str] = ()) -> None:
 
 
 class _Step(_regions.Scope):
-    def __enter__(self) -> None:
+    def _choose_region(self) -> core.Region:
         # An earlier step's closures must not see this one's writes.
         if has_closures():
             sync()
         # A collective is part of XLA's graph but cuts Kiln's, so replicas cannot enforce the
         # limits.
         if any(self._promises) and _replicas.world_size() > 1:
-            core.enter(step()._region)
-        else:
-            super().__enter__()
+            return step()._region
+        return super()._choose_region()
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        super().__exit__(kind, error, traceback)
-        if kind is None:
-            _run_closures()
+    def _finish(self) -> None:
+        _run_closures()
 
 
 def step() -> _Step:
