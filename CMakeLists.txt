@@ -76,6 +76,10 @@ if(CMAKE_CROSSCOMPILING)
   return()
 endif()
 
+if(KILN_DEVELOP)
+  include(cmake/stand_in.cmake)
+endif()
+
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 file(GLOB python_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${python_sources})

@@ -1,5 +1,5 @@
-# Defines LLVM_VERSION, and kiln::llvm: LLVM 19's code generator for the target's architecture,
-# linked statically. A cross build names the target's copy of LLVM's folder in KILN_LLVM_PREFIX.
+# Defines LLVM_VERSION, and kiln::llvm: LLVM 19's code generators for the target's architecture
+# and for PTX, linked statically. A cross build names the target's copy of LLVM's folder in KILN_LLVM_PREFIX.
 find_program(LLVM_CONFIG llvm-config-19)
 if(LLVM_CONFIG)
   execute_process(COMMAND ${LLVM_CONFIG} --includedir OUTPUT_VARIABLE llvm_include
@@ -13,7 +13,8 @@ if(CMAKE_CROSSCOMPILING)
   set(llvm_target ${CMAKE_SYSTEM_PROCESSOR})
 endif()
 execute_process(
-  COMMAND ${LLVM_CONFIG} --link-static --libfiles --system-libs ${llvm_target}codegen runtimedyld transformutils
+  COMMAND ${LLVM_CONFIG} --link-static --libfiles --system-libs ${llvm_target}codegen nvptxcodegen
+          runtimedyld transformutils
   OUTPUT_VARIABLE llvm_libraries COMMAND_ERROR_IS_FATAL ANY)
 if(KILN_LLVM_PREFIX)
   execute_process(COMMAND ${LLVM_CONFIG} --prefix OUTPUT_VARIABLE host_prefix OUTPUT_STRIP_TRAILING_WHITESPACE)

@@ -79,12 +79,23 @@ def main() -> None:
     parser.add_argument(
         "--python", type=python_release, default=THIS_PYTHON, help="default: %(default)s"
     )
+    parser.add_argument(
+        "--with",
+        action="append",
+        dest="others",
+        metavar="REQUIREMENT",
+        help="also download this package's wheel, for a machine without a network",
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         wheel = compile_wheel(options.torch, options.python, work / "compiled")
         wheel = make_portable(wheel, work / "repaired")
         pin_and_pack(wheel, series_of(options.torch), work / "unpacked", options.folder.resolve())
+    if options.others:
+        download = (sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:")
+        places = ("--python-version", options.python, "--dest", options.folder.resolve())
+        run(*download, *places, *options.others)
 
 
 if __name__ == "__main__":

@@ -23,14 +23,20 @@ BELOW = {
     "capture": {"record", "operators", "runtime", "compiler", "graph"},
     "record": {"operators", "runtime", "compiler", "graph"},
     "operators": {"runtime", "compiler", "graph"},
-    "runtime": {"cpu", "compiler", "graph"},
-    "cpu": {"compiler", "graph"},
+    "runtime": {"cpu", "cuda", "compiler", "graph"},
+    "cpu": {"codegen", "compiler", "graph"},
+    "cuda": {"codegen", "compiler", "graph"},
+    "codegen": {"compiler", "graph"},
     "compiler": {"graph"},
     "graph": set(),
     "support": set(),
 }
-# Headers from outside that belong to one folder.
-OWNERS = {r"llvm/": "cpu", r"Python\.h|pybind11/|torch/csrc/utils/pybind": "python"}
+# Headers that only some folders or files may include.
+OWNERS = {
+    r"llvm/": {"codegen", "cpu", "cuda"},
+    r"cuda/": {"cuda", "runtime/choose_target.cpp"},
+    r"Python\.h|pybind11/|torch/csrc/utils/pybind": {"python"},
+}
 
 
 def faults(root: Path) -> Iterator[str]:
@@ -43,7 +49,10 @@ def faults(root: Path) -> Iterator[str]:
         allowed = {folder, "support", *BELOW[folder]}
         for mark, header in re.findall(r'^#include ([<"])([^>"]+)', path.read_text(), re.MULTILINE):
             is_upward = mark == '"' and header.split("/")[0] not in allowed
-            is_foreign = any(re.match(each, header) and OWNERS[each] != folder for each in OWNERS)
+            is_foreign = any(
+                re.match(pattern, header) and owners.isdisjoint({folder, str(name)})
+                for pattern, owners in OWNERS.items()
+            )
             if is_upward or is_foreign:
                 yield f"{name}: {folder} must not include {header}"
 

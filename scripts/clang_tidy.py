@@ -20,7 +20,7 @@ CLANG_TIDY = "clang-tidy-22"
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 WORK = BUILD / "clang-tidy"
-SOURCE_FOLDERS = (ROOT / "csrc", ROOT / "tests" / "cpp")
+SOURCE_FOLDERS = (ROOT / "csrc", ROOT / "tests")
 
 
 @dataclass(frozen=True)

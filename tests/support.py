@@ -19,6 +19,11 @@ ROOT = Path(__file__).parent.parent
 EXACT = {"rtol": 0, "atol": 0}
 
 
+def is_on_gpu():
+    torch_kiln.device()
+    return core.native_device().type != "cpu"
+
+
 def count(name):
     return metrics.counter_value(name) or 0
 

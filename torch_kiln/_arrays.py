@@ -46,6 +46,9 @@ def _on_host(tensor: Any) -> Any:  # noqa: ANN401
 
 
 def _export(method: _Method, tensor: Tensor, *args: object, **kwargs: object) -> object:
+    # Only `numpy` has this argument, which allows a copy.
+    if kwargs.get("force") and core.native_device().type != "cpu":
+        return method(tensor.cpu(), *args, **kwargs)
     return method(_on_host(tensor), *args, **kwargs)
 
 

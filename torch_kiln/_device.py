@@ -24,18 +24,21 @@ from torch_kiln._extension import core
 _registration = threading.Lock()
 
 
-def device(index: int | None = None) -> torch.device:
-    """Return the kiln device. The first call registers it, and makes the name "kiln" work."""
+def device(index: int | None = None, *, target: str | None = None) -> torch.device:
+    """Return the kiln device. The first call registers it, and makes the name "kiln" work.
+
+    That call also chooses the hardware: `target`, or else KILN_TARGET, or else "cpu".
+    """
     if index not in (None, 0):
         raise ValueError(f"there is one kiln device, with index 0, and none with index {index!r}")
     with _registration:
+        core.register_device(target)
         _register()
     return torch.device("kiln", 0)
 
 
 @functools.cache
 def _register() -> None:
-    core.register_device()
     backend_registration.rename_privateuse1_backend("kiln")
     torch._register_device_module("kiln", _device_module)
     # A script usually seeds before it asks for a device.
@@ -58,8 +61,8 @@ def device_count() -> int:
 
 
 def sync(wait: bool = False) -> None:
-    """Cut this thread's trace. It always waits for the work, whatever `wait` is."""
-    core.sync()
+    """Cut this thread's trace. The CPU has then done the work, and with `wait` so has a GPU."""
+    core.sync(bool(wait))
 
 
 def wait_device_ops() -> None:

@@ -134,7 +134,7 @@ def _finishing_batches(fetch_batch: Callable[..., object]) -> Callable[..., Any]
         batch = fetch_batch(self, indices)
         # A worker that leaves the device alone need not run the work that it has inherited.
         if recorded != torch_kiln.metrics.counter_value("RecordedOp"):
-            core.sync()
+            core.sync(False)
         return batch
 
     return run

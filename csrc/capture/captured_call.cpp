@@ -7,6 +7,7 @@
 #include "capture/splice.h"
 #include "capture/tracer.h"
 #include "record/generator.h"
+#include "runtime/choose_target.h"
 #include "runtime/listener.h"
 #include "runtime/native.h"
 
@@ -54,11 +55,22 @@ c10::DataPtr lend(at::Tensor tensor, bool is_written, std::vector<c10::Storage>&
   return {address, owner.release_context(), deleter, native};
 }
 
-c10::Storage storage_over(c10::DataPtr memory, int64_t bytes, c10::Device device) {
+c10::Storage storage_over(const Context::Lock& lock, c10::DataPtr memory, int64_t bytes,
+                          c10::Device device) {
   if (device.type() != kKiln) return native_storage(std::move(memory), bytes);
   c10::DataPtr name = allocate_buffer(bytes);
-  static_cast<Buffer*>(name.get_context())->fill(std::move(memory));
+  Buffer& buffer = *static_cast<Buffer*>(name.get_context());
+  buffer.fill(std::move(memory));
+  Context::instance().stamp(lock, buffer);
   return native_storage(std::move(name), bytes);
+}
+
+// Kiln does not see the reads of PyTorch's own tensors, so their errors cannot wait for one.
+void confirm_unless_kiln(const Context::Lock& lock, c10::Device device) {
+  Context& context = Context::instance();
+  const Accelerator* accelerator = context.target().accelerator();
+  if (device.type() != kKiln && accelerator != nullptr && accelerator->may_have_failed())
+    context.confirm(lock);
 }
 
 // A walk over raw memory.
@@ -90,20 +102,26 @@ struct Cursor {
 
 }  // namespace
 
-bool is_plain(const at::Tensor& tensor) {
+bool is_capturable(const at::Tensor& tensor) {
   using enum c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrappers({Python, Functionalize, ZeroTensor, Batched,
                                            FuncTorchBatched, FuncTorchGradWrapper, NestedTensor,
                                            Quantized});
-  return tensor.layout() == at::kStrided && (tensor.is_cpu() || is_kiln(tensor)) &&
+  return tensor.layout() == at::kStrided &&
+         (has_target(tensor.device().type()) || is_kiln(tensor)) &&
          (tensor.key_set().raw_repr() & kWrappers.raw_repr()) == 0 && tensor.has_storage();
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  return (tensor.is_cpu() || is_kiln(tensor)) && is_capturable(tensor);
 }
 
 bool are_writes_apart(std::span<const at::Tensor> read, std::span<const at::Tensor> written) {
   c10::SmallVector<Extent, 16> extents;
   for (const bool is_written : {false, true}) {
     for (const at::Tensor& tensor : is_written ? written : read) {
-      if (is_plain(tensor) && tensor.numel() > 0) extents.push_back(extent_of(tensor, is_written));
+      if (is_capturable(tensor) && tensor.numel() > 0)
+        extents.push_back(extent_of(tensor, is_written));
     }
   }
   return are_writes_apart(extents);
@@ -213,6 +231,7 @@ std::vector<at::Tensor> CapturedCall::call(std::vector<at::Tensor> inputs,
 // Leaves only the inputs that an output views.
 std::vector<c10::Storage> CapturedCall::run(std::vector<at::Tensor>& inputs,
                                             std::span<const int64_t> streams) {
+  const Context::TargetScope scope(device_);
   materialize(inputs, inputs.size());
   std::vector<c10::Storage> held;
   held.reserve(inputs.size());
@@ -223,15 +242,17 @@ std::vector<c10::Storage> CapturedCall::run(std::vector<at::Tensor>& inputs,
   }
   const std::span<c10::DataPtr> all(memory);
   const Capture::Binding binding{all.first(inputs.size()), all.subspan(inputs.size()), streams};
-  Context::hooks().without_gil(
-      [&] { capture_.run(Context::instance().lock(), binding, 1, [](int64_t) {}); });
-
   std::vector<c10::Storage> results;
   results.reserve(binding.results.size());
-  for (size_t at = 0; at < binding.results.size(); ++at) {
-    results.push_back(
-        storage_over(std::move(binding.results[at]), capture_.results()[at].bytes, device_));
-  }
+  Context::hooks().without_gil([&] {
+    const Context::Lock lock = Context::instance().lock();
+    capture_.run(lock, binding, 1, [](int64_t) {});
+    confirm_unless_kiln(lock, device_);
+    for (size_t at = 0; at < binding.results.size(); ++at) {
+      results.push_back(storage_over(lock, std::move(binding.results[at]),
+                                     capture_.results()[at].bytes, device_));
+    }
+  });
   return results;
 }
 
@@ -281,6 +302,7 @@ void CapturedCall::repeat(int64_t iterations, std::span<const Walk> inputs,
                                                                  capture_.results()[at].bytes));
     tensors.push_back(rows);
   }
+  const Context::TargetScope scope(device_);
   materialize(tensors, inputs.size());
 
   std::vector<Cursor> cursors;
@@ -305,8 +327,14 @@ void CapturedCall::repeat(int64_t iterations, std::span<const Walk> inputs,
   const std::span<c10::DataPtr> all(memory);
   const Capture::Binding binding{all.first(inputs.size()), all.subspan(inputs.size()),
                                  iteration_streams};
-  Context::hooks().without_gil(
-      [&] { capture_.run(Context::instance().lock(), binding, iterations, prepare); });
+  Context::hooks().without_gil([&] {
+    const Context::Lock lock = Context::instance().lock();
+    capture_.run(lock, binding, iterations, prepare);
+    confirm_unless_kiln(lock, device_);
+    for (const Walk& walk : outputs) {
+      if (is_kiln(walk.tensor)) Context::instance().stamp(lock, *view_of(walk.tensor).buffer);
+    }
+  });
 }
 
 }  // namespace kiln

@@ -11,6 +11,8 @@ namespace kiln {
 
 // Dense, with memory of its own, on the CPU or the device, and with no subclass that dispatches.
 bool is_plain(const at::Tensor& tensor);
+// The same, but on any device that has a target.
+bool is_capturable(const at::Tensor& tensor);
 
 // False if the range of bytes of a written tensor overlaps that of any other.
 bool are_writes_apart(std::span<const at::Tensor> read, std::span<const at::Tensor> written);

@@ -186,7 +186,7 @@ void Observer::on_read(const TensorView& element, const c10::Scalar& value) {
     Script::Read read{variable, element.byte_offset - first_byte, item_bytes(element.dtype), 0,
                       line};
     Context::instance().target().copy(&read.bits, element.buffer->data() + element.byte_offset,
-                                      read.bytes);
+                                      read.bytes, Direction::ToHost);
     script_->segments.back().read = read;
     end_segment();
     use(variable, line);

@@ -141,21 +141,26 @@ void Replay::execute(Script::Segment& segment, std::span<const c10::IValue> valu
     if (retained_.empty()) update_start = segment.update_start.value_or(SIZE_MAX);
     context.rerun(lock, {segment.trace, segment.plan, values, slots, [](int64_t) {}, 1,
                          Cause::Kind::ReplayedCall, update_start});
-  }
-  for (size_t index = 0; index < slots.size(); ++index) {
-    if (!slots[index].is_kept || buffers[index].is_input) continue;
-    Buffer& buffer = make_buffer(segment.variables[index]);
-    if (slots[index].memory) buffer.fill(std::move(slots[index].memory));
+    for (size_t index = 0; index < slots.size(); ++index) {
+      if (!slots[index].is_kept || buffers[index].is_input) continue;
+      Buffer& buffer = make_buffer(segment.variables[index]);
+      if (slots[index].memory) buffer.fill(std::move(slots[index].memory));
+      context.stamp(lock, buffer);
+    }
   }
 }
 
 bool Replay::reads_the_same(const Script::Read& read) {
   const auto& [buffer, byte_offset] = places_[read.variable];
   Context& context = Context::instance();
-  context.materialize(context.lock(), std::array{Claim{buffer.get(), Use::Read}},
-                      {Cause::Kind::Region});
+  {
+    const Context::Lock lock = context.lock();
+    context.materialize(lock, std::array{Claim{buffer.get(), Use::Read}}, {Cause::Kind::Region});
+    context.confirm(lock);
+  }
   int64_t bits = 0;
-  context.target().copy(&bits, buffer->data() + byte_offset + read.byte_offset, read.bytes);
+  context.target().copy(&bits, buffer->data() + byte_offset + read.byte_offset, read.bytes,
+                        Direction::ToHost);
   return bits == read.bits;
 }
 

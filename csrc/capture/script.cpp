@@ -61,7 +61,8 @@ void list_scalars(const Trace& trace, uint32_t segment, std::vector<Script::Scal
 std::string contents_of(const Buffer& buffer) {
   std::string contents(buffer.bytes(), '\0');
   if (buffer.data() != nullptr)
-    Context::instance().target().copy(contents.data(), buffer.data(), buffer.bytes());
+    Context::instance().target().copy(contents.data(), buffer.data(), buffer.bytes(),
+                                      Direction::ToHost);
   return contents;
 }
 

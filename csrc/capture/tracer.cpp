@@ -132,7 +132,7 @@ Tracer::Entry& Tracer::entry_of(const at::Tensor& tensor) {
   const auto own = by_storage_.find(storage);
   // A zero tensor that was made here has zeros behind it.
   const bool is_own_zero = own != by_storage_.end() && tensor._is_zerotensor();
-  TORCH_CHECK(is_own_zero || (is_plain(tensor) && tensor.device() == device_),
+  TORCH_CHECK(is_own_zero || (is_capturable(tensor) && tensor.device() == device_),
               "a tensor is not an ordinary one on ", device_);
   if (own != by_storage_.end()) return *own->second;
 
@@ -330,7 +330,7 @@ bool Tracer::is_diverted(const c10::FunctionSchema& schema, std::span<c10::IValu
                             : is_default && device_.is_cpu()) {
       args[at] = kiln_device();
       is_on_device = true;
-    } else if (args[at].isDevice() && device_.is_cpu()) {
+    } else if (args[at].isDevice() && device_.type() != kKiln) {
       TORCH_CHECK(!is_on_device, "it moves a tensor to another device");
     }
   }
@@ -393,6 +393,7 @@ void Tracer::divert(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   }
   {
     const NativeScope scope;
+    const Context::TargetScope target(device_);
     const Context::Diversion diversion(trace_);
     const auto restore =
         c10::make_scope_exit([before = draw_for(device_.type())] { draw_for(before); });

@@ -10,12 +10,12 @@
 namespace kiln {
 namespace {
 
-// Calls visit(buffer, is_allocated_by_aten) for each use of a buffer.
+// Calls visit(buffer, is_written, is_allocated_by_aten) for each use of a buffer.
 template <typename Visit>
 void for_each_buffer(const Graph& graph, const Step& step, const Visit& visit) {
   if (!step.is_call()) {
     for (const Address& address : step.addresses) {
-      if (address.buffer >= 0) visit(address.buffer, false);
+      if (address.buffer >= 0) visit(address.buffer, address.is_written, false);
     }
     return;
   }
@@ -23,7 +23,8 @@ void for_each_buffer(const Graph& graph, const Step& step, const Visit& visit) {
   for (uint32_t index = node.first_operand; index < node.end_operand; ++index) {
     const Operand& operand = graph.operands[index];
     if (operand.defined()) {
-      visit(operand.buffer, index >= node.first_result && node.op->out_variant == nullptr);
+      visit(operand.buffer, operand.writes(),
+            index >= node.first_result && node.op->out_variant == nullptr);
     }
   }
 }
@@ -61,7 +62,7 @@ std::vector<LiveRange> find_ranges(const Graph& graph, const PlanOptions& option
       step.is_skipped =
           step.nodes.size() == 1 && graph.nodes[step.nodes.front()].op->name == "aten::copy_";
     }
-    for_each_buffer(graph, step, [&](int32_t buffer, bool) {
+    for_each_buffer(graph, step, [&](int32_t buffer, bool, bool) {
       const Placement& placement = plan.placements[buffer];
       if (placement.place != Place::Arena) {
         if (placement.last_step == index && std::ranges::count(step.released, buffer) == 0)
@@ -121,19 +122,21 @@ void find_input_writes(const Graph& graph, Plan& plan) {
 void find_lifetimes(const Graph& graph, const std::vector<bool>& kept, Plan& plan) {
   plan.placements.assign(graph.buffers.size(), {});
   for (int32_t index = 0; std::cmp_less(index, plan.steps.size()); ++index) {
-    for_each_buffer(graph, plan.steps[index], [&](int32_t buffer, bool is_allocated_by_aten) {
-      Placement& placement = plan.placements[buffer];
-      placement.last_step = index;
-      if (placement.place != Place::None) return;
-      placement.first_step = index;
-      if (graph.buffers[buffer].is_input) {
-        placement.place = Place::Input;
-      } else if (is_allocated_by_aten) {
-        placement.place = Place::Adopted;
-      } else {
-        placement.place = kept[buffer] ? Place::Kept : Place::Arena;
-      }
-    });
+    for_each_buffer(graph, plan.steps[index],
+                    [&](int32_t buffer, bool is_written, bool is_allocated_by_aten) {
+                      Placement& placement = plan.placements[buffer];
+                      placement.last_step = index;
+                      if (is_written) placement.last_write = index;
+                      if (placement.place != Place::None) return;
+                      placement.first_step = index;
+                      if (graph.buffers[buffer].is_input) {
+                        placement.place = Place::Input;
+                      } else if (is_allocated_by_aten) {
+                        placement.place = Place::Adopted;
+                      } else {
+                        placement.place = kept[buffer] ? Place::Kept : Place::Arena;
+                      }
+                    });
   }
 }
 
@@ -143,7 +146,7 @@ void place_buffers(const Graph& graph, const PlanOptions& options, Plan& plan) {
   std::vector<Host> hosts;
   for (int32_t buffer = 0; std::cmp_less(buffer, graph.buffers.size()); ++buffer) {
     const Placement& placement = plan.placements[buffer];
-    if (placement.place != Place::Kept) continue;
+    if (placement.place != Place::Kept || !options.traits.lends_results) continue;
     hosts.push_back(
         {buffer, placement.first_step, graph.buffers[buffer].bytes - options.traits.alignment});
   }

@@ -81,6 +81,7 @@ struct Placement {
   int64_t arena_offset = 0;
   int32_t first_step = -1;
   int32_t last_step = -1;
+  int32_t last_write = -1;
 
   bool operator==(const Placement&) const = default;
 };

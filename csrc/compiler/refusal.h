@@ -13,7 +13,8 @@ enum class Refusal : uint8_t {
   Dtype,           // complex or exotic, or with a lazy conjugate or negation
   OrderDependent,  // it writes a view that overlaps another of its operands
   Empty,
-  Arguments,  // its lowering does not cover this call
+  Arguments,   // its lowering does not cover this call
+  LeftToAten,  // the target relies on ATen for this kind of work
   // Of a merge.
   TooLarge,        // the kernel would pass the cap on its size
   FailureInPlace,  // a check could fail after a store had replaced earlier contents

@@ -14,6 +14,7 @@
 
 namespace kiln {
 
+class Accelerator;
 class Buffer;
 struct KernelSpec;
 struct Handwritten;
@@ -53,10 +54,11 @@ struct Launch {
   std::span<const int64_t> params;  // their bits
   // For a matmul's first two arrays: the buffers that it may keep packed copies of, or null.
   std::array<Buffer*, 2> sources{};
+  int64_t ticket = 0;  // for an accelerator
 };
 
 // Runs one job's launches in order, at once or later. After a Check has failed, no later launch
-// writes anything.
+// writes anything. An accelerator's queue always reports that all is well.
 class Queue {
  public:
   struct Status {
@@ -82,6 +84,8 @@ struct MemoryUse {
   int64_t total = 0;
 };
 
+enum class Direction : uint8_t { OnDevice, ToHost, FromHost };
+
 class Target {
  public:
   virtual ~Target() = default;
@@ -89,13 +93,15 @@ class Target {
   // The PyTorch device whose ATen kernels can work on this target's memory.
   virtual c10::Device native_device() const = 0;
   virtual Traits traits() const = 0;
+  virtual Accelerator* accelerator() { return nullptr; }
 
   virtual c10::DataPtr allocate(int64_t bytes) = 0;
   // Takes ownership of memory that ATen allocated.
   virtual c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) = 0;
   // Also reserves what launches need, unless they say that they allocate. Each thread may have one.
   virtual std::unique_ptr<Queue> open_queue(int64_t arena_bytes) = 0;
-  virtual void copy(void* to, const void* from, int64_t bytes) = 0;
+  // It is done with the host's memory when it returns.
+  virtual void copy(void* to, const void* from, int64_t bytes, Direction direction) = 0;
   virtual void release_unused_memory() = 0;
   virtual MemoryUse memory_use() = 0;
   virtual void reset_peak_memory() = 0;

@@ -22,6 +22,11 @@ struct Traits {
   int64_t channel_run;
   // Whether it knows how ATen packs int4 weights, which depends on the CPU.
   bool reads_nibbles;
+  // Without them, ATen runs those operators.
+  bool has_handwritten_kernels;
+  bool has_scans;
+  // Whether a temporary may use the memory of a result that is written later.
+  bool lends_results;
 };
 
 }  // namespace kiln

@@ -1,9 +1,5 @@
 #include "cpu/cpu_target.h"
 
-#include <dlfcn.h>
-#include <link.h>
-
-#include <algorithm>
 #include <cstring>
 
 #include "compiler/traits.h"
@@ -13,35 +9,10 @@
 #include "cpu/memory_pool.h"
 #include "cpu/threads.h"
 #include "graph/packed.h"
+#include "support/build_id.h"
 
 namespace kiln::cpu {
 namespace {
-
-// The linker's hash of this binary, which includes LLVM. It is read from memory, because an upgrade
-// may have replaced the file.
-std::string build_id() {
-  Dl_info binary{};
-  TORCH_INTERNAL_ASSERT(dladdr(reinterpret_cast<void*>(build_id), &binary) != 0);
-  const auto* image = static_cast<const char*>(binary.dli_fbase);
-  const auto& header = *static_cast<const ElfW(Ehdr)*>(binary.dli_fbase);
-  const std::span segments(reinterpret_cast<const ElfW(Phdr)*>(image + header.e_phoff),
-                           header.e_phnum);
-  const uint64_t link_base =
-      std::ranges::find(segments, uint32_t{PT_LOAD}, &ElfW(Phdr)::p_type)->p_vaddr;
-  for (const ElfW(Phdr) & segment : segments) {
-    if (segment.p_type != PT_NOTE) continue;
-    const auto alignment = static_cast<int64_t>(segment.p_align);
-    // Patching a wheel's libraries moves the notes, so their address differs from their offset.
-    const uint64_t start = segment.p_vaddr - link_base;
-    for (uint64_t at = start; at < start + segment.p_filesz;) {
-      const auto& note = *reinterpret_cast<const ElfW(Nhdr)*>(image + at);
-      const uint64_t text = at + round_up(int64_t{sizeof(note)} + note.n_namesz, alignment);
-      if (note.n_type == NT_GNU_BUILD_ID) return {image + text, note.n_descsz};
-      at = text + round_up(note.n_descsz, alignment);
-    }
-  }
-  TORCH_INTERNAL_ASSERT(false, "kiln was linked without --build-id");
-}
 
 // If an allocation fails, drops the packed weights and retries.
 c10::DataPtr before_packed_copies(const auto& allocate) {
@@ -63,7 +34,8 @@ class CpuQueue final : public Queue {
 
   void enqueue(const Launch& launch) override {
     if (status_.failed_step >= 0) return;
-    const auto& [step, any_kernel, handwritten, geometry, addresses, params, sources] = launch;
+    const auto& [step, any_kernel, handwritten, geometry, addresses, params, sources, ticket] =
+        launch;
     const auto* kernel = static_cast<const CpuKernel*>(any_kernel);
     const bool passed =
         handwritten != nullptr
@@ -102,6 +74,9 @@ class CpuTarget final : public Target {
         // A block of the gradient is then compact.
         .channel_run = 32,
         .reads_nibbles = nibble_block_columns() > 0,
+        .has_handwritten_kernels = true,
+        .has_scans = true,
+        .lends_results = true,
     };
   }
 
@@ -116,7 +91,9 @@ class CpuTarget final : public Target {
     return std::make_unique<CpuQueue>(
         before_packed_copies([&] { return pool_.arena(arena_bytes); }), loops_);
   }
-  void copy(void* to, const void* from, int64_t bytes) override { std::memcpy(to, from, bytes); }
+  void copy(void* to, const void* from, int64_t bytes, Direction /*direction*/) override {
+    std::memcpy(to, from, bytes);
+  }
   void release_unused_memory() override {
     packed::drop_all();
     pool_.release_unused();

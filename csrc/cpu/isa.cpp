@@ -94,10 +94,14 @@ std::string_view isa_name(Isa isa) { return traits(isa).name; }
 
 int float_lanes(Isa isa) { return traits(isa).float_lanes; }
 
-bool has_fma(Isa isa) { return kBaselineIsNeon || isa != Isa::Baseline; }
-
-// NEON has one too, but LLVM 19 crashes on a vector of one float16 there.
-bool has_half_conversion(Isa isa) { return isa != Isa::Baseline; }
+codegen::Features features_of(Isa isa) {
+  return {.lanes = static_cast<uint8_t>(float_lanes(isa)),
+          .has_fma = kBaselineIsNeon || isa != Isa::Baseline,
+          // NEON has one too, but LLVM 19 crashes on a vector of one float16 there.
+          .has_half_conversion = isa != Isa::Baseline,
+          .has_scalef = isa == Isa::Avx512,
+          .has_libm = true};
+}
 
 bool has_masked_access(Isa isa, int element_bytes) {
   return isa == Isa::Avx512 || (isa == Isa::Avx2 && element_bytes >= 4);

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "codegen/features.h"
+
 namespace kiln::cpu {
 
 // The instruction sets that code is generated for, each a superset of the one before.
@@ -32,9 +34,7 @@ std::string_view isa_name(Isa isa);
 // The number of floats in one vector register.
 int float_lanes(Isa isa);
 
-bool has_fma(Isa isa);
-// Whether one instruction converts between float16 and float32.
-bool has_half_conversion(Isa isa);
+codegen::Features features_of(Isa isa);
 
 // Whether a masked vector load or store is a single instruction.
 bool has_masked_access(Isa isa, int element_bytes);

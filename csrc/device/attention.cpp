@@ -19,6 +19,7 @@
 
 #include "compiler/philox.h"
 #include "device/kernels.h"
+#include "runtime/context.h"
 #include "support/made_once.h"
 #include "support/torch_versions.h"
 
@@ -158,6 +159,10 @@ bool is_ordinary(const Tensor& tensor) {
 int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value,
                const OptionalTensor& mask, double dropout, bool is_causal,
                std::optional<double> scale, bool enable_gqa) {
+  // An accelerator's own kernels take no doubles, and cannot draw from the device's generator.
+  if ((dropout != 0 || query.scalar_type() == at::kDouble) &&
+      Context::instance().target().accelerator() != nullptr)
+    return static_cast<int64_t>(at::SDPBackend::math);
   const bool may_drop = dropout > 0 && dropout < 1 && query.scalar_type() != at::kDouble &&
                         is_ordinary(query) && is_ordinary(key) && is_ordinary(value) &&
                         (!mask || !mask->defined() || (is_ordinary(*mask) && !is_causal));

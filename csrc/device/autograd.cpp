@@ -20,7 +20,7 @@ struct EngineAccess : Engine {
     auto& queues = engine.*&EngineAccess::device_ready_queues_;
     if (!queues.empty()) return;
     queues.push_back(std::make_shared<torch::autograd::ReadyQueue>());
-    std::thread(&Engine::thread_init, &engine, 0, queues.front(), true).detach();
+    std::thread(&torch::autograd::Engine::thread_init, &engine, 0, queues.front(), true).detach();
   }
 };
 
@@ -29,7 +29,8 @@ bool cut_after_backward() {
   const int task = torch::autograd::get_current_graph_task_id();
   if (task < 0) return false;
   if (std::exchange(arranged_for, task) != task) {
-    Engine::get_default_engine().queue_callback([] { Context::instance().cut(Cause::Kind::Size); });
+    torch::autograd::Engine::get_default_engine().queue_callback(
+        [] { Context::instance().cut(Cause::Kind::Size); });
   }
   return true;
 }
@@ -37,7 +38,7 @@ bool cut_after_backward() {
 }  // namespace
 
 void prepare_autograd() {
-  EngineAccess::add_missing_queue(Engine::get_default_engine());
+  EngineAccess::add_missing_queue(torch::autograd::Engine::get_default_engine());
   Context::hooks().cut_after_backward = cut_after_backward;
 }
 

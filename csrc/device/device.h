@@ -1,10 +1,14 @@
 // Registers the kiln device with PyTorch. Loading the library registers nothing.
 #pragma once
 
+#include <optional>
+#include <string>
+
 namespace kiln {
 
 // Idempotent. If it throws for a bad setting or another backend, nothing has been registered.
-void register_device();
+// The first call chooses the target; without one, KILN_TARGET does.
+void register_device(std::optional<std::string> target = std::nullopt);
 
 // Registers only what captures of CPU tensors need, which is invisible to the user: the allocator
 // and the kernels, without a named device. Idempotent.

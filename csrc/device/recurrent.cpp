@@ -18,10 +18,12 @@
 #include <vector>
 
 #include "capture/captured_call.h"
+#include "compiler/traits.h"
 #include "device/cells.h"
 #include "device/kernels.h"
 #include "device/packed_sequences.h"
 #include "record/host_operands.h"
+#include "runtime/context.h"
 
 namespace kiln {
 namespace {
@@ -151,9 +153,10 @@ struct Network {
       return tensor.defined() && is_kiln(tensor) && is_plain(tensor) && tensor.numel() > 0 &&
              tensor.scalar_type() == at::kFloat && !tensor._fw_grad(0).defined();
     };
-    if (!is_simple(input) || !std::ranges::all_of(states, is_simple) ||
-        !std::ranges::all_of(parameters, is_simple) || std::ssize(states) != state_count(cell) ||
-        states[0].dim() != 3 || std::ssize(parameters) != layers * parameters_of_layer() ||
+    if (!Context::instance().target().traits().has_handwritten_kernels || !is_simple(input) ||
+        !std::ranges::all_of(states, is_simple) || !std::ranges::all_of(parameters, is_simple) ||
+        std::ssize(states) != state_count(cell) || states[0].dim() != 3 ||
+        std::ssize(parameters) != layers * parameters_of_layer() ||
         at::autocast::is_autocast_enabled(kKiln) || is_transforming()) {
       return false;
     }

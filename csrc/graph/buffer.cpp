@@ -104,6 +104,17 @@ void Buffer::raise_if_failed() const {
   if (state() == State::Failed) std::rethrow_exception(error_);
 }
 
+void Buffer::fail_from(int64_t first, const std::exception_ptr& error) {
+  LiveBuffers& live = live_buffers();
+  const std::scoped_lock lock(live.mutex);
+  for (Buffer* buffer : live.by_id) {
+    if (buffer == nullptr || buffer->ticket < first || buffer->state() != State::Ready) continue;
+    ++buffer->version_;
+    buffer->error_ = error;
+    buffer->state_ = State::Failed;
+  }
+}
+
 void Buffer::forget_failure() {
   if (state() != State::Failed) return;
   error_ = nullptr;

@@ -54,6 +54,11 @@ class Buffer final : public c10::intrusive_ptr_target {
   // in those, so a packed copy would double the model's memory and speed up only the prompts.
   std::atomic<bool> is_streamed{false};
 
+  // On an accelerator: the ticket of the launch that completes its first contents.
+  std::atomic<int64_t> ticket{0};
+  // Fails every buffer whose ticket is `first` or later. No job may be running.
+  static void fail_from(int64_t first, const std::exception_ptr& error);
+
   // Increases with each new buffer.
   uint64_t serial() const { return serial_; }
   static uint64_t next_serial();

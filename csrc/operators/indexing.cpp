@@ -75,6 +75,20 @@ bool embedding_backward_rule(ShapeCall& call) {
          call.give({call.integer("num_weights"), grad.size(-1)}, grad.scalar_type());
 }
 
+// The rows that are skipped add zeros to the first.
+void scatter_rows(Lowerer& lowerer, const View& grad, const View& indices, const View& result) {
+  lowerer.begin(result.sizes);
+  lowerer.store(result, lowerer.constant(0, result.dtype));
+  lowerer.begin(grad.sizes);
+  lowerer.follow_checks();
+  const Value row = lowerer.load(indices.unsqueezed(dim_bit(indices.rank())));
+  const Value counts = (row >= 0) & (row < lowerer.number(result.sizes[0], DType::Long)) &
+                       ~equal(row, lowerer.number(lowerer.quantity("padding_idx"), DType::Long));
+  const Value offset = select(counts, row, 0) * lowerer.number(result.strides[0], DType::Long);
+  lowerer.scatter(Prim::ScatterAdd, result.first_along(0), offset,
+                  select(counts, lowerer.load(grad), 0));
+}
+
 bool lower_embedding_backward(Lowerer& lowerer) {
   const View grad = lowerer.tensor("grad_output");
   const View indices = lowerer.tensor("indices");
@@ -84,6 +98,10 @@ bool lower_embedding_backward(Lowerer& lowerer) {
   if (grad.dtype != DType::Float || !suits_handwritten(grad) || !suits_handwritten(result) ||
       indices.dtype != DType::Long || lowerer.flag("scale_grad_by_freq") || grad.sizes != sizes) {
     return false;
+  }
+  if (!lowerer.traits().has_handwritten_kernels) {
+    scatter_rows(lowerer, grad, indices, result);
+    return true;
   }
   lowerer.begin_handwritten({.kind = Handwritten::Kind::SumRows,
                              .arrays = {lowerer.array(grad), lowerer.array(indices),

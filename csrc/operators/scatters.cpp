@@ -125,19 +125,31 @@ bool lower_scatter_reduce(Lowerer& lowerer) {
          scatter_along(lowerer, found->prim, found->neutral);
 }
 
-bool index_add_rule(ShapeCall& call) {
+// For index_add and index_copy.
+bool slices_rule(ShapeCall& call) {
   const at::Tensor& target = call.tensor("self");
   const at::Tensor& index = call.tensor("index");
-  const c10::IValue& alpha = call.value("alpha");
   return is_plain_along(call, target) && is_index(index) && index.dim() == 1 &&
          matches(call.tensor("source"), sizes_with(target, call.integer("dim"), index.numel()),
                  target) &&
-         (alpha.isInt() || (alpha.isDouble() && is_real(target))) &&
-         fits(alpha.toScalar(), target.scalar_type()) && give_scattered(call);
+         give_scattered(call);
 }
 
-bool lower_index_add(Lowerer& lowerer) {
-  if (!can_scatter(lowerer, Prim::ScatterAdd)) return false;
+bool index_add_rule(ShapeCall& call) {
+  const at::Tensor& target = call.tensor("self");
+  const c10::IValue& alpha = call.value("alpha");
+  return (alpha.isInt() || (alpha.isDouble() && is_real(target))) &&
+         is_lowerable(target.scalar_type()) && fits(alpha.toScalar(), target.scalar_type()) &&
+         slices_rule(call);
+}
+
+bool index_copy_rule(ShapeCall& call) {
+  return call.tensor("index").scalar_type() == DType::Long && slices_rule(call);
+}
+
+template <Prim kPrim>
+bool lower_slices(Lowerer& lowerer) {
+  if (!can_scatter(lowerer, kPrim)) return false;
   const View target = lowerer.result();
   const View source = lowerer.tensor("source");
   const size_t dim = wrap_dim(lowerer.integer("dim"), target.rank());
@@ -146,9 +158,9 @@ bool lower_index_add(Lowerer& lowerer) {
     return Picking{target.first_along(dim), lowerer.checked_offset(target, dim, position)};
   };
   prepare_scatter(lowerer, source.sizes, find);
-  write_scattered(lowerer, Prim::ScatterAdd, source.sizes, find, [&] {
-    const Value added = lowerer.load(source);
-    return added * lowerer.operand("alpha", target.dtype);
+  write_scattered(lowerer, kPrim, source.sizes, find, [&] {
+    const Value written = lowerer.load(source);
+    return lowerer.has("alpha") ? written * lowerer.operand("alpha", target.dtype) : written;
   });
   return true;
 }
@@ -199,8 +211,10 @@ constexpr auto kScatters = std::to_array<Entry>({
     {"scatter_add_", scatter_rule, lower_scatter<Prim::ScatterAdd>, CanFail, Role::Scatter},
     {"scatter_reduce.two", scatter_rule, lower_scatter_reduce, CanFail, Role::Scatter},
     {"scatter_reduce_.two", scatter_rule, lower_scatter_reduce, CanFail, Role::Scatter},
-    {"index_add", index_add_rule, lower_index_add, CanFail, Role::Scatter},
-    {"index_add_", index_add_rule, lower_index_add, CanFail, Role::Scatter},
+    {"index_add", index_add_rule, lower_slices<Prim::ScatterAdd>, CanFail, Role::Scatter},
+    {"index_add_", index_add_rule, lower_slices<Prim::ScatterAdd>, CanFail, Role::Scatter},
+    {"index_copy", index_copy_rule, lower_slices<Prim::Scatter>, CanFail, Role::Scatter},
+    {"index_copy_", index_copy_rule, lower_slices<Prim::Scatter>, CanFail, Role::Scatter},
     {"_index_put_impl_", index_put_rule, lower_index_put, CanFail | Indexes, Role::Scatter},
 });
 

@@ -27,10 +27,10 @@ bool has_tangent(const at::Tensor& tensor) { return tensor._fw_grad(0).defined()
 bool append_to_signature(Key& key, Tensors& tensors, PyObject* arg) {
   if (THPVariable_Check(arg)) {
     const at::Tensor& tensor = THPVariable_Unpack(arg);
-    if (!is_plain(tensor) || has_tangent(tensor)) return false;
-    const int64_t flags =
-        int64_t{tensor.is_conj()} + 2 * int64_t{tensor.is_neg()} + 4 * int64_t{tensor.is_cpu()};
-    key.push_back((tensor.dim() * 256 + static_cast<int64_t>(tensor.scalar_type())) * 8 + flags);
+    if (!is_capturable(tensor) || has_tangent(tensor)) return false;
+    const int64_t flags = int64_t{tensor.is_conj()} + 2 * int64_t{tensor.is_neg()};
+    key.push_back((tensor.dim() * 256 + static_cast<int64_t>(tensor.scalar_type())) * 4 + flags);
+    key.push_back(static_cast<int64_t>(std::hash<c10::Device>()(tensor.device())));
     for (const int64_t size : tensor.sizes()) key.push_back(size);
     for (const int64_t stride : tensor.strides()) key.push_back(stride);
     tensors.push_back(tensor);
@@ -61,9 +61,9 @@ class Replayer {
     key.reserve(args.size() * 6 + 1);
     tensors.reserve(args.size());
     key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
-    bool is_capturable = true;
-    for (const py::handle arg : args) is_capturable &= append_to_signature(key, tensors, arg.ptr());
-    const std::shared_ptr<Recorded> recorded = is_capturable ? find(self, key, args) : nullptr;
+    bool is_suitable = true;
+    for (const py::handle arg : args) is_suitable &= append_to_signature(key, tensors, arg.ptr());
+    const std::shared_ptr<Recorded> recorded = is_suitable ? find(self, key, args) : nullptr;
     if (recorded) tensors.insert(tensors.end(), recorded->outside.begin(), recorded->outside.end());
     if (!recorded || !recorded->call->accepts(tensors)) {
       tensors.clear();
@@ -200,6 +200,7 @@ void bind_capture(py::module_& module) {
       .def("__call__", wrapped([](py::handle self, const py::list& args) {
              return self.cast<Replayer&>().call(self, args);
            }));
+  module.def("is_capturable", is_capturable);
   module.def("is_plain", is_plain);
   module.def("suit_functional_graph", suit_functional_graph);
   module.def("has_distinct_elements", [](const at::Tensor& tensor) {

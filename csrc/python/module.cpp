@@ -21,6 +21,7 @@
 #include "record/generator.h"
 #include "record/probe.h"
 #include "record/shared_memory.h"
+#include "runtime/choose_target.h"
 #include "runtime/context.h"
 #include "runtime/explain/journal.h"
 #include "runtime/region.h"
@@ -46,9 +47,12 @@ auto locked(const Action& action) {
   return action(context, context.quiet_lock());
 }
 
-void sync() {
+void sync(bool waits) {
   made_once([] { return &counter("MarkStep"); })->add();
-  Context::instance().cut(Cause::Kind::Sync);
+  Context& context = Context::instance();
+  const Context::Lock lock = context.lock();
+  context.cut(lock, {Cause::Kind::Sync});
+  if (waits) context.confirm(lock);
 }
 
 bool holds_error(const at::Tensor& tensor) {
@@ -64,6 +68,8 @@ void mark_state(const at::Tensor& tensor) {
 void bind_device(py::module_& module) {
   // The wrappers give PyTorch's errors and warnings their Python types.
   module.def("register_device", torch::wrap_pybind_function(register_device));
+  module.def("native_device", [] { return Context::instance().target().native_device(); });
+  module.def("has_target", [](c10::Device device) { return has_target(device.type()); });
   module.def("register_xla_alias", torch::wrap_pybind_function(register_xla_alias));
   module.def("sync", torch::wrap_pybind_function_no_gil(kiln::sync));
   module.def("wait", torch::wrap_pybind_function_no_gil(
@@ -71,8 +77,12 @@ void bind_device(py::module_& module) {
   module.def("end_optimizer_step", torch::wrap_pybind_function_no_gil([] {
                Context::instance().cut(Cause::Kind::OptimizerStep);
              }));
-  module.def("end_timed_statement", torch::wrap_pybind_function_no_gil(
-                                        [] { Context::instance().cut(Cause::Kind::Timer); }));
+  module.def("end_timed_statement", torch::wrap_pybind_function_no_gil([] {
+               Context& context = Context::instance();
+               const Context::Lock lock = context.lock();
+               context.cut(lock, {Cause::Kind::Timer});
+               context.confirm(lock);
+             }));
   module.def("begin_update", [] { Context::instance().begin_update(); });
   module.def("end_update", [] { Context::instance().end_update(); });
   module.def("undo_update",
@@ -100,7 +110,8 @@ void bind_regions(py::module_& module) {
   py::class_<StepRegion, std::shared_ptr<StepRegion>>(module, "Region")
       .def(py::init<std::string, bool, std::optional<size_t>>());
   const py::is_method as_method{py::none()};
-  module.attr("enter_scope") = py::cpp_function(torch::wrap_pybind_function(enter_scope), as_method);
+  module.attr("enter_scope") =
+      py::cpp_function(torch::wrap_pybind_function(enter_scope), as_method);
   module.attr("exit_scope") = py::cpp_function(torch::wrap_pybind_function(exit_scope), as_method);
 }
 
@@ -124,13 +135,16 @@ void bind_caches(py::module_& module) {
   module.def("clear_caches", [] {
     clear_probes();
     locked([](Context& context, const auto& lock) {
-      context.plans(lock).clear();
-      context.kernels(lock).clear();
+      for (Engine& engine : context.engines(lock)) {
+        engine.plans.clear();
+        engine.kernels.clear();
+      }
     });
   });
   module.def("move_disk_cache", [](const std::string& folder, bool is_read_only) {
     locked([&](Context& context, const auto& lock) {
-      context.kernels(lock).disk().move_to(folder, is_read_only);
+      for (Engine& engine : context.engines(lock))
+        engine.kernels.disk().move_to(folder, is_read_only);
     });
   });
 

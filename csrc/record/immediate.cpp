@@ -28,7 +28,7 @@ class ImmediateCall {
     const c10::AutoGradMode as_at_the_call(tracks_gradients);
     torch::jit::Stack stack;
     for (size_t arg = 0; arg < args.size(); ++arg) stack.push_back(to_native(args, arg));
-    signature_.handle.callBoxed(stack);
+    call_native(context.target(), signature_.handle, stack);
     for (const Pair& pair : written_) write_back(pair);
     for (size_t at = 0; at < stack.size(); ++at) {
       const int arg = signature_.returned_args[at];
@@ -48,7 +48,9 @@ class ImmediateCall {
   c10::IValue to_native(Args args, size_t arg) {
     if (signature_.parameters[arg].is_generator) {
       const auto given = args[arg].toOptional<at::Generator>();
-      return is_host_generator(given) ? args[arg] : native_generator(next_stream(given));
+      return is_host_generator(given)
+                 ? args[arg]
+                 : native_generator(Context::instance().target(), next_stream(given));
     }
     if (args[arg].isDevice() && args[arg].toDevice().type() == kKiln) {
       return Context::instance().target().native_device();

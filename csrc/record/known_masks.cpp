@@ -128,6 +128,8 @@ bool fits_dims(const at::Tensor& mask, const at::Tensor& indexed, size_t first) 
 bool replace_known_masks(const at::Tensor& indexed, c10::IValue& indices) {
   // A recording would keep the positions, and their number, for masks that differ.
   if (Context::Diversion::is_active() || Listener::current() != nullptr) return false;
+  // An accelerator has to be waited for either way.
+  if (Context::instance().target().accelerator() != nullptr) return false;
   c10::List<std::optional<at::Tensor>> replaced;
   for (const std::optional<at::Tensor> index : indices.toOptionalTensorList()) {
     const at::Tensor mask = index.value_or(at::Tensor());

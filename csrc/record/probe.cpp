@@ -63,6 +63,7 @@ Key make_key(const Signature& signature, Args args) {
       !reads_tensor || signature.rule != nullptr || signature.op.lowering != nullptr;
 
   Key key{reinterpret_cast<intptr_t>(&signature),
+          reinterpret_cast<intptr_t>(&Context::instance().target()),
           static_cast<int64_t>(c10::get_default_dtype_as_scalartype())};
   for (size_t arg = 0; arg < args.size(); ++arg) {
     const bool is_number = signature.parameters[arg].keyed_by == KeyedBy::Nothing;
@@ -91,13 +92,14 @@ bool is_ordinary(const at::Tensor& tensor) {
 
 bool run_on_zeros(const Signature& signature, Args args, Shapes& shapes) {
   const NativeScope scope;
+  Target& target = Context::instance().target();
   torch::jit::Stack stack;
   for (size_t arg = 0; arg < args.size(); ++arg) {
-    stack.push_back(signature.parameters[arg].is_generator ? native_generator(0)
+    stack.push_back(signature.parameters[arg].is_generator ? native_generator(target, 0)
                                                            : map_tensors(args[arg], stand_in));
   }
   const torch::jit::Stack inputs = stack;
-  signature.handle.callBoxed(stack);
+  call_native(target, signature.handle, stack);
 
   // Only an argument that is returned can be resized after the fact.
   for (size_t arg = 0; arg < args.size(); ++arg) {

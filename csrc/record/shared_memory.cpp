@@ -78,9 +78,16 @@ void delete_owner(void* owner) {
   delete static_cast<Owner*>(owner);
 }
 
+void check_is_in_host_memory() {
+  const c10::Device native = Context::instance().target().native_device();
+  TORCH_CHECK_TYPE(native.is_cpu(), "kiln: the device's tensors are on ", native,
+                   ", so the host cannot share their memory. Use Tensor.cpu() to copy one first");
+}
+
 }  // namespace
 
 at::Tensor share_with_host(const at::Tensor& tensor) {
+  check_is_in_host_memory();
   const Cause& cause =
       made_once([] { return Cause{Cause::Kind::Read, "numpy", &counter("numpy")}; });
   const TensorView view = view_of(tensor);
@@ -109,6 +116,7 @@ bool is_shared_with_device(uintptr_t address) {
 int64_t shared_margin() { return kGuardBytes; }
 
 void place_in_host_memory(const c10::Storage& storage, const c10::Storage& host) {
+  check_is_in_host_memory();
   const int64_t bytes = static_cast<int64_t>(host.nbytes()) - 2 * shared_margin();
   TORCH_INTERNAL_ASSERT(storage.device_type() == kKiln && host.device().is_cpu() && bytes >= 0);
   auto owner = std::make_unique<DeviceView>(allocate_buffer(bytes));

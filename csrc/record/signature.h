@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "compiler/lowering/lowering.h"
+#include "graph/tensor_lists.h"
 #include "operators/entry.h"
 #include "record/tensor.h"
 #include "runtime/cause.h"
@@ -56,26 +57,6 @@ class Signature {
   std::array<int, 2> hidden_writes_{-1, -1};
   int written_if_ = -1;
 };
-
-// Calls visit(tensor) for each defined tensor in an argument.
-template <typename Visit>
-void for_each_tensor(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const c10::IValue& element : value.toListRef()) for_each_tensor(element, visit);
-  }
-}
-
-// The argument with each defined tensor replaced by change(tensor). Lists are copied.
-template <typename Change>
-c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
-  if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
-  if (!value.isList()) return value;
-  c10::impl::GenericList list(value.toList().elementType());
-  for (const c10::IValue& element : value.toListRef()) list.push_back(map_tensors(element, change));
-  return list;
-}
 
 // Appends a value that holds no tensor.
 void append_to_key(Key& key, const c10::IValue& value);

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "compiler/accelerator.h"
 #include "graph/operator.h"
 #include "runtime/native.h"
 #include "runtime/random_fill.h"
@@ -31,9 +32,9 @@ class AtenCall {
       fill(stack, job_.values[stream.index].toInt());
     } else if (op.out_variant != nullptr) {
       stack.emplace_back(tensor(node_.first_result));
-      op.out_variant->callBoxed(stack);
+      call_native(frame_.target, *op.out_variant, stack);
     } else {
-      op.handle->callBoxed(stack);
+      call_native(frame_.target, *op.handle, stack);
       deliver_results(stack);
     }
     for (const auto& [operand, written] : written_) deliver(written, operand);
@@ -111,7 +112,7 @@ class AtenCall {
       case ArgKind::OptionalTensors:
         return tensors<std::optional<at::Tensor>>(arg);
       case ArgKind::RandomStream:
-        return native_generator(values[arg.index].toInt());
+        return native_generator(frame_.target, values[arg.index].toInt());
       case ArgKind::HostScalar:
       case ArgKind::WrappedNumber:
         break;
@@ -167,9 +168,27 @@ at::Tensor scalar_argument(const Arg& arg, const c10::IValue& value) {
   return scalar;
 }
 
+bool needs_checked_inputs(const Graph& graph, const Node& node) {
+  const bool is_pointwise = node.op->handle->hasTag(at::Tag::pointwise);
+  return node.can_fail || std::ranges::any_of(graph.operands_of(node), [&](const Operand& operand) {
+           const bool may_be_index = operand.dtype == DType::Long || operand.dtype == DType::Int;
+           return (operand.writes() && graph.buffers[operand.buffer].is_input) ||
+                  (operand.reads() && may_be_index && !is_pointwise);
+         });
+}
+
 void call_aten(Frame& frame, int32_t node_index) {
   const Node& node = frame.job.graph.nodes[node_index];
   node.op->unfused_count->add();
+  Accelerator* accelerator = frame.target.accelerator();
+  if (accelerator != nullptr && needs_checked_inputs(frame.job.graph, node) &&
+      accelerator->find_failure()) {
+    // It is cancelled, as the launches are.
+    for (const Operand& operand : frame.job.graph.operands_of(node)) {
+      if (operand.writes()) frame.allocate(operand.buffer);
+    }
+    return;
+  }
 
   try {
     AtenCall(frame, node).run();

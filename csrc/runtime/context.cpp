@@ -8,6 +8,7 @@
 #include <iostream>
 
 #include "runtime/choose_target.h"
+#include "runtime/graph_replay.h"
 #include "runtime/listener.h"
 #include "runtime/region.h"
 #include "support/metrics.h"
@@ -21,6 +22,7 @@ constexpr int kHardLimitFactor = 4;
 
 thread_local SourceLine current_line;
 thread_local Trace* diverted_to = nullptr;
+thread_local Engine* scoped_engine = nullptr;
 
 void refuse_if_diverted(const Cause& cause) { TORCH_CHECK(diverted_to == nullptr, cause.text()); }
 
@@ -65,9 +67,8 @@ Context& Context::instance() {
 
 Context::Context()
     : settings_(Settings::from_environment()),
-      target_(choose_target(settings_)),
-      kernels_(*target_, settings_),
-      plans_(kernels_, settings_),
+      host_engine_(engines_.emplace_back(choose_target(c10::kCPU, settings_), settings_)),
+      device_engine_(&host_engine_),
       is_watched_(settings_.debug > 0) {
   // A forked child finds the locks free. These run before the handlers of the target and of the
   // metrics, as the lock order requires, because they are registered later.
@@ -87,6 +88,32 @@ Context::Context()
   };
   pthread_atfork(take, kGiveBack, inherit);
 }
+
+Engine& Context::engine() { return scoped_engine != nullptr ? *scoped_engine : *device_engine_; }
+
+Engine& Context::engine_for(c10::Device device) {
+  if (device.is_cpu()) return host_engine_;
+  const Lock lock = this->lock();
+  for (Engine& engine : engines_) {
+    if (engine.target->native_device() == device) return engine;
+  }
+  std::unique_ptr<Target> target = choose_target(device, settings_);
+  // Only now is the index known, if there was none.
+  for (Engine& engine : engines_) {
+    if (engine.target->native_device() == target->native_device()) return engine;
+  }
+  Engine& engine = engines_.emplace_back(std::move(target), settings_);
+  engine.kernels.disk() = host_engine_.kernels.disk();
+  return engine;
+}
+
+void Context::place_device(c10::DeviceType type) { device_engine_ = &engine_for(type); }
+
+Context::TargetScope::TargetScope(c10::Device device) : outer_(scoped_engine) {
+  scoped_engine = has_target(device.type()) ? &instance().engine_for(device) : nullptr;
+}
+
+Context::TargetScope::~TargetScope() { scoped_engine = outer_; }
 
 // Whoever holds the lock may be about to ask for the GIL.
 void Context::acquire() {
@@ -135,9 +162,7 @@ SourceLine Context::line(const Lock& /*lock*/) { return current_line; }
 Context::Recording& Context::own() {
   thread_local Recording* recording = nullptr;
   if (recording == nullptr) {
-    recording =
-        recordings_.emplace_back(std::make_shared<Recording>(Stream(*target_, plans_, settings_)))
-            .get();
+    recording = recordings_.emplace_back(std::make_shared<Recording>(Stream(settings_))).get();
     thread_local const auto at_end =
         c10::make_scope_exit([] { std::exchange(recording, nullptr)->has_ended = true; });
   }
@@ -193,7 +218,7 @@ void Context::run(Recording& recording, const Cause& cause) {
     if (threads > 1) at::set_num_threads(threads);
   });
   try {
-    perform(run, recording, [&] { recording.stream.run_taken(run); });
+    perform(run, recording, [&] { recording.stream.run_taken(*device_engine_, run); });
   } catch (...) {
     ++failures_;
     throw;
@@ -214,7 +239,10 @@ void Context::rerun(const Lock& /*lock*/, const Rerun& rerun) {
     held.is_fused = settings_.fuse;
   });
   Recording& recording = own();
-  perform(run, recording, [&] { recording.stream.rerun(run, rerun); });
+  Engine& engine = this->engine();
+  if (engine.backlog && rerun.kind == Cause::Kind::ReplayedCall && !held.graph_replay)
+    held.graph_replay = std::make_shared<GraphReplay>();
+  perform(run, recording, [&] { recording.stream.rerun(engine, run, rerun); });
 }
 
 void Context::run_for_other(Recording& recording, Cause::Kind kind) {
@@ -277,7 +305,7 @@ void Context::undo_update() {
   const Lock lock = this->lock();
   Recording& recording = own();
   run(recording, {Cause::Kind::OptimizerStep});
-  recording.stream.undo_log().undo(*target_);
+  recording.stream.undo_log().undo(target());
 }
 
 void Context::wait(bool is_exit) {
@@ -287,6 +315,41 @@ void Context::wait(bool is_exit) {
     if (is_exit && recording.get() != &own()) report_unraised(recording->error);
   }
   cut(lock, {Cause::Kind::Wait});
+  confirm(lock);
+}
+
+std::shared_ptr<Context::Recording> Context::find_reader_of_lost(int64_t ticket) {
+  const auto found = std::ranges::find_if(recordings_, [&](const auto& recording) {
+    return std::ranges::any_of(recording->trace.bindings.buffers,
+                               [&](const BufferRef& buffer) { return buffer->ticket >= ticket; });
+  });
+  return found == recordings_.end() ? nullptr : *found;
+}
+
+void Context::confirm(const Lock& lock) {
+  Backlog* backlog = engine().backlog.get();
+  if (backlog == nullptr) return;
+  const bool has_buffers = &engine() == device_engine_;
+  std::optional<int64_t> failed;
+  // Pending work on the lost results is submitted first, so that the failure cancels it too.
+  for (;;) {
+    await([&] { return std::ranges::none_of(recordings_, &Recording::is_busy); });
+    failed = backlog->wait();
+    const auto reader = failed && has_buffers ? find_reader_of_lost(*failed) : nullptr;
+    if (!reader) break;
+    run_for_other(*reader, Cause::Kind::Wait);
+  }
+  if (failed) {
+    const std::exception_ptr error = backlog->error_of(*failed);
+    if (has_buffers) Buffer::fail_from(*failed, error);
+    ++failures_;
+    own().error = error;
+    for (const auto& each : recordings_) {
+      if (!each->has_ended && backlog->has_cancelled(each->stream, *failed)) each->error = error;
+    }
+  }
+  backlog->clear();
+  trace(lock);
 }
 
 void Context::cut_if_too_large(const Lock& lock, bool is_boundary) {
@@ -347,11 +410,20 @@ void Context::materialize(const Lock& lock, std::span<const Claim> claims, const
     cut(lock, cause);
     claim(lock, claims);
   }
+  // A replay only launches more work, which a failure would cancel too.
+  const Backlog* backlog = engine().backlog.get();
+  if (backlog != nullptr && cause.kind != Cause::Kind::Region &&
+      cause.kind != Cause::Kind::BeforeReplay) {
+    do {
+      confirm(lock);
+      claim(lock, claims);
+    } while (std::ranges::any_of(recordings_, &Recording::is_busy) || !backlog->is_empty());
+  }
   bool writes = false;
   for (const auto& [buffer, use] : claims) {
     buffer->raise_if_failed();
     writes |= use != Use::Read;
-    if (buffer->state() == Buffer::State::Empty) buffer->fill(target_->allocate(buffer->bytes()));
+    if (buffer->state() == Buffer::State::Empty) buffer->fill(target().allocate(buffer->bytes()));
   }
   // Such a write is not saved, and to undo only the others would split the update.
   if (writes) own().stream.undo_log().clear();

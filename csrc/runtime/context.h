@@ -3,12 +3,13 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <deque>
 #include <memory>
 #include <mutex>
 
 #include "graph/trace.h"
 #include "runtime/cause.h"
-#include "runtime/plan_cache.h"
+#include "runtime/engine.h"
 #include "runtime/stream.h"
 
 namespace kiln {
@@ -51,16 +52,32 @@ class Context {
     Trace* outer_;
   };
 
+  // While it lives, the calling thread compiles for the tensors of `device`, which may be other
+  // than the kiln device's own.
+  class TargetScope {
+   public:
+    explicit TargetScope(c10::Device device);
+    ~TargetScope();
+    TargetScope(const TargetScope&) = delete;
+    TargetScope& operator=(const TargetScope&) = delete;
+
+   private:
+    Engine* outer_;
+  };
+
   // Made on first use and never destroyed.
   static Context& instance();
 
   Lock lock();
   // Also waits until no job is running, which the settings and the caches need.
   Lock quiet_lock();
-  Target& target() { return *target_; }
+  // Before the kiln device is registered: puts it on the current device of that type.
+  void place_device(c10::DeviceType type);
+  Target& target() { return *engine().target; }
   Settings& settings(const Lock& /*lock*/) { return settings_; }
-  PlanCache& plans(const Lock& /*lock*/) { return plans_; }
-  KernelCache& kernels(const Lock& /*lock*/) { return kernels_; }
+  PlanCache& plans(const Lock& /*lock*/) { return engine().plans; }
+  KernelCache& kernels(const Lock& /*lock*/) { return engine().kernels; }
+  std::deque<Engine>& engines(const Lock& /*lock*/) { return engines_; }
   // The calling thread's trace. Raises any error in its work that another thread's cut ran into.
   Trace& trace(const Lock& lock);
   // The user's source line at which the calling thread took the lock, if lines are being collected.
@@ -74,6 +91,10 @@ class Context {
   void cut(Cause::Kind kind) { cut(lock(), {kind}); }
   // Runs all that any thread has recorded. At exit, the other threads' errors are printed.
   void wait(bool is_exit = false);
+  // Waits for an accelerator, and raises the error of a check that has failed there.
+  void confirm(const Lock& lock);
+  // For a buffer that the calling thread's last rerun has filled.
+  void stamp(const Lock& /*lock*/, Buffer& buffer) { buffer.ticket = own().stream.last_ticket(); }
   // Cuts a trace that has grown too long or keeps too much memory alive. Unless the trace is far
   // past its limits, it waits for a boundary, which is at the same place in each iteration of a
   // loop.
@@ -122,6 +143,8 @@ class Context {
   };
 
   Context();
+  Engine& engine();
+  Engine& engine_for(c10::Device device);
   Recording& own();
   void acquire();
   void pause();
@@ -132,16 +155,17 @@ class Context {
   void run_for_other(Recording& recording, Cause::Kind kind);
   void run_others(Cause::Kind kind, bool only_ended);
   bool clear_way(const Claim& claim);
+  std::shared_ptr<Recording> find_reader_of_lost(int64_t ticket);
 
   Settings settings_;
-  std::unique_ptr<Target> target_;
+  std::deque<Engine> engines_;
+  Engine& host_engine_;
+  std::atomic<Engine*> device_engine_;
   std::mutex mutex_;
   std::vector<std::shared_ptr<Recording>> recordings_;
   // Threads that wait for another's job. No thread starts new work until they have resumed.
   int waiters_ = 0;
   std::atomic<uint32_t> changes_{0};  // a job has ended, or the last waiter has resumed
-  KernelCache kernels_;
-  PlanCache plans_;
   std::vector<std::shared_ptr<Journal>> journals_;
   std::atomic<bool> is_watched_;
   std::atomic<int64_t> failures_{0};

@@ -9,6 +9,7 @@
 #include "compiler/handwritten.h"
 #include "runtime/aten_call.h"
 #include "runtime/explain/journal.h"
+#include "runtime/graph_replay.h"
 #include "runtime/guards.h"
 #include "runtime/native.h"
 #include "runtime/recovery.h"
@@ -50,16 +51,19 @@ class Executor {
       try {
         run_step(index);
       } catch (...) {
-        settle(queue_->wait(), index);
+        settle(catch_up(), index);
         recover(frame_, index, std::current_exception());
       }
       settle(options_.step_ns.empty() ? queue_->poll() : queue_->wait(), index + 1);
       if (!options_.step_ns.empty()) options_.step_ns[index] += now_ns() - start;
     }
-    settle(queue_->wait(), count);
+    settle(catch_up(), count);
   }
 
  private:
+  // An accelerator orders ATen's work behind the launches, and reports a failure at the next read.
+  Queue::Status catch_up() { return is_accelerated_ ? queue_->poll() : queue_->wait(); }
+
   // All at once, so that running out of memory cannot leave half an update.
   void reserve_memory() {
     const Plan& plan = job_.plan;
@@ -121,33 +125,17 @@ class Executor {
     if (step.is_skipped) return;
     if (step.is_call()) {
       // ATen's kernels know nothing of a failed check.
-      if (queue_->wait().failed_step < 0) call_aten(frame_, step.nodes.front());
+      if (catch_up().failed_step < 0) call_aten(frame_, step.nodes.front());
       return;
     }
-    c10::SmallVector<int64_t, 32> addresses;
-    for (const Address& address : step.addresses) {
-      addresses.push_back(address.buffer < 0
-                              ? address.extra_bytes
-                              : reinterpret_cast<intptr_t>(frame_.slots[address.buffer].address) +
-                                    job_.byte_offsets[address.operand] + address.extra_bytes);
-    }
-    c10::SmallVector<int64_t, 32> params;
-    for (const Param& param : step.params) params.push_back(bits_of(param, job_.values));
-
-    made_once([] { return &counter("KernelLaunch"); })->add();
-    if (!step.inlined.empty()) made_once([] { return &counter("InlinedLaunch"); })->add();
     std::optional<at::RecordFunction> profiled;
     if (is_profiled_) {
       profiled.emplace(at::RecordScope::FUNCTION);
       if (profiled->isActive()) profiled->before(step_name(job_.graph, step.nodes, true));
     }
     if (options_.checks_guards) set_guards(step, frame_);
-    Launch launch{index,         step.kernel.get(), step.handwritten.get(),
-                  step.geometry, addresses,         params};
-    for (size_t at = 0;
-         step.handwritten && step.handwritten->is_matmul() && at < launch.sources.size(); ++at)
-      launch.sources[at] = frame_.slots[step.handwritten->arrays[at].address.buffer].source;
-    queue_->enqueue(launch);
+    with_launch(frame_, index, options_.first_ticket,
+                [&](const Launch& launch) { queue_->enqueue(launch); });
     if (!options_.checks_guards) return;
     queue_->wait();
     check_guards(step, frame_);
@@ -159,14 +147,42 @@ class Executor {
   std::unique_ptr<Queue> queue_;
   int32_t released_ = 0;  // steps
   bool is_profiled_ = at::hasCallbacks();
+  bool is_accelerated_ = frame_.target.accelerator() != nullptr;
 };
 
 }  // namespace
+
+void with_launch(const Frame& frame, int32_t index, int64_t first_ticket,
+                 c10::function_ref<void(const Launch&)> use) {
+  const Job& job = frame.job;
+  const Step& step = job.plan.steps[index];
+  c10::SmallVector<int64_t, 32> addresses;
+  for (const Address& address : step.addresses) {
+    addresses.push_back(address.buffer < 0
+                            ? address.extra_bytes
+                            : reinterpret_cast<intptr_t>(frame.slots[address.buffer].address) +
+                                  job.byte_offsets[address.operand] + address.extra_bytes);
+  }
+  c10::SmallVector<int64_t, 32> params;
+  for (const Param& param : step.params) params.push_back(bits_of(param, job.values));
+
+  made_once([] { return &counter("KernelLaunch"); })->add();
+  if (!step.inlined.empty()) made_once([] { return &counter("InlinedLaunch"); })->add();
+  Launch launch{index, step.kernel.get(), step.handwritten.get(), step.geometry, addresses, params};
+  launch.ticket = first_ticket + index;
+  for (size_t at = 0;
+       step.handwritten && step.handwritten->is_matmul() && at < launch.sources.size(); ++at)
+    launch.sources[at] = frame.slots[step.handwritten->arrays[at].address.buffer].source;
+  use(launch);
+}
 
 void execute(const Job& job, std::span<Slot> slots, Target& target, const ExecuteOptions& options) {
   const Stopwatch stopwatch(*made_once([] { return &timing("ExecuteTime"); }));
   const NativeScope scope;
   Frame frame{job, target, slots};
+  if (options.graph_replay != nullptr &&
+      options.graph_replay->run(frame, *options.plan, options.first_ticket))
+    return;
   Executor(frame, options).run();
 }
 

@@ -29,7 +29,7 @@ class GuardedTarget final : public Target {
 
   c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) override {
     c10::DataPtr padded = allocate(bytes);
-    copy(padded.get(), memory.get(), bytes);
+    copy(padded.get(), memory.get(), bytes, Direction::OnDevice);
     return padded;
   }
 
@@ -41,7 +41,10 @@ class GuardedTarget final : public Target {
 
   c10::Device native_device() const override { return inner_->native_device(); }
   Traits traits() const override { return inner_->traits(); }
-  void copy(void* to, const void* from, int64_t bytes) override { inner_->copy(to, from, bytes); }
+  Accelerator* accelerator() override { return inner_->accelerator(); }
+  void copy(void* to, const void* from, int64_t bytes, Direction direction) override {
+    inner_->copy(to, from, bytes, direction);
+  }
   void release_unused_memory() override { inner_->release_unused_memory(); }
   MemoryUse memory_use() override { return inner_->memory_use(); }
   void reset_peak_memory() override { inner_->reset_peak_memory(); }
@@ -53,7 +56,8 @@ class GuardedTarget final : public Target {
 
  private:
   void scramble(void* memory, int64_t bytes) {
-    if (bytes > 0) copy(memory, std::vector<uint8_t>(bytes, 0xFF).data(), bytes);
+    if (bytes > 0)
+      copy(memory, std::vector<uint8_t>(bytes, 0xFF).data(), bytes, Direction::FromHost);
   }
 
   std::unique_ptr<Target> inner_;
@@ -76,14 +80,15 @@ std::unique_ptr<Target> with_guards(std::unique_ptr<Target> target) {
 }
 
 void set_guards(const Step& step, const Frame& frame) {
-  for_each_guard(step, frame,
-                 [&](std::byte* guard) { frame.target.copy(guard, kPattern.data(), kGuardBytes); });
+  for_each_guard(step, frame, [&](std::byte* guard) {
+    frame.target.copy(guard, kPattern.data(), kGuardBytes, Direction::FromHost);
+  });
 }
 
 void check_guards(const Step& step, const Frame& frame) {
   for_each_guard(step, frame, [&](const std::byte* guard) {
     std::array<uint8_t, kGuardBytes> found{};
-    frame.target.copy(found.data(), guard, kGuardBytes);
+    frame.target.copy(found.data(), guard, kGuardBytes, Direction::ToHost);
     TORCH_INTERNAL_ASSERT(found == kPattern, step_name(frame.job.graph, step.nodes, true),
                           " stored outside a buffer");
   });

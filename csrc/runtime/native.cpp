@@ -1,6 +1,7 @@
 #include "runtime/native.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
 #include <utility>
 
@@ -36,7 +37,19 @@ at::Tensor native_tensor(c10::Storage storage, const TensorView& view, bool is_z
   return tensor;
 }
 
-at::Generator native_generator(int64_t stream) { return at::detail::createCPUGenerator(stream); }
+at::Generator native_generator(Target& target, int64_t stream) {
+  Accelerator* accelerator = target.accelerator();
+  return accelerator != nullptr ? accelerator->make_generator(stream)
+                                : at::detail::createCPUGenerator(stream);
+}
+
+void call_native(Target& target, const c10::OperatorHandle& op, std::vector<c10::IValue>& stack) {
+  if (Accelerator* accelerator = target.accelerator()) {
+    accelerator->call(op, stack);
+  } else {
+    op.callBoxed(stack);
+  }
+}
 
 bool is_view_of(const at::Tensor& tensor, const void* start, const TensorView& view) {
   return tensor.storage().data() == start && tensor.scalar_type() == view.dtype &&

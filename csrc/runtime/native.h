@@ -6,6 +6,8 @@
 #include <c10/core/AutogradState.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include "compiler/accelerator.h"
+#include "compiler/target.h"
 #include "graph/trace.h"
 
 namespace kiln {
@@ -28,7 +30,8 @@ class NativeScope {
 c10::Storage native_storage(c10::DataPtr data, int64_t bytes);
 // With `is_zero` it is one of autograd's zero tensors, and the storage must hold zeros.
 at::Tensor native_tensor(c10::Storage storage, const TensorView& view, bool is_zero = false);
-at::Generator native_generator(int64_t stream);
+at::Generator native_generator(Target& target, int64_t stream);
+void call_native(Target& target, const c10::OperatorHandle& op, std::vector<c10::IValue>& stack);
 
 // Whether `tensor` is `view` of the bytes at `start`.
 bool is_view_of(const at::Tensor& tensor, const void* start, const TensorView& view);

@@ -84,7 +84,7 @@ class Recovery {
           std::cmp_greater_equal(placement.last_step, failed_step_)) {
         is_lost_[slot] = !attempt([&] {
           frame_.allocate(slot);
-          frame_.target.copy(frame_.slots[slot].address, old, bytes);
+          frame_.target.copy(frame_.slots[slot].address, old, bytes, Direction::OnDevice);
         });
       }
     }

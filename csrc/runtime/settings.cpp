@@ -47,6 +47,7 @@ std::string find_cache_folder() {
 Settings Settings::from_environment() {
   Settings settings;
 
+  settings.target = variable("KILN_TARGET");
   settings.fuse = level("KILN_FUSION", 1, 1) == 1;
   settings.debug = level("KILN_DEBUG", 0, 2);
   settings.guards = level("KILN_GUARDS", 0, 1) == 1;

@@ -6,6 +6,7 @@
 namespace kiln {
 
 struct Settings {
+  std::string target;        // KILN_TARGET; empty if it is not set
   bool fuse = true;          // KILN_FUSION
   int debug = 0;             // KILN_DEBUG
   bool guards = false;       // KILN_GUARDS

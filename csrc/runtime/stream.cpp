@@ -57,30 +57,45 @@ void Stream::announce(Run& run) const {
   if (settings_.debug > 0) print_run(run, settings_.debug > 1);
 }
 
-void Stream::run_taken(Run& run) {
+Backlog::Turn Stream::take_turn(Engine& engine, const Run& run) {
+  Backlog::Turn turn =
+      engine.backlog ? engine.backlog->take_turn(*this, run.choice) : Backlog::Turn();
+  last_ticket_ = turn.last_ticket;
+  return turn;
+}
+
+void Stream::run_taken(Engine& engine, Run& run) {
   const Trace& trace = run.trace;
+  Backlog::Turn turn;
   try {
     std::vector<bool> reachable(slots_.size());
     for (size_t slot = 0; slot < slots_.size(); ++slot) reachable[slot] = slots_[slot].is_kept;
-    run.choice =
-        plans_.plan_for(trace, std::move(reachable), PlanCache::Wish::Reachable, run.is_watched);
+    run.choice = engine.plans.plan_for(trace, std::move(reachable), PlanCache::Wish::Reachable,
+                                       run.is_watched);
     announce(run);
+    turn = take_turn(engine, run);
     execute({trace.graph, *run.choice.plan, trace.bindings.byte_offsets, trace.bindings.values},
-            slots_, target_, {settings_.guards, run.step_ns, &undo_log_});
+            slots_, *engine.target, {settings_.guards, run.step_ns, &undo_log_, turn.first_ticket});
   } catch (...) {
-    if (is_out_of_memory(std::current_exception())) undo_log_.undo(target_);
+    if (is_out_of_memory(std::current_exception())) undo_log_.undo(*engine.target);
     undo_log_.clear();
-    land(trace.graph, std::current_exception());
+    land(run, turn.first_ticket, std::current_exception());
     throw;
   }
   undo_log_.advance();
-  land(trace.graph, nullptr);
+  land(run, turn.first_ticket, nullptr);
 }
 
 // After an error, a new tensor that was not computed raises it. The others keep their values.
-void Stream::land(const Graph& graph, const std::exception_ptr& error) {
+void Stream::land(const Run& run, int64_t first_ticket, const std::exception_ptr& error) {
+  const Graph& graph = run.trace.graph;
   for (size_t index = 0; index < slots_.size(); ++index) {
     Slot& slot = slots_[index];
+    if (first_ticket > 0 && slot.hold.buffer() && !graph.buffers[index].is_input) {
+      // A recovery does not follow the plan's order.
+      slot.hold.buffer()->ticket =
+          error ? last_ticket_ : first_ticket + run.choice.plan->placements[index].last_write;
+    }
     if (error && !graph.buffers[index].is_input && (slot.is_lost || !slot.memory)) {
       slot.hold.fail(error);
     } else {
@@ -90,13 +105,18 @@ void Stream::land(const Graph& graph, const std::exception_ptr& error) {
   slots_.clear();
 }
 
-void Stream::rerun(Run& run, const Rerun& rerun) {
+void Stream::rerun(Engine& engine, Run& run, const Rerun& rerun) {
   const Trace& trace = rerun.trace;
   rerun.bind(0);
+  // Another thread may have learned of a failure since the inputs were claimed.
+  for (const Slot& slot : engine.backlog ? rerun.slots : std::span<Slot>()) {
+    if (slot.source != nullptr) slot.source->raise_if_failed();
+  }
   if (run.choice.plan) {
     made_once([] { return &counter("CachedCompile"); })->add();
   } else {
-    run.choice = plans_.plan_for(trace, rerun.held.kept, PlanCache::Wish::Exact, run.is_watched);
+    run.choice =
+        engine.plans.plan_for(trace, rerun.held.kept, PlanCache::Wish::Exact, run.is_watched);
   }
   announce(run);
   std::optional<UndoLog> log;
@@ -104,14 +124,23 @@ void Stream::rerun(Run& run, const Rerun& rerun) {
     log.emplace().begin_update(*rerun.update_start);
     log->end_update(/*is_pending=*/true);
   }
+  // A graph can be neither guarded nor timed step by step.
+  const bool may_use_graph = !settings_.guards && run.step_ns.empty();
+  const Backlog::Turn turn = take_turn(engine, run);
+  const ExecuteOptions options{settings_.guards,
+                               run.step_ns,
+                               log ? &*log : nullptr,
+                               turn.first_ticket,
+                               may_use_graph ? rerun.held.graph_replay.get() : nullptr,
+                               &run.choice.plan};
   try {
     for (int64_t iteration = 0; iteration < rerun.iterations; ++iteration) {
       if (iteration > 0) rerun.bind(iteration);
       execute({trace.graph, *run.choice.plan, trace.bindings.byte_offsets, rerun.values},
-              rerun.slots, target_, {settings_.guards, run.step_ns, log ? &*log : nullptr});
+              rerun.slots, *engine.target, options);
     }
   } catch (...) {
-    if (log && is_out_of_memory(std::current_exception())) log->undo(target_);
+    if (log && is_out_of_memory(std::current_exception())) log->undo(*engine.target);
     throw;
   }
 }

@@ -3,10 +3,13 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include "runtime/engine.h"
 #include "runtime/explain/journal.h"
 #include "runtime/undo_log.h"
 
 namespace kiln {
+
+class GraphReplay;
 
 // A capture's plan, for as long as the cache has it. The context's lock protects it.
 struct HeldPlan {
@@ -14,6 +17,7 @@ struct HeldPlan {
   std::weak_ptr<const Plan> plan;
   std::shared_ptr<const Outline> graph;
   bool is_fused = false;
+  std::shared_ptr<GraphReplay> graph_replay;  // set once, if at all
 };
 
 // A run of a capture's trace. Its caller waits for it, so no buffer is in flight.
@@ -31,8 +35,7 @@ struct Rerun {
 
 class Stream {
  public:
-  Stream(Target& target, PlanCache& plans, const Settings& settings)
-      : target_(target), plans_(plans), settings_(settings) {}
+  explicit Stream(const Settings& settings) : settings_(settings) {}
 
   UndoLog& undo_log() { return undo_log_; }
 
@@ -40,19 +43,21 @@ class Stream {
   // even if nothing needs its results.
   void take(Trace& trace, bool keeps_unused = false);
   // Without the lock: runs what was taken. Whatever happens, no buffer stays in flight.
-  void run_taken(Run& run);
+  void run_taken(Engine& engine, Run& run);
   // The run's choice has the held plan, if that is still good.
-  void rerun(Run& run, const Rerun& rerun);
+  void rerun(Engine& engine, Run& run, const Rerun& rerun);
+  // On an accelerator: a ticket that is later than all of the last job's.
+  int64_t last_ticket() const { return last_ticket_; }
 
  private:
   void announce(Run& run) const;
-  void land(const Graph& graph, const std::exception_ptr& error);
+  Backlog::Turn take_turn(Engine& engine, const Run& run);
+  void land(const Run& run, int64_t first_ticket, const std::exception_ptr& error);
 
-  Target& target_;
-  PlanCache& plans_;
   const Settings& settings_;
   UndoLog undo_log_;
   std::vector<Slot> slots_;
+  int64_t last_ticket_ = 0;
 };
 
 }  // namespace kiln

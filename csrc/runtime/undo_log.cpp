@@ -87,7 +87,7 @@ void UndoLog::save(const Frame& frame) {
     const Slot& place = frame.slots[slot];
     const Copy& copy = copies_.emplace_back(
         Copy{place.hold.buffer(), place.address + bytes.first, next, bytes.count()});
-    frame.target.copy(copy.saved, copy.original, copy.bytes);
+    frame.target.copy(copy.saved, copy.original, copy.bytes, Direction::OnDevice);
     if (is_updating_) saved_[copy.buffer.get()] = bytes;
     next += copy.bytes;
   }
@@ -103,7 +103,7 @@ void UndoLog::advance() {
 
 void UndoLog::undo(Target& target) {
   for (const Copy& copy : std::views::reverse(copies_)) {
-    target.copy(copy.original, copy.saved, copy.bytes);
+    target.copy(copy.original, copy.saved, copy.bytes, Direction::OnDevice);
     if (copy.buffer) copy.buffer->note_write();
   }
   clear();

@@ -44,7 +44,7 @@ def main():
         except Exception as raised:
             number, error = 0, raised
             with contextlib.suppress(Exception):
-                torch_kiln.sync()
+                torch_kiln.sync(wait=True)
         if (error is None) != (case.known_failure is None):
             surprises += 1
             tqdm.write(f"{case}: {' '.join(repr(error).split())[:300] if error else 'now passes'}")

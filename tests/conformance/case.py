@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from tests.conformance.compare import bounded_by
+from tests.support import is_on_gpu
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Case:
     @property
     def known_failure(self):
         """Its reason, or None."""
-        return self._entry_in("expected_failures.txt")
+        on_gpu = self._entry_in("expected_failures_cuda.txt") if is_on_gpu() else None
+        return self._entry_in("expected_failures.txt") or on_gpu
 
     @property
     def error_bound(self):

@@ -130,7 +130,7 @@ def compare(function, inputs, device, *, values=True):
         actual = function(*replicate(inputs, device))
         assert_same_metadata(actual, expected)
         actual = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), actual)
-        expected = tree_map_only(torch.Tensor, torch.Tensor.detach, expected)
+        expected = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), expected)
         if values:
             _compare_values(tree_leaves(actual), tree_leaves(expected), function, inputs)
     return True

@@ -174,7 +174,7 @@ def _error_of(function, inputs, device):
     try:
         with warnings.catch_warnings(action="ignore"):
             result = function(*copies)
-            torch_kiln.sync()
+            torch_kiln.sync(wait=True)
             del result
     except Exception as error:
         return error

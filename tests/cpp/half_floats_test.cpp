@@ -1,4 +1,4 @@
-#include "cpu/half_floats.h"
+#include "codegen/half_floats.h"
 
 #include <gtest/gtest.h>
 

@@ -12,7 +12,7 @@
 namespace kiln::cpu::test {
 namespace {
 
-using Builder = llvm::IRBuilder<>;
+using IrBuilder = llvm::IRBuilder<>;
 using llvm::Value;
 
 template <typename Error>
@@ -64,12 +64,12 @@ TEST_F(MaxIsa, UnknownValueIsExplained) {
   }
 }
 
-Value* emit_sum(Builder& builder, Isa /*isa*/, Value* x, Value* y) {
+Value* emit_sum(IrBuilder& builder, Features, Value* x, Value* y) {
   return builder.CreateFAdd(x, y);
 }
 
 Emitter calling(const char* name) {
-  return [name](Builder& builder, Isa, Value* x, Value*) {
+  return [name](IrBuilder& builder, Features, Value* x, Value*) {
     llvm::Type* type = builder.getFloatTy();
     const auto callee =
         builder.GetInsertBlock()->getModule()->getOrInsertFunction(name, type, type);
@@ -80,10 +80,10 @@ Emitter calling(const char* name) {
 std::string sum_object() { return compile_loop<float>(emit_sum, Isa::Baseline, 4); }
 
 TEST(MachineCode, ContractsOnlyFmuladd) {
-  const Emitter separate = [](Builder& builder, Isa, Value* x, Value* y) {
+  const Emitter separate = [](IrBuilder& builder, Features, Value* x, Value* y) {
     return builder.CreateFAdd(builder.CreateFMul(x, x), y);
   };
-  const Emitter fused = [](Builder& builder, Isa, Value* x, Value* y) {
+  const Emitter fused = [](IrBuilder& builder, Features, Value* x, Value* y) {
     return builder.CreateIntrinsic(llvm::Intrinsic::fmuladd, {x->getType()}, {x, x, y});
   };
   // The square's last term, 2^-26, survives only if the product is not rounded.
@@ -91,7 +91,7 @@ TEST(MachineCode, ContractsOnlyFmuladd) {
   const std::vector<float> y{-1 - 0x1p-12F};
   for (const Isa isa : runnable_isas()) {
     EXPECT_EQ(VectorFunction<float>(separate, isa)(x, y).front(), 0) << isa_name(isa);
-    if (has_fma(isa)) {
+    if (features_of(isa).has_fma) {
       EXPECT_EQ(VectorFunction<float>(fused, isa)(x, y).front(), 0x1p-26F) << isa_name(isa);
     }
   }
@@ -137,7 +137,7 @@ TEST(LoadedCode, CallsIntoLibm) {
 }
 
 TEST(LoadedCode, KeepsGlobalsWritable) {
-  const Emitter previous = [](Builder& builder, Isa, Value* x, Value*) {
+  const Emitter previous = [](IrBuilder& builder, Features, Value* x, Value*) {
     llvm::Module* module = builder.GetInsertBlock()->getModule();
     auto* last = llvm::cast<llvm::GlobalVariable>(module->getOrInsertGlobal("last", x->getType()));
     last->setInitializer(llvm::ConstantFP::get(x->getType(), 7));

@@ -25,7 +25,7 @@ class DeferringQueue final : public Queue {
   std::byte* arena() override { return inner_->arena(); }
 
   void enqueue(const Launch& launch) override {
-    const auto& [step, kernel, handwritten, geometry, addresses, params, sources] = launch;
+    const auto& [step, kernel, handwritten, geometry, addresses, params, sources, ticket] = launch;
     waiting_.push_back(
         {launch, {addresses.begin(), addresses.end()}, {params.begin(), params.end()}});
     longest_ = std::max(longest_, waiting_.size());
@@ -57,10 +57,10 @@ class DeferringQueue final : public Queue {
 
 class DeferringTarget final : public Target {
  public:
-  size_t longest_queue = 0;
+  explicit DeferringTarget(size_t& longest_queue) : longest_queue_(longest_queue) {}
 
   std::unique_ptr<Queue> open_queue(int64_t arena_bytes) override {
-    return std::make_unique<DeferringQueue>(inner_.open_queue(arena_bytes), longest_queue);
+    return std::make_unique<DeferringQueue>(inner_.open_queue(arena_bytes), longest_queue_);
   }
 
   c10::Device native_device() const override { return inner_.native_device(); }
@@ -69,7 +69,9 @@ class DeferringTarget final : public Target {
   c10::DataPtr adopt(c10::DataPtr memory, int64_t bytes) override {
     return inner_.adopt(std::move(memory), bytes);
   }
-  void copy(void* to, const void* from, int64_t bytes) override { inner_.copy(to, from, bytes); }
+  void copy(void* to, const void* from, int64_t bytes, Direction direction) override {
+    inner_.copy(to, from, bytes, direction);
+  }
   void release_unused_memory() override { inner_.release_unused_memory(); }
   MemoryUse memory_use() override { return inner_.memory_use(); }
   void reset_peak_memory() override { inner_.reset_peak_memory(); }
@@ -81,6 +83,7 @@ class DeferringTarget final : public Target {
 
  private:
   Target& inner_ = Context::instance().target();
+  size_t& longest_queue_;
 };
 
 class Runtime : public testing::Test {
@@ -89,16 +92,18 @@ class Runtime : public testing::Test {
 
   static at::Tensor ready(const at::Tensor& values) { return values.to(kiln_device()); }
 
-  static void run_pending_on(Target& target) {
+  static void run_pending_later(size_t& longest_queue) {
     Context& context = Context::instance();
     const Context::Lock lock = context.quiet_lock();
     Trace& trace = context.trace(lock);
-    Stream stream(target, context.plans(lock), context.settings(lock));
+    Engine engine(std::make_unique<DeferringTarget>(longest_queue), context.settings(lock));
+    engine.kernels.disk().move_to({}, /*is_read_only=*/true);
+    Stream stream(context.settings(lock));
     const Cause cause;
     kiln::Run run{trace, cause};
     stream.take(trace);
     const auto clear = c10::make_scope_exit([&] { trace.clear(); });
-    stream.run_taken(run);
+    stream.run_taken(engine, run);
   }
 };
 
@@ -108,9 +113,9 @@ TEST_F(Runtime, ATargetMayRunItsLaunchesLater) {
   };
   const at::Tensor x = at::arange(64, at::kFloat).view({8, 8}).sin();
   const at::Tensor result = program(ready(x));
-  DeferringTarget target;
-  run_pending_on(target);
-  EXPECT_GT(target.longest_queue, 1U);
+  size_t longest_queue = 0;
+  run_pending_later(longest_queue);
+  EXPECT_GT(longest_queue, 1U);
   EXPECT_TRUE(result.cpu().allclose(program(x), 1e-4, 1e-4));
 }
 
@@ -118,9 +123,9 @@ TEST_F(Runtime, ACheckThatFailsLaterStillCancelsTheWritesAfterIt) {
   const at::Tensor weights = ready(at::ones({4}));
   const at::Tensor picked = weights.index_select(0, ready(at::arange(3, 5, at::kLong)));
   weights.mul_(2);
-  DeferringTarget target;
-  EXPECT_THROW(run_pending_on(target), c10::Error);
-  EXPECT_GT(target.longest_queue, 1U);
+  size_t longest_queue = 0;
+  EXPECT_THROW(run_pending_later(longest_queue), c10::Error);
+  EXPECT_GT(longest_queue, 1U);
   EXPECT_TRUE(weights.cpu().equal(at::ones({4})));
   EXPECT_EQ(view_of(picked).buffer->state(), Buffer::State::Failed);
 }

@@ -17,12 +17,15 @@
 
 namespace kiln::cpu::test {
 
-using UnaryEmitter = llvm::Value* (*)(llvm::IRBuilder<>&, Isa, llvm::Value*);
-using Emitter = std::function<llvm::Value*(llvm::IRBuilder<>&, Isa, llvm::Value*, llvm::Value*)>;
+using namespace codegen;
+
+using UnaryEmitter = llvm::Value* (*)(llvm::IRBuilder<>&, Features, llvm::Value*);
+using Emitter =
+    std::function<llvm::Value*(llvm::IRBuilder<>&, Features, llvm::Value*, llvm::Value*)>;
 
 inline Emitter unary(UnaryEmitter emit) {
-  return [emit](llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* /*y*/) {
-    return emit(builder, isa, x);
+  return [emit](llvm::IRBuilder<>& builder, Features features, llvm::Value* x, llvm::Value* /*y*/) {
+    return emit(builder, features, x);
   };
 }
 
@@ -60,7 +63,7 @@ std::string compile_loop(const Emitter& emit, Isa isa, int lanes) {
     llvm::Value* address = builder.CreateGEP(type, function->getArg(argument), index);
     return builder.CreateAlignedLoad(type, address, llvm::Align(1));
   };
-  llvm::Value* result = emit(builder, isa, load(0), load(1));
+  llvm::Value* result = emit(builder, features_of(isa), load(0), load(1));
   llvm::Value* address = builder.CreateGEP(result->getType(), function->getArg(2), index);
   builder.CreateAlignedStore(result, address, llvm::Align(1));
   llvm::Value* next = builder.CreateAdd(index, builder.getInt64(1));

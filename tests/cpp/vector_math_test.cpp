@@ -1,4 +1,4 @@
-#include "cpu/vector_math.h"
+#include "codegen/vector_math.h"
 
 #include <gtest/gtest.h>
 
@@ -158,19 +158,35 @@ std::vector<MathFunction> math_functions() {
     return MathFunction{name, unary(emit),
                         [exact](long double x, long double) { return exact(x); }};
   };
+  const auto without_libm = [](MathFunction function) {
+    function.name += "_without_libm";
+    function.emit = [emit = function.emit](auto& builder, Features features, auto* x, auto* y) {
+      features.has_libm = false;
+      return emit(builder, features, x, y);
+    };
+    return function;
+  };
   return {
-      of_one("exp", emit_exp, expl),    of_one("expm1", emit_expm1, expm1l),
-      of_one("log", emit_log, logl),    of_one("log1p", emit_log1p, log1pl),
-      of_one("tanh", emit_tanh, tanhl), of_one("erf", emit_erf, erfl),
-      of_one("sin", emit_sin, sinl),    of_one("cos", emit_cos, cosl),
-      {"pow", emit_pow, powl, 1},       {"fmod", emit_fmod, fmodl, 0},
+      without_libm(of_one("sin", emit_sin, sinl)),
+      without_libm(of_one("cos", emit_cos, cosl)),
+      without_libm({"fmod", emit_fmod, fmodl, 0}),
+      of_one("exp", emit_exp, expl),
+      of_one("expm1", emit_expm1, expm1l),
+      of_one("log", emit_log, logl),
+      of_one("log1p", emit_log1p, log1pl),
+      of_one("tanh", emit_tanh, tanhl),
+      of_one("erf", emit_erf, erfl),
+      of_one("sin", emit_sin, sinl),
+      of_one("cos", emit_cos, cosl),
+      {"pow", emit_pow, powl, 1},
+      {"fmod", emit_fmod, fmodl, 0},
   };
 }
 
 template <typename T>
 Arguments<T> inputs_for(const MathFunction& function) {
   if (function.name == "pow") return pow_inputs<T>();
-  if (function.name == "fmod") return fmod_inputs<T>();
+  if (function.name.starts_with("fmod")) return fmod_inputs<T>();
   return {unary_inputs<T>(), {}};
 }
 

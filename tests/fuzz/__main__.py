@@ -5,6 +5,7 @@ import os
 import random
 import warnings
 
+import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
@@ -13,7 +14,7 @@ from tests.fuzz.instructions import INSTRUCTIONS
 from tests.fuzz.machine import Bindings
 from tests.fuzz.programs import check
 from tests.fuzz.replayed import check_replayed
-from tests.support import count
+from tests.support import count, is_on_gpu
 
 SIZES = (2, 3, 4, 5, 7, 8, 15, 16, 17, 33, 1, 0, 48, 301)
 COMMON = ("binary", "view", "write", "overlap", "reduce", "drop")
@@ -37,9 +38,14 @@ def main():
         metavar="N",
         help="also replay so many programs, and run them at more sizes; default: %(default)s",
     )
+    parser.add_argument("--no-guards", action="store_true", help="a GPU then replays with graphs")
     arguments = parser.parse_args()
-    os.environ["KILN_GUARDS"] = "1"
+    os.environ["KILN_VERIFY" if arguments.no_guards else "KILN_GUARDS"] = "1"
     device = torch_kiln.device()
+    if is_on_gpu():
+        # Or else any of a scatter's colliding stores may win.
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False
     torch_kiln.runtime.initialize_cache(None)
     warnings.simplefilter("ignore")
     passed = 0
@@ -78,7 +84,7 @@ def main():
         f" {count('WinogradConvolution'):,} convolutions by Winograd's method,"
         f" {count('PackedWeight'):,} weights packed, {count('PackedWeightReuse'):,} read packed,"
         f" {count('PlanVerify'):,} plans verified, {count('PlanReuse'):,} reused,"
-        f" {count('ReplayedCall'):,} calls replayed"
+        f" {count('ReplayedCall'):,} calls replayed, {count('LaunchGraphRun'):,} as graphs"
     )
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from tests.support import is_on_gpu
+
 FLOATS = (torch.float32, torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16)
 NARROW = (torch.bfloat16, torch.float16)
 REALS = (torch.float32, *NARROW)
@@ -60,8 +62,8 @@ class Machine:
         return tensor.to("cpu", copy=True)
 
     def array_of(self, tensor):
-        """A CPU tensor over NumPy's view of it."""
-        return torch.from_numpy(tensor.numpy())
+        """A CPU tensor over NumPy's view of it. The host cannot share a GPU's memory."""
+        return tensor if not tensor.is_cpu and is_on_gpu() else torch.from_numpy(tensor.numpy())
 
     def new(self, shape=None, dtype=None):
         if shape is None:

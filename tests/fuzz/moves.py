@@ -78,6 +78,8 @@ def scatter(m):
         ("scatter", dim, index, values),
         ("scatter", dim, index, 1),
         ("index_add", dim, targets, values),
+        # Eager leaves open which of two slices for one place wins, so those are equal.
+        ("index_copy", dim, targets, x.index_select(dim, targets) * 2),
         ("scatter_reduce", dim, index, values, m.choose("sum", "amax", "amin")),
         ("scatter_reduce", dim, index, values.sign(), "prod"),
         ("index_put", (targets - m.choose(0, size),), values.movedim(dim, 0), True),

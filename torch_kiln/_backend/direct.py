@@ -25,7 +25,10 @@ def compile_directly(
     """None for a graph that has a gradient, returns views, or cannot be captured whole."""
     tensors: list[Any] = [arg for arg in args if not isinstance(arg, int)]
     is_simple = (
-        all(type(each) in (Tensor, torch.nn.Parameter) and core.is_plain(each) for each in tensors)
+        all(
+            type(each) in (Tensor, torch.nn.Parameter) and core.is_capturable(each)
+            for each in tensors
+        )
         and len({tensor.device for tensor in tensors}) == 1
         and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
         and all(map(_only_computes, module.graph.nodes))

@@ -56,7 +56,7 @@ def written_arguments(module: fx.GraphModule, args: Sequence[Any]) -> list[int]:
             return module.forward(*fakes)
 
     try:
-        results = _on_another_thread(run)
+        results = _on_another_thread(run, {x.device.type for x in inputs if isinstance(x, Tensor)})
     except UnsafeWriteError:
         raise
     except Exception as error:
@@ -98,13 +98,13 @@ def _fake(mode: FakeTensorMode, arg: object, placeholder: fx.Node) -> object:
     return mode.from_tensor(arg)
 
 
-def _on_another_thread(function: Callable[[], object]) -> object:
+def _on_another_thread(function: Callable[[], object], devices: set[str]) -> object:
     """A graph that raises between entering and leaving a context, such as autocast, leaves its
     thread inside that context."""
     contexts: list[contextlib.AbstractContextManager[object]] = [
         torch.autocast(kind, torch.get_autocast_dtype(kind), cache_enabled=False)
-        for kind in ("cpu", "kiln")[: 1 + hasattr(torch, "kiln")]
-        if torch.is_autocast_enabled(kind)
+        for kind in devices.union(("cpu", "kiln")[: 1 + hasattr(torch, "kiln")])
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     ]
     if not torch.is_grad_enabled():
         contexts.append(torch.no_grad())

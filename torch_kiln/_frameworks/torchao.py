@@ -130,6 +130,6 @@ def release_float_weights(utils: Any) -> None:
 
     def run_pending(_module: torch.nn.Module, _name: str, parameter: object) -> None:
         if isinstance(parameter, utils.TorchAOBaseTensor) and _is_on_device(parameter):
-            core.sync()
+            core.sync(False)
 
     torch.nn.modules.module.register_module_parameter_registration_hook(run_pending)

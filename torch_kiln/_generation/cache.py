@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
 
+from torch_kiln._extension import core
+
 
 def rounded_length(length: int, least: int) -> int:
     """Each length needs a recording, so there are few: 1, 2, 3, 4, 6, 8, 12... times the
@@ -44,7 +46,10 @@ class _FixedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         keys, values = self.keys, self.values
         # Under autocast, a growing cache promotes them.
         states = key_states.to(keys.dtype), value_states.to(values.dtype)
-        torch.ops._kiln._write_position_(keys, values, *states, self.position)
+        if core.native_device().type == "cpu":
+            torch.ops._kiln._write_position_(keys, values, *states, self.position)
+        else:
+            keys[:, :, self.position.view(1)], values[:, :, self.position.view(1)] = states
         return keys, values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:

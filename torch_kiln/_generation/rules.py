@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process as stock
 
+from torch_kiln._extension import core
+
 # A function, and the arguments that follow its usual ones.
 Rule = tuple[Any, ...]
 _NO_END = 2**62
@@ -138,7 +140,8 @@ def split(
     A pick that absorbs the last filters never materializes their scores.
     """
     rest, filters = list(processors), dict[str, float]()
-    if samples and is_on_device and not keeps_scores:
+    # The operator that absorbs them has only a CPU kernel.
+    if samples and is_on_device and not keeps_scores and core.native_device().type == "cpu":
         for kind, arguments_of in reversed(_FILTERS.items()):
             if rest and type(rest[-1]) is kind and _is_usual(rest[-1]):
                 filters |= arguments_of(rest.pop())

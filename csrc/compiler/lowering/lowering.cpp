@@ -25,6 +25,11 @@ bool has_plain_args(const Trace& trace, const Node& node) {
   });
 }
 
+bool is_left_to_aten(const Group& piece, const Traits& traits) {
+  return (piece.handwritten && !traits.has_handwritten_kernels) ||
+         (!traits.has_scans && std::ranges::any_of(piece.body, is_scan, &Instr::prim));
+}
+
 }  // namespace
 
 int Lowering::baked_case(const c10::IValue& scalar) const {
@@ -64,6 +69,7 @@ Refusal lower_node(const LoweringContext& context, int32_t node_index, std::vect
   for (Group& piece : pieces) {
     if (element_count(piece.sizes) == 0) return Refusal::Empty;
     if (!lowerer.succeeded()) return Refusal::Arguments;
+    if (is_left_to_aten(piece, context.traits)) return Refusal::LeftToAten;
     if (piece.can_fail && piece.overwrites) return Refusal::FailureInPlace;
     if (piece.stands_alone()) piece.body.clear();
     simplify_loops(piece);

@@ -1,6 +1,6 @@
 #include "cpu/codegen/accumulator.h"
 
-#include "cpu/codegen/primitives.h"
+#include "codegen/primitives.h"
 #include "cpu/schedule.h"
 
 namespace kiln::cpu {
@@ -15,24 +15,10 @@ Accumulator::Accumulator(VectorBuilder& builder, const Instr& instr, Value* tota
       total_(total),
       error_(instr.prim == Prim::ReduceSum && instr.dtype == DType::Double ? error : nullptr) {}
 
-Value* Accumulator::identity() {
-  llvm::Type* type = builder_.type_of(wide_);
-  if (prim_ == Prim::ReduceSum) return llvm::Constant::getNullValue(type);
-  const bool is_max = prim_ == Prim::ReduceMax;
-  if (c10::isFloatingType(wide_)) {
-    return prim_ == Prim::ReduceProd ? llvm::ConstantFP::get(type, 1)
-                                     : llvm::ConstantFP::getInfinity(type, is_max);
-  }
-  if (prim_ == Prim::ReduceProd) return llvm::ConstantInt::get(type, 1);
-  const unsigned bits = type->getScalarSizeInBits();
-  return llvm::ConstantInt::get(
-      type, is_max ? llvm::APInt::getSignedMinValue(bits) : llvm::APInt::getSignedMaxValue(bits));
-}
+Value* Accumulator::identity() { return emit_identity(builder_, prim_, wide_); }
 
 Value* Accumulator::combine(Value* left, Value* right) {
-  constexpr std::array kSteps{Prim::Add, Prim::Mul, Prim::Min, Prim::Max};
-  const Prim step = kSteps[static_cast<int>(prim_) - static_cast<int>(Prim::ReduceSum)];
-  return emit_primitive(builder_, {.prim = step, .dtype = wide_}, wide_, {left, right, nullptr});
+  return emit_combination(builder_, prim_, wide_, left, right);
 }
 
 Value* Accumulator::read(Value* pointer) {

@@ -10,9 +10,9 @@
 #include <cstddef>
 #include <utility>
 
+#include "codegen/primitives.h"
 #include "cpu/codegen/accumulator.h"
 #include "cpu/codegen/moved_access.h"
-#include "cpu/codegen/primitives.h"
 #include "cpu/codegen/scan.h"
 #include "cpu/kernel_abi.h"
 #include "cpu/machine_code.h"
@@ -188,7 +188,7 @@ class KernelEmitter {
       Accumulator column = column_accumulator(id);
       return column.narrow(column.lanes());
     }
-    Operands operands{};
+    codegen::Operands operands{};
     for (size_t at = 0; at < operands.size() && instr.operands[at] >= 0; ++at) {
       operands[at] = scope_.values[instr.operands[at]];
     }

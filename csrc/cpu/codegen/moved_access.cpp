@@ -1,6 +1,6 @@
 #include "cpu/codegen/moved_access.h"
 
-#include "cpu/codegen/primitives.h"
+#include "codegen/primitives.h"
 
 namespace kiln::cpu {
 namespace {
@@ -60,12 +60,8 @@ Value* gather_neighbours(VectorBuilder& builder, const MovedLine& moved, const P
 
 void combine_into(VectorBuilder& builder, Prim prim, const Line& line, const Position& at,
                   Value* value) {
-  constexpr std::array kSteps{Prim::Add, Prim::Mul, Prim::Min, Prim::Max};
-  if (prim != Prim::Scatter) {
-    const Prim step = kSteps[static_cast<int>(prim) - static_cast<int>(Prim::ScatterAdd)];
-    value = emit_primitive(builder, {.prim = step, .dtype = line.dtype}, line.dtype,
-                           {builder.load(line, at), value, nullptr});
-  }
+  if (prim != Prim::Scatter)
+    value = emit_combination(builder, prim, line.dtype, builder.load(line, at), value);
   builder.store(line, at, value);
 }
 

@@ -1,6 +1,6 @@
 #include "cpu/codegen/scan.h"
 
-#include "cpu/codegen/primitives.h"
+#include "codegen/primitives.h"
 
 namespace kiln::cpu {
 

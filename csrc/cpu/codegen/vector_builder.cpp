@@ -1,36 +1,14 @@
 #include "cpu/codegen/vector_builder.h"
 
-#include <llvm/IR/Dominators.h>
-#include <llvm/Transforms/Utils/PromoteMemToReg.h>
-
 namespace kiln::cpu {
 namespace {
 
-using llvm::BasicBlock;
 using llvm::Value;
 
 // A view can start at any offset.
 const llvm::Align kUnaligned;
 
 }  // namespace
-
-VectorBuilder::VectorBuilder(llvm::Function& function, Isa isa)
-    : IRBuilder(BasicBlock::Create(function.getContext(), "", &function)),
-      function_(function),
-      isa_(isa),
-      lanes_(float_lanes(isa)) {}
-
-llvm::FixedVectorType* VectorBuilder::stored_type(DType dtype) {
-  llvm::Type* element = getIntNTy(8 * item_bytes(dtype));
-  if (dtype == DType::Float) element = getFloatTy();
-  if (dtype == DType::Double) element = getDoubleTy();
-  return llvm::FixedVectorType::get(element, lanes_);
-}
-
-llvm::FixedVectorType* VectorBuilder::type_of(DType dtype) {
-  return dtype == DType::Bool ? llvm::FixedVectorType::get(getInt1Ty(), lanes_)
-                              : stored_type(dtype);
-}
 
 llvm::Constant* VectorBuilder::lane_numbers(llvm::Type* element) const {
   llvm::SmallVector<llvm::Constant*, 16> numbers;
@@ -42,67 +20,6 @@ llvm::Constant* VectorBuilder::lane_numbers(llvm::Type* element) const {
 
 Value* VectorBuilder::offset(Value* pointer, Value* steps, Value* stride) {
   return CreatePtrAdd(pointer, CreateMul(steps, stride));
-}
-
-llvm::AllocaInst* VectorBuilder::variable(llvm::Type* type) {
-  BasicBlock& entry = function_.getEntryBlock();
-  return llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(type);
-}
-
-void VectorBuilder::promote_variables() {
-  llvm::SmallVector<llvm::AllocaInst*> variables;
-  for (llvm::Instruction& instruction : function_.getEntryBlock()) {
-    auto* variable = llvm::dyn_cast<llvm::AllocaInst>(&instruction);
-    if (variable != nullptr && llvm::isAllocaPromotable(variable)) variables.push_back(variable);
-  }
-  llvm::DominatorTree dominators(function_);
-  llvm::PromoteMemToReg(variables, dominators);
-}
-
-void VectorBuilder::when(Value* condition, llvm::function_ref<void()> body) {
-  BasicBlock* inside = BasicBlock::Create(getContext(), "", &function_);
-  BasicBlock* after = BasicBlock::Create(getContext(), "", &function_);
-  CreateCondBr(condition, inside, after);
-  SetInsertPoint(inside);
-  body();
-  if (GetInsertBlock()->getTerminator() == nullptr) CreateBr(after);
-  SetInsertPoint(after);
-}
-
-Value* VectorBuilder::either(Value* condition, llvm::function_ref<Value*()> if_true,
-                             llvm::function_ref<Value*()> if_false) {
-  BasicBlock* first = BasicBlock::Create(getContext(), "", &function_);
-  BasicBlock* second = BasicBlock::Create(getContext(), "", &function_);
-  BasicBlock* after = BasicBlock::Create(getContext(), "", &function_);
-  CreateCondBr(condition, first, second);
-  llvm::PHINode* result = nullptr;
-  for (const auto& [block, body] : {std::pair(first, if_true), std::pair(second, if_false)}) {
-    SetInsertPoint(block);
-    if (Value* value = body()) {
-      if (result == nullptr) result = llvm::PHINode::Create(value->getType(), 2, "", after);
-      result->addIncoming(value, GetInsertBlock());
-    }
-    CreateBr(after);
-  }
-  SetInsertPoint(after);
-  return result;
-}
-
-void VectorBuilder::loop(Value* end, llvm::function_ref<void(Value*)> body, int64_t step) {
-  when(CreateICmpSGT(end, getInt64(0)), [&] {
-    BasicBlock* before = GetInsertBlock();
-    BasicBlock* head = BasicBlock::Create(getContext(), "", &function_);
-    CreateBr(head);
-    SetInsertPoint(head);
-    llvm::PHINode* index = CreatePHI(getInt64Ty(), 2);
-    index->addIncoming(getInt64(0), before);
-    body(index);
-    Value* next = CreateNSWAdd(index, getInt64(step));
-    index->addIncoming(next, GetInsertBlock());
-    BasicBlock* after = BasicBlock::Create(getContext(), "", &function_);
-    CreateCondBr(CreateICmpSLT(next, end), head, after);
-    SetInsertPoint(after);
-  });
 }
 
 void VectorBuilder::vector_loop(Value* end, llvm::function_ref<void(const Position&)> body) {

@@ -25,6 +25,7 @@ constexpr auto kRefusals = std::to_array<Wording>({
     {"it writes over its own input, so the order of its loop matters", "Clone the input first."},
     {"it has no elements"},
     {"Kiln's kernel does not cover these arguments"},
+    {"this target uses PyTorch's own kernel for it"},
     {"the kernel before it is full"},
     {"a check that can fail must not share a kernel with a write in place"},
     {"its loops differ from those of the kernel before it"},

@@ -3,8 +3,8 @@
 
 #include <numbers>
 
+#include "codegen/polynomials.h"
 #include "cpu/handwritten/loops/vector.h"
-#include "cpu/polynomials.h"
 
 // NOLINTBEGIN(misc-anonymous-namespace-in-header): see table.h
 namespace kiln::cpu {
@@ -26,7 +26,7 @@ struct ReducedExp {
   Vec rest;
 
   Vec expm1_of_rest() const {
-    return rest * rest * polynomial<polynomials::kExpm1Float>(rest) + rest;
+    return rest * rest * polynomial<codegen::polynomials::kExpm1Float>(rest) + rest;
   }
 };
 

@@ -14,7 +14,7 @@ constexpr float kInfinity = __builtin_inff();
 static inline Vec exp_of_score(Vec x) {
   constexpr float kLeast = -70;
   const ReducedExp reduced = reduce_exp(at_most(x, 0));
-  const Vec result = polynomial<polynomials::kExpFloat>(reduced.rest) * reduced.power;
+  const Vec result = polynomial<codegen::polynomials::kExpFloat>(reduced.rest) * reduced.power;
   return x < kLeast ? Vec{} : result;
 }
 

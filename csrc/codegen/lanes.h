@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <span>
 
-namespace kiln::cpu {
+namespace kiln::codegen {
 
 // A vector of floats, integers or booleans. Integers wrap and compare as signed; a comparison of
 // floats is false on NaN.
@@ -108,4 +108,4 @@ struct Rounded {
 };
 Rounded round_product(Lanes x, Lanes::Operand factor, int offset = 0);
 
-}  // namespace kiln::cpu
+}  // namespace kiln::codegen

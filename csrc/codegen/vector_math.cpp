@@ -1,19 +1,17 @@
-#include "cpu/vector_math.h"
+#include "codegen/vector_math.h"
 
 #include <llvm/IR/IntrinsicsX86.h>
 #include <llvm/IR/MDBuilder.h>
-#include <llvm/IR/Module.h>
 
 #include <cmath>
 #include <limits>
 #include <numbers>
-#include <string>
-#include <utility>
 
-#include "cpu/lanes.h"
-#include "cpu/polynomials.h"
+#include "codegen/lanes.h"
+#include "codegen/polynomials.h"
+#include "codegen/slow_paths.h"
 
-namespace kiln::cpu {
+namespace kiln::codegen {
 namespace {
 
 using std::numbers::ln2;
@@ -129,59 +127,18 @@ Lanes with_log_limits(Lanes finite, Lanes x) {
   return (result.bits() | -(~(x >= 0)).to_width(x.is_double() ? 64 : 32)).as_floats();
 }
 
-// A loop that calls a libm function, named by its double version, on each lane.
-Lanes call_libm(const std::string& name, llvm::ArrayRef<Lanes> arguments) {
-  const Lanes first = arguments.front();
-  llvm::IRBuilder<>& builder = first.builder();
-  llvm::Function* function = builder.GetInsertBlock()->getParent();
-  auto* type = llvm::cast<llvm::FixedVectorType>(first.value()->getType());
-  llvm::Type* element = type->getElementType();
-
-  llvm::IRBuilder<> entry(&function->getEntryBlock(), function->getEntryBlock().begin());
-  llvm::SmallVector<llvm::Value*, 2> slots;
-  for (const Lanes argument : arguments) {
-    slots.push_back(entry.CreateAlloca(type));
-    builder.CreateStore(argument.value(), slots.back());
-  }
-
-  llvm::BasicBlock* before = builder.GetInsertBlock();
-  auto* loop = llvm::BasicBlock::Create(builder.getContext(), "libm.lane", function);
-  auto* done = llvm::BasicBlock::Create(builder.getContext(), "libm.done", function);
-  builder.CreateBr(loop);
-  builder.SetInsertPoint(loop);
-  llvm::PHINode* lane = builder.CreatePHI(builder.getInt64Ty(), 2);
-  llvm::SmallVector<llvm::Value*, 2> scalars;
-  for (llvm::Value* slot : slots) {
-    scalars.push_back(builder.CreateLoad(element, builder.CreateGEP(element, slot, lane)));
-  }
-  const llvm::SmallVector<llvm::Type*, 2> parameters(scalars.size(), element);
-  const llvm::FunctionCallee callee = function->getParent()->getOrInsertFunction(
-      first.is_double() ? name : name + "f", llvm::FunctionType::get(element, parameters, false));
-  llvm::Value* result = builder.CreateCall(callee, scalars);
-  builder.CreateStore(result, builder.CreateGEP(element, slots.front(), lane));
-  llvm::Value* next = builder.CreateAdd(lane, builder.getInt64(1));
-  lane->addIncoming(builder.getInt64(0), before);
-  lane->addIncoming(next, loop);
-  builder.CreateCondBr(builder.CreateICmpEQ(next, builder.getInt64(type->getNumElements())), done,
-                       loop);
-
-  builder.SetInsertPoint(done);
-  return {builder, builder.CreateLoad(type, slots.front())};
-}
-
-// `usual`, with the result of libm's function in the lanes where `mask` is set, which is rare.
-Lanes unless_libm(Lanes usual, Lanes mask, const std::string& name,
-                  llvm::ArrayRef<Lanes> arguments) {
+// `usual`, with the result of `slow` in the lanes where `mask` is set, which is rare.
+Lanes unless_rare(Lanes usual, Lanes mask, llvm::function_ref<Lanes()> slow) {
   llvm::IRBuilder<>& builder = usual.builder();
   llvm::BasicBlock* before = builder.GetInsertBlock();
-  auto* rare = llvm::BasicBlock::Create(builder.getContext(), "libm", before->getParent());
-  auto* join = llvm::BasicBlock::Create(builder.getContext(), "libm.join", before->getParent());
+  auto* rare = llvm::BasicBlock::Create(builder.getContext(), "rare", before->getParent());
+  auto* join = llvm::BasicBlock::Create(builder.getContext(), "rare.join", before->getParent());
   // The unused lanes of a loop's tail may be poison, which must not decide a branch.
   builder.CreateCondBr(builder.CreateOrReduce(builder.CreateFreeze(mask.value())), rare, join,
                        llvm::MDBuilder(builder.getContext()).createUnlikelyBranchWeights());
 
   builder.SetInsertPoint(rare);
-  const Lanes patched = usual.unless(mask, call_libm(name, arguments));
+  const Lanes patched = usual.unless(mask, slow());
   llvm::BasicBlock* rare_end = builder.GetInsertBlock();
   builder.CreateBr(join);
 
@@ -195,8 +152,8 @@ Lanes unless_libm(Lanes usual, Lanes mask, const std::string& name,
 // Up to here, the parts of pi/2 leave an accurate remainder.
 constexpr double kLargestInlineAngle = 0x1p20;
 
-Lanes subtract_quarter_turns(Lanes angle, Lanes turns, Isa isa) {
-  if (has_fma(isa)) {
+Lanes subtract_quarter_turns(Lanes angle, Lanes turns, Features features) {
+  if (features.has_fma) {
     // An FMA's product is exact however many bits its factors have.
     return subtract_multiple(
         angle, turns, for_type(angle, polynomials::kHalfPiFloat, polynomials::kHalfPiDouble));
@@ -206,10 +163,8 @@ Lanes subtract_quarter_turns(Lanes angle, Lanes turns, Isa isa) {
   return angle.is_double() ? rest : rest.to_float();
 }
 
-// sin(angle + extra_turns * pi/2), for an angle from 0 to kLargestInlineAngle.
-Lanes shifted_sin(Lanes angle, int extra_turns, Isa isa) {
-  const Rounded turns = round_product(angle, 2 / std::numbers::pi, extra_turns);
-  const Lanes r = subtract_quarter_turns(angle, turns.value, isa);
+// sin(r + turns * pi/2), for |r| up to a little over pi/4. Only the low two bits of `turns` count.
+Lanes sin_of_reduced(Lanes r, Lanes turns) {
   const Lanes square = r * r;
   const Lanes sin_tail =
       polynomial(square, for_type(r, polynomials::kSinFloat, polynomials::kSinDouble));
@@ -218,10 +173,27 @@ Lanes shifted_sin(Lanes angle, int extra_turns, Isa isa) {
       polynomial(square, for_type(r, polynomials::kCosFloat, polynomials::kCosDouble));
   const Lanes cos = mul_add(square, cos_tail, 1);
 
-  const int top_bit = angle.sign_position();
-  const Lanes is_odd_quadrant = (turns.low_bits << top_bit) < 0;
-  const Lanes lower_half_sign = (turns.low_bits << (top_bit - 1)).as_floats().sign_bit();
+  const int top_bit = r.sign_position();
+  const Lanes is_odd_quadrant = (turns << top_bit) < 0;
+  const Lanes lower_half_sign = (turns << (top_bit - 1)).as_floats().sign_bit();
   return sin.unless(is_odd_quadrant, cos).flip_sign(lower_half_sign);
+}
+
+// The sine of x, or with one extra turn its cosine.
+Lanes sine(Lanes x, int extra_turns, Features features) {
+  const Lanes angle = x.abs();
+  const auto signed_like_x = [&](Lanes y) {
+    return extra_turns == 0 ? y.flip_sign(x.sign_bit()) : y;
+  };
+  const Rounded turns = round_product(angle, 2 / std::numbers::pi, extra_turns);
+  const Lanes usual =
+      sin_of_reduced(subtract_quarter_turns(angle, turns.value, features), turns.low_bits);
+  return unless_rare(signed_like_x(usual), angle > kLargestInlineAngle, [&] {
+    if (features.has_libm) return call_libm(extra_turns == 0 ? "sin" : "cos", {x});
+    const auto [rest, quadrant] = reduce_large_angle(angle.to_double());
+    const Lanes exact = sin_of_reduced(rest, quadrant + extra_turns);
+    return signed_like_x(x.is_double() ? exact : exact.to_float());
+  });
 }
 
 // For floats with x >= 0. It works in double, since exp multiplies the error of y * log(x) by up
@@ -249,9 +221,9 @@ Extended exact_sum(Lanes large, Lanes small) {
   return {.high = sum, .low = (large - sum) + small};
 }
 
-Extended exact_product(Lanes a, Lanes b, Isa isa) {
+Extended exact_product(Lanes a, Lanes b, Features features) {
   const Lanes product = a * b;
-  if (has_fma(isa)) return {.high = product, .low = mul_add(a, b, -product)};
+  if (features.has_fma) return {.high = product, .low = mul_add(a, b, -product)};
   // Halves of 26 bits have exact products.
   const auto halves = [](Lanes x) {
     const Lanes high = ((x.bits() + 0x1p26) & -0x1p27).as_floats();
@@ -263,27 +235,27 @@ Extended exact_product(Lanes a, Lanes b, Isa isa) {
   return {.high = product, .low = rest + left.low * right.high + left.low * right.low};
 }
 
-Extended multiply(const Extended& a, Lanes b, Isa isa) {
-  const Extended product = exact_product(a.high, b, isa);
+Extended multiply(const Extended& a, Lanes b, Features features) {
+  const Extended product = exact_product(a.high, b, features);
   return {.high = product.high, .low = mul_add(a.low, b, product.low)};
 }
 
 // To 64 bits, for a positive double. With s = f / (2 + f), log(1 + f) = 2s + s^3 (2/3 + s^2
 // P(s^2)), in which only P is small enough for plain doubles.
-Extended extended_log(Lanes x, Isa isa) {
+Extended extended_log(Lanes x, Features features) {
   const auto [exponent, f] = split_bits(normalized_bits(x));
   const Lanes s = f / (f + 2);
-  const Extended square = exact_product(s, s, isa);
+  const Extended square = exact_product(s, s, features);
   const Lanes z = square.high;
-  const Extended cube = multiply(square, s, isa);
+  const Extended cube = multiply(square, s, features);
   const auto [two_thirds, more_thirds] = polynomials::kTwoThirds;
   const Extended factor =
       exact_sum(x.like(two_thirds), z * polynomial(z, polynomials::kLogForDoublePow));
-  const Extended tail = multiply(cube, factor.high, isa);
+  const Extended tail = multiply(cube, factor.high, features);
   const Lanes tail_low = mul_add(cube.high, factor.low + more_thirds, tail.low);
 
   // What the division left over moves the logarithm by that much / (1 + s).
-  const Extended taken = exact_product(s, f, isa);
+  const Extended taken = exact_product(s, f, features);
   const Lanes left_over = mul_add(s, -2, f) - taken.high - taken.low;
   const Lanes slope = (x.like(1) - s) * mul_add(z, z + 1, 1);
 
@@ -295,9 +267,9 @@ Extended extended_log(Lanes x, Isa isa) {
 }
 
 // For doubles with x >= 0. Only the last sum rounds by much, so a result that can be exact is.
-Lanes unsigned_double_pow(Lanes x, Lanes y, Isa isa) {
-  const Extended log = extended_log(x, isa);
-  const Extended product = multiply({with_log_limits(log.high, x), log.low}, y, isa);
+Lanes unsigned_double_pow(Lanes x, Lanes y, Features features) {
+  const Extended log = extended_log(x, features);
+  const Extended product = multiply({with_log_limits(log.high, x), log.low}, y, features);
   const Lanes clamped = product.high.at_least(-kDoubleExpLimit).at_most(kDoubleExpLimit);
   const Lanes low = product.low.unless(~clamped.equals(product.high), 0);
 
@@ -329,7 +301,7 @@ Lanes with_pow_cases(Lanes magnitude, Lanes x, Lanes y) {
 
 }  // namespace
 
-llvm::Value* emit_exp(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
+llvm::Value* emit_exp(llvm::IRBuilder<>& builder, Features features, llvm::Value* x) {
   const Lanes input(builder, x);
   const double limit = input.is_double() ? kDoubleExpLimit : kFloatExpLimit;
   const Lanes clamped = input.at_least(-limit).at_most(limit);
@@ -338,12 +310,11 @@ llvm::Value* emit_exp(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
       polynomial(subtract_ln2(clamped, n.value),
                  for_type(input, polynomials::kExpFloat, polynomials::kExpDouble));
   const auto* type = llvm::cast<llvm::FixedVectorType>(x->getType());
-  const bool is_register =
-      !input.is_double() && std::cmp_equal(type->getNumElements(), float_lanes(isa));
-  return (isa == Isa::Avx512 && is_register ? scale_at_once : scale_widely)(unscaled, n).value();
+  const bool is_register = !input.is_double() && type->getNumElements() == features.lanes;
+  return (features.has_scalef && is_register ? scale_at_once : scale_widely)(unscaled, n).value();
 }
 
-llvm::Value* emit_expm1(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+llvm::Value* emit_expm1(llvm::IRBuilder<>& builder, Features /*features*/, llvm::Value* x) {
   const Lanes input(builder, x);
   const Lanes clamped = input.at_least(-40).at_most(input.is_double() ? 710 : 89);
   // Half the result is computed, since 2^n overflows a little before the result does.
@@ -355,12 +326,12 @@ llvm::Value* emit_expm1(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x)
   return (half + half).unless(input.abs() < 0x1p-60, input).value();
 }
 
-llvm::Value* emit_log(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+llvm::Value* emit_log(llvm::IRBuilder<>& builder, Features /*features*/, llvm::Value* x) {
   const Lanes input(builder, x);
   return with_log_limits(log_of_bits(normalized_bits(input)), input).value();
 }
 
-llvm::Value* emit_log1p(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+llvm::Value* emit_log1p(llvm::IRBuilder<>& builder, Features /*features*/, llvm::Value* x) {
   const Lanes input(builder, x);
   const Lanes sum = input + 1;
   const Lanes rounded_away = input - (sum - 1);
@@ -368,7 +339,7 @@ llvm::Value* emit_log1p(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x)
   return with_log_limits(finite, sum).unless(input.equals(0), input).value();
 }
 
-llvm::Value* emit_tanh(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+llvm::Value* emit_tanh(llvm::IRBuilder<>& builder, Features /*features*/, llvm::Value* x) {
   const Lanes input(builder, x);
   const Lanes magnitude = input.abs().at_most(20);  // from here the result rounds to 1
   const auto [scale, excess] = rough_exp_factors(magnitude + magnitude);
@@ -378,7 +349,7 @@ llvm::Value* emit_tanh(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) 
 
 // erf(x) = 1 - exp(x * P(x)) for x >= 0. One polynomial serves the whole range, because its error
 // counts for less and less as the result nears 1.
-llvm::Value* emit_erf(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+llvm::Value* emit_erf(llvm::IRBuilder<>& builder, Features /*features*/, llvm::Value* x) {
   const Lanes input(builder, x);
   const Lanes magnitude = input.abs().at_most(input.is_double() ? 6 : 4);  // the end of the fit
   const Lanes slope =
@@ -388,10 +359,11 @@ llvm::Value* emit_erf(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
 }
 
 // The tail beyond |x| is 2^(|x| P(|x|) - 1). Unlike erf it is not small near 0, which saves steps.
-llvm::Value* emit_normal_cdf(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
+llvm::Value* emit_normal_cdf(llvm::IRBuilder<>& builder, Features features, llvm::Value* x) {
   const Lanes input(builder, x);
   if (input.is_double()) {
-    const Lanes erf(builder, emit_erf(builder, isa, (input * (std::numbers::sqrt2 / 2)).value()));
+    const Lanes erf(builder,
+                    emit_erf(builder, features, (input * (std::numbers::sqrt2 / 2)).value()));
     return mul_add(erf, 0.5, 0.5).value();
   }
   const Lanes magnitude = input.abs();
@@ -403,34 +375,34 @@ llvm::Value* emit_normal_cdf(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x
   return tail.unless(input.bits() >= 0, input.like(1) - tail).value();
 }
 
-llvm::Value* emit_sin(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
-  const Lanes input(builder, x);
-  const Lanes angle = input.abs();
-  const Lanes usual = shifted_sin(angle, 0, isa).flip_sign(input.sign_bit());
-  return unless_libm(usual, angle > kLargestInlineAngle, "sin", {input}).value();
+llvm::Value* emit_sin(llvm::IRBuilder<>& builder, Features features, llvm::Value* x) {
+  return sine({builder, x}, 0, features).value();
 }
 
-llvm::Value* emit_cos(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
-  const Lanes input(builder, x);
-  const Lanes angle = input.abs();
-  const Lanes usual = shifted_sin(angle, 1, isa);
-  return unless_libm(usual, angle > kLargestInlineAngle, "cos", {input}).value();
+llvm::Value* emit_cos(llvm::IRBuilder<>& builder, Features features, llvm::Value* x) {
+  return sine({builder, x}, 1, features).value();
 }
 
-llvm::Value* emit_pow(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* y) {
+llvm::Value* emit_pow(llvm::IRBuilder<>& builder, Features features, llvm::Value* x,
+                      llvm::Value* y) {
   const Lanes base(builder, x);
   const Lanes power(builder, y);
-  const Lanes magnitude = base.is_double() ? unsigned_double_pow(base.abs(), power, isa)
+  const Lanes magnitude = base.is_double() ? unsigned_double_pow(base.abs(), power, features)
                                            : unsigned_float_pow(base.abs(), power);
   return with_pow_cases(magnitude, base, power).value();
 }
 
 // A rounded quotient that is small enough to have a fraction truncates to the true one, or to one
 // more. Either leaves a remainder that an FMA gives exactly.
-llvm::Value* emit_fmod(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm::Value* y) {
+llvm::Value* emit_fmod(llvm::IRBuilder<>& builder, Features features, llvm::Value* x,
+                       llvm::Value* y) {
   const Lanes dividend(builder, x);
   const Lanes divisor(builder, y);
-  if (!has_fma(isa)) return call_libm("fmod", {dividend, divisor}).value();
+  const auto slow = [&] {
+    return features.has_libm ? call_libm("fmod", {dividend, divisor})
+                             : remainder_by_subtraction(dividend, divisor);
+  };
+  if (!features.has_fma) return slow().value();
   const Lanes whole = dividend.abs();
   const Lanes part = divisor.abs();
   const Lanes quotient = (whole / part).trunc();
@@ -438,9 +410,7 @@ llvm::Value* emit_fmod(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x, llvm
   const Lanes usual = rest.unless(rest < 0, rest + part)
                           .unless(whole < part, whole)  // the divisor may be infinite
                           .flip_sign(dividend.sign_bit());
-  return unless_libm(usual, quotient > std::ldexp(1, whole.mantissa_bits()), "fmod",
-                     {dividend, divisor})
-      .value();
+  return unless_rare(usual, quotient > std::ldexp(1, whole.mantissa_bits()), slow).value();
 }
 
-}  // namespace kiln::cpu
+}  // namespace kiln::codegen

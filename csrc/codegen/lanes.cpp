@@ -1,8 +1,8 @@
-#include "cpu/lanes.h"
+#include "codegen/lanes.h"
 
 #include <cmath>
 
-namespace kiln::cpu {
+namespace kiln::codegen {
 
 using llvm::CmpInst;
 using llvm::Instruction;
@@ -148,4 +148,4 @@ Rounded round_product(Lanes x, Lanes::Operand factor, int offset) {
   return {.value = shifted - shift, .low_bits = shifted.bits()};
 }
 
-}  // namespace kiln::cpu
+}  // namespace kiln::codegen

@@ -1,8 +1,8 @@
-#include "cpu/half_floats.h"
+#include "codegen/half_floats.h"
 
-#include "cpu/lanes.h"
+#include "codegen/lanes.h"
 
-namespace kiln::cpu {
+namespace kiln::codegen {
 namespace {
 
 constexpr int kHalfSign = 0x8000;
@@ -28,8 +28,8 @@ Lanes drop_low_bits(Lanes bits, int count) {
 }  // namespace
 
 // Without an instruction for the conversion, LLVM would call a runtime function for each lane.
-llvm::Value* emit_half_to_float(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* bits) {
-  if (has_half_conversion(isa)) {
+llvm::Value* emit_half_to_float(llvm::IRBuilder<>& builder, Features features, llvm::Value* bits) {
+  if (features.has_half_conversion) {
     llvm::Value* half = builder.CreateBitCast(bits, with_element(bits, builder.getHalfTy()));
     return Lanes(builder, half).to_float().value();
   }
@@ -45,12 +45,13 @@ llvm::Value* emit_half_to_float(llvm::IRBuilder<>& builder, Isa isa, llvm::Value
       .value();
 }
 
-llvm::Value* emit_bfloat_to_float(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* bits) {
+llvm::Value* emit_bfloat_to_float(llvm::IRBuilder<>& builder, Features /*features*/,
+                                  llvm::Value* bits) {
   return (Lanes(builder, bits).to_width(32) << 16).as_floats().value();
 }
 
-llvm::Value* emit_float_to_half(llvm::IRBuilder<>& builder, Isa isa, llvm::Value* x) {
-  if (has_half_conversion(isa)) {
+llvm::Value* emit_float_to_half(llvm::IRBuilder<>& builder, Features features, llvm::Value* x) {
+  if (features.has_half_conversion) {
     return Lanes(builder, builder.CreateFPTrunc(x, with_element(x, builder.getHalfTy())))
         .bits()
         .value();
@@ -66,9 +67,10 @@ llvm::Value* emit_float_to_half(llvm::IRBuilder<>& builder, Isa isa, llvm::Value
   return (half | (wide.sign_bit() >> 16)).to_width(16).value();
 }
 
-llvm::Value* emit_float_to_bfloat(llvm::IRBuilder<>& builder, Isa /*isa*/, llvm::Value* x) {
+llvm::Value* emit_float_to_bfloat(llvm::IRBuilder<>& builder, Features /*features*/,
+                                  llvm::Value* x) {
   const Lanes wide(builder, x);
   return drop_low_bits(wide.bits(), 16).unless(is_nan(wide), kBfloatNan).to_width(16).value();
 }
 
-}  // namespace kiln::cpu
+}  // namespace kiln::codegen

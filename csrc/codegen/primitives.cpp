@@ -1,13 +1,13 @@
-#include "cpu/codegen/primitives.h"
+#include "codegen/primitives.h"
 
 #include <algorithm>
 #include <bit>
 
+#include "codegen/half_floats.h"
+#include "codegen/vector_math.h"
 #include "compiler/philox.h"
-#include "cpu/half_floats.h"
-#include "cpu/vector_math.h"
 
-namespace kiln::cpu {
+namespace kiln::codegen {
 namespace {
 
 using llvm::CmpInst;
@@ -63,7 +63,7 @@ constexpr auto kFloatIntrinsics = std::to_array<FloatIntrinsic>({
 
 struct MathFunction {
   Prim prim;
-  Value* (*emit)(llvm::IRBuilder<>&, Isa, Value*);
+  Value* (*emit)(llvm::IRBuilder<>&, Features, Value*);
 };
 constexpr auto kMathFunctions = std::to_array<MathFunction>({
     {Prim::Exp, emit_exp},
@@ -84,7 +84,7 @@ const Entry* find(const std::array<Entry, kSize>& table, Prim prim) {
 }
 
 // On a tie the first operand wins, which keeps relu(-0.0) negative as in eager.
-Value* emit_extreme(VectorBuilder& builder, bool is_max, DType dtype, Value* first, Value* second) {
+Value* emit_extreme(Builder& builder, bool is_max, DType dtype, Value* first, Value* second) {
   if (c10::isFloatingType(dtype)) {
     Value* is_better =
         is_max ? builder.CreateFCmpOGT(second, first) : builder.CreateFCmpOLT(second, first);
@@ -98,7 +98,7 @@ Value* emit_extreme(VectorBuilder& builder, bool is_max, DType dtype, Value* fir
 }
 
 // The CPU traps on x / 0, and on the lowest number divided by -1.
-Value* emit_integer_division(VectorBuilder& builder, Prim prim, DType dtype, Value* x, Value* y) {
+Value* emit_integer_division(Builder& builder, Prim prim, DType dtype, Value* x, Value* y) {
   Value* one = llvm::ConstantInt::get(y->getType(), 1);
   Value* divisor = builder.CreateSelect(builder.CreateIsNull(y), one, y);
   if (is_unsigned(dtype)) {
@@ -112,7 +112,7 @@ Value* emit_integer_division(VectorBuilder& builder, Prim prim, DType dtype, Val
 
 // Exponentiation by squaring, for as many bits as the largest exponent has. A negative power is 0
 // unless the base is 1 or -1.
-Value* emit_integer_power(VectorBuilder& builder, DType dtype, Value* base, Value* exponent) {
+Value* emit_integer_power(Builder& builder, DType dtype, Value* base, Value* exponent) {
   llvm::Type* type = base->getType();
   const auto number = [&](int value) { return llvm::ConstantInt::getSigned(type, value); };
   Value* is_negative = is_unsigned(dtype) ? builder.splat(builder.getFalse())
@@ -141,7 +141,7 @@ Value* emit_integer_power(VectorBuilder& builder, DType dtype, Value* base, Valu
 }
 
 // The same steps as philox::uniform.
-Value* emit_random(VectorBuilder& builder, const Instr& instr, Value* index, Value* stream) {
+Value* emit_random(Builder& builder, const Instr& instr, Value* index, Value* stream) {
   llvm::Type* words = builder.type_of(DType::Int);
   llvm::Type* wide = builder.type_of(DType::Long);
   const auto low = [&](Value* pair) { return builder.CreateTrunc(pair, words); };
@@ -168,7 +168,7 @@ Value* emit_random(VectorBuilder& builder, const Instr& instr, Value* index, Val
   return builder.CreateFAdd(scaled(first, 8, 0x1p-24), scaled(second, 3, 0x1p-53));
 }
 
-Value* emit_constant(VectorBuilder& builder, const Instr& instr) {
+Value* emit_constant(Builder& builder, const Instr& instr) {
   llvm::Type* type = builder.type_of(instr.dtype);
   if (c10::isFloatingType(instr.dtype)) {
     return llvm::ConstantFP::get(type, std::bit_cast<double>(instr.immediate));
@@ -176,7 +176,7 @@ Value* emit_constant(VectorBuilder& builder, const Instr& instr) {
   return llvm::ConstantInt::get(type, instr.immediate, !is_unsigned(instr.dtype));
 }
 
-Value* emit_from_tables(VectorBuilder& builder, Prim prim, DType dtype, const Operands& operands) {
+Value* emit_from_tables(Builder& builder, Prim prim, DType dtype, const Operands& operands) {
   const bool is_float = c10::isFloatingType(dtype);
   if (const auto* entry = find(kBinaryOpcodes, prim)) {
     const auto on_whole_numbers = dtype == DType::Bool ? entry->on_bool : entry->on_integers;
@@ -190,7 +190,7 @@ Value* emit_from_tables(VectorBuilder& builder, Prim prim, DType dtype, const Op
   }
   TORCH_INTERNAL_ASSERT(is_float);
   if (const auto* entry = find(kMathFunctions, prim)) {
-    return entry->emit(builder, builder.isa(), operands[0]);
+    return entry->emit(builder, builder.features(), operands[0]);
   }
   const auto* entry = find(kFloatIntrinsics, prim);
   TORCH_INTERNAL_ASSERT(entry != nullptr);
@@ -200,12 +200,12 @@ Value* emit_from_tables(VectorBuilder& builder, Prim prim, DType dtype, const Op
 
 }  // namespace
 
-Value* emit_cast(VectorBuilder& builder, Value* value, DType from, DType to) {
+Value* emit_cast(Builder& builder, Value* value, DType from, DType to) {
   if (from == to) return value;
-  if (from == DType::Half) return emit_half_to_float(builder, builder.isa(), value);
-  if (from == DType::BFloat16) return emit_bfloat_to_float(builder, builder.isa(), value);
-  if (to == DType::Half) return emit_float_to_half(builder, builder.isa(), value);
-  if (to == DType::BFloat16) return emit_float_to_bfloat(builder, builder.isa(), value);
+  if (from == DType::Half) return emit_half_to_float(builder, builder.features(), value);
+  if (from == DType::BFloat16) return emit_bfloat_to_float(builder, builder.features(), value);
+  if (to == DType::Half) return emit_float_to_half(builder, builder.features(), value);
+  if (to == DType::BFloat16) return emit_float_to_bfloat(builder, builder.features(), value);
 
   llvm::Type* type = builder.type_of(to);
   if (!c10::isFloatingType(from)) {
@@ -224,7 +224,7 @@ Value* emit_cast(VectorBuilder& builder, Value* value, DType from, DType to) {
       builder.CreateFreeze(builder.CreateFPToSI(value, builder.type_of(wide))), type);
 }
 
-Value* emit_primitive(VectorBuilder& builder, const Instr& instr, DType operand_dtype,
+Value* emit_primitive(Builder& builder, const Instr& instr, DType operand_dtype,
                       const Operands& operands) {
   const auto [x, y, z] = operands;
   const bool is_float = c10::isFloatingType(operand_dtype);
@@ -237,7 +237,7 @@ Value* emit_primitive(VectorBuilder& builder, const Instr& instr, DType operand_
     case Prim::Rem:
       if (!is_float) return emit_integer_division(builder, instr.prim, operand_dtype, x, y);
       return instr.prim == Prim::Div ? builder.CreateFDiv(x, y)
-                                     : emit_fmod(builder, builder.isa(), x, y);
+                                     : emit_fmod(builder, builder.features(), x, y);
     case Prim::Neg:
       return is_float ? builder.CreateFNeg(x) : builder.CreateNeg(x);
     case Prim::Abs:
@@ -249,7 +249,7 @@ Value* emit_primitive(VectorBuilder& builder, const Instr& instr, DType operand_
     case Prim::Max:
       return emit_extreme(builder, instr.prim == Prim::Max, operand_dtype, x, y);
     case Prim::Pow:
-      return is_float ? emit_pow(builder, builder.isa(), x, y)
+      return is_float ? emit_pow(builder, builder.features(), x, y)
                       : emit_integer_power(builder, operand_dtype, x, y);
     case Prim::Random:
       return emit_random(builder, instr, x, y);
@@ -263,4 +263,25 @@ Value* emit_primitive(VectorBuilder& builder, const Instr& instr, DType operand_
   return emit_from_tables(builder, instr.prim, operand_dtype, operands);
 }
 
-}  // namespace kiln::cpu
+Value* emit_identity(Builder& builder, Prim reduction, DType dtype) {
+  llvm::Type* type = builder.type_of(dtype);
+  if (reduction == Prim::ReduceSum) return llvm::Constant::getNullValue(type);
+  const bool is_max = reduction == Prim::ReduceMax;
+  if (c10::isFloatingType(dtype)) {
+    return reduction == Prim::ReduceProd ? llvm::ConstantFP::get(type, 1)
+                                         : llvm::ConstantFP::getInfinity(type, is_max);
+  }
+  if (reduction == Prim::ReduceProd) return llvm::ConstantInt::get(type, 1);
+  const unsigned bits = type->getScalarSizeInBits();
+  return llvm::ConstantInt::get(
+      type, is_max ? llvm::APInt::getSignedMinValue(bits) : llvm::APInt::getSignedMaxValue(bits));
+}
+
+Value* emit_combination(Builder& builder, Prim prim, DType dtype, Value* left, Value* right) {
+  constexpr std::array kSteps{Prim::Add, Prim::Mul, Prim::Min, Prim::Max};
+  const Prim first = is_reduction(prim) ? Prim::ReduceSum : Prim::ScatterAdd;
+  const Prim step = kSteps.at(static_cast<int>(prim) - static_cast<int>(first));
+  return emit_primitive(builder, {.prim = step, .dtype = dtype}, dtype, {left, right, nullptr});
+}
+
+}  // namespace kiln::codegen
