@@ -1,7 +1,9 @@
 # The emulated GPU of the tests: a libcuda.so.1, and CUDA kernels for ATen. It is built against the
 # real headers, which the dev extra installs beside a PyTorch for CUDA 13.
 set(cuda_include ${TORCH_ROOT}/../nvidia/cu13/include)
-if(NOT EXISTS ${cuda_include}/cuda.h OR NOT EXISTS ${cuda_include}/crt OR NOT EXISTS ${TORCH_ROOT}/lib/libtorch_cuda.so)
+# A pattern is checked again in each build, and the extra may be installed later.
+file(GLOB crt_headers CONFIGURE_DEPENDS ${cuda_include}/crt/host_config*)
+if(NOT crt_headers OR NOT EXISTS ${cuda_include}/cuda.h OR NOT EXISTS ${TORCH_ROOT}/lib/libtorch_cuda.so)
   return()
 endif()
 

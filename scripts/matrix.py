@@ -42,6 +42,7 @@ def run_tests(version: str, pytest_arguments: list[str]) -> tuple[bool, str]:
     torch = requirement_of(version)
     requirements = [torch, *PROJECT["dependencies"], *PROJECT["optional-dependencies"]["dev"]]
     make_environment(copy / ".venv", sys.executable, *requirements)
+    (copy / ".venv/torch.requirement").write_text(torch)
     with log.open("w") as output:
         status = subprocess.run(
             [copy / "dev", "test", *pytest_arguments],

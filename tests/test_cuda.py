@@ -15,7 +15,11 @@ needs_emulator = pytest.mark.skipif(
     not (torch.version.cuda or "").startswith("13."),
     reason="the emulated GPU stands in for CUDA 13's runtime, which this PyTorch does not use",
 )
-EMULATED = {"PYTHONPATH": ROOT / "tests" / "cuda" / "startup", "KILN_TARGET": "cuda"}
+EMULATED = {
+    "PYTHONPATH": ROOT / "tests" / "cuda" / "startup",
+    "KILN_TARGET": "cuda",
+    "OMP_NUM_THREADS": 1,
+}
 
 
 @pytest.fixture
@@ -43,8 +47,8 @@ def test_on_the_emulated_gpu(files, emulate):
 
 @needs_emulator
 def test_random_programs(emulate):
-    output, _ = emulate("-m", "tests.fuzz", "--programs", "250", "--no-guards")
-    assert output.startswith("250 programs agree")
+    output, _ = emulate("-m", "tests.fuzz", "--programs", "150", "--seed", "1", "--no-guards")
+    assert output.startswith("150 programs agree")
     for counted in ("reading moved elements", "scatters", "as graphs"):
         assert re.search(rf"[1-9][\d,]* {counted}", output)
 

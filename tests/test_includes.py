@@ -11,7 +11,7 @@ def test_includes_that_point_the_wrong_way_are_named(tmp_path):
         "stray/file.h": "",
     }
     for name, text in sources.items():
-        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(faults(tmp_path)) == [
         "graph/up.h: graph must not include runtime/context.h",

@@ -28,6 +28,7 @@ RUN_ELSEWHERE = [
         "architecture",
         "backend",
         "containers",
+        "cuda",
         "embeddings",
         "scan",
         "several-machines",

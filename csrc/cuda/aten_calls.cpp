@@ -2,6 +2,8 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_int_mm.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/full.h>
 
 #include <algorithm>
@@ -10,33 +12,75 @@
 
 #include "cuda/attention.h"
 #include "cuda/index_checks.h"
+#include "graph/layout.h"
 #include "graph/tensor_lists.h"
 #include "support/metrics.h"
 
 namespace kiln::cuda {
 namespace {
 
+// CUDA takes more than 16 rows, and widths that are multiples of 8.
+void multiply_bytes(const c10::OperatorHandle& /*op*/, torch::jit::Stack& stack) {
+  constexpr int64_t kLeastRows = 24;
+  constexpr int64_t kStep = 8;
+  const at::Tensor right = torch::jit::pop(stack).toTensor();
+  const at::Tensor left = torch::jit::pop(stack).toTensor();
+  const int64_t depth = round_up(left.size(1), kStep);
+  const auto padded = [&](const at::Tensor& rows, int64_t count) {
+    const bool fits = rows.size(0) == count && rows.size(1) == depth;
+    return (fits ? rows
+                 : at::constant_pad_nd(rows, {0, depth - rows.size(1), 0, count - rows.size(0)}))
+        .contiguous();
+  };
+  const at::Tensor product = at::_int_mm(padded(left, std::max(left.size(0), kLeastRows)),
+                                         padded(right.t(), round_up(right.size(1), kStep)).t());
+  stack.emplace_back(product.narrow(0, 0, left.size(0)).narrow(1, 0, right.size(1)));
+}
+
+// CUDA's kernel asserts on offsets that the generic one takes. That one is a matmul for each group.
+void multiply_groups(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+}
+
+bool are_byte_matrices(c10::ArrayRef<c10::IValue> args) {
+  const auto is_matrix = [](const c10::IValue& arg) {
+    const at::Tensor& tensor = arg.toTensor();
+    return tensor.dim() == 2 && tensor.numel() > 0 && tensor.scalar_type() == at::kChar;
+  };
+  return args.size() == 2 && std::ranges::all_of(args, is_matrix) &&
+         args[0].toTensor().size(1) == args[1].toTensor().size(0);
+}
+
 struct Adapter {
   std::string_view family;
-  void (*run)(torch::jit::Stack&);
+  void (*run)(const c10::OperatorHandle&, torch::jit::Stack&);
+  bool (*accepts)(c10::ArrayRef<c10::IValue>) = nullptr;  // the host runs the other calls
 };
 
 constexpr auto kAdapters = std::to_array<Adapter>({
     {"_scaled_dot_product_flash_attention_for_cpu", attend},
     {"_scaled_dot_product_flash_attention_for_cpu_backward", attend_backward},
+    {"_int_mm", multiply_bytes, are_byte_matrices},
+    {"_grouped_mm", multiply_groups},
 });
 
 constexpr auto kAlwaysOnHost = std::to_array<std::string_view>({
     // CUDA's kernels assert on bad values.
     "_assert_async",
+    "bernoulli",
     "binary_cross_entropy",
     "masked_scatter",
     "max_unpool2d",
     "max_unpool3d",
     "multilabel_margin_loss_forward",
     "multinomial",
+    "normal",
     "poisson",
     "repeat_interleave",
+    // They trust their pivots, and a probe's are zeros.
+    "linalg_ldl_solve",
+    "linalg_lu_solve",
+    "lu_unpack",
     // What the forward pass saves differs from the CPU's.
     "log_sigmoid_backward",
     "log_sigmoid_forward",
@@ -168,9 +212,11 @@ void call_on(c10::Device device, const c10::OperatorHandle& op, torch::jit::Stac
   const c10::FunctionSchema& schema = op.schema();
   const std::span<c10::IValue> args = std::span(stack).last(schema.arguments().size());
   const auto* adapter = std::ranges::find(kAdapters, family_of(schema), &Adapter::family);
-  if (adapter != kAdapters.end()) {
-    adapter->run(stack);
-  } else if (needs_host(op, args)) {
+  const bool has_adapter = adapter != kAdapters.end();
+  if (has_adapter &&
+      (adapter->accepts == nullptr || adapter->accepts(torch::jit::last(stack, args.size())))) {
+    adapter->run(op, stack);
+  } else if (has_adapter || needs_host(op, args)) {
     HostCall(device).run(op, stack);
   } else {
     if (schema.name().starts_with("aten::")) move_numbers(device, args);
@@ -180,7 +226,8 @@ void call_on(c10::Device device, const c10::OperatorHandle& op, torch::jit::Stac
 
 bool suits_graph(const Operator& op) {
   const std::string_view family = family_of(op.handle->schema());
-  if (std::ranges::count(kAdapters, family, &Adapter::family) > 0) return true;
+  const auto* adapter = std::ranges::find(kAdapters, family, &Adapter::family);
+  if (adapter != kAdapters.end()) return adapter->run == attend || adapter->run == attend_backward;
   const bool is_unlowered_pointwise =
       op.lowering == nullptr && op.handle->hasTag(at::Tag::pointwise);
   return has_gpu_kernel(*op.handle) && (op.is_heavy() || op.role == Role::Upsampling ||

@@ -85,7 +85,7 @@ constexpr size_t kOptionCount = 4;
 
 }  // namespace
 
-void attend(torch::jit::Stack& stack) {
+void attend(const c10::OperatorHandle& /*op*/, torch::jit::Stack& stack) {
   const Attention call(torch::jit::last(stack, 3 + kOptionCount),
                        torch::jit::last(stack, kOptionCount));
   torch::jit::drop(stack, 3 + kOptionCount);
@@ -104,7 +104,7 @@ void attend(torch::jit::Stack& stack) {
                    std::get<1>(results).narrow(2, 0, call.query.size(2)));
 }
 
-void attend_backward(torch::jit::Stack& stack) {
+void attend_backward(const c10::OperatorHandle& /*op*/, torch::jit::Stack& stack) {
   const c10::ArrayRef<c10::IValue> args = torch::jit::last(stack, 6 + kOptionCount);
   const Attention call(args.slice(1), args.slice(6));
   // The kernels assume that these have the layout of their own results.

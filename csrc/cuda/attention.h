@@ -3,11 +3,15 @@
 
 #include <ATen/core/stack.h>
 
+namespace c10 {
+class OperatorHandle;
+}
+
 namespace kiln::cuda {
 
 // Both replace the arguments of _scaled_dot_product_flash_attention_for_cpu, or of its gradient,
 // with its results.
-void attend(torch::jit::Stack& stack);
-void attend_backward(torch::jit::Stack& stack);
+void attend(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+void attend_backward(const c10::OperatorHandle& op, torch::jit::Stack& stack);
 
 }  // namespace kiln::cuda

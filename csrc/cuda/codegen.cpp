@@ -316,7 +316,10 @@ class KernelEmitter {
 
   void store_lanes(const InstrIds& ids) {
     for (const int id : ids) store_lane(spec_.body[id], 0);
-    const auto has_lanes = [&](int id) { return lane_count(id) > 1; };
+    // A scatter counts each element, even if they are all the same.
+    const auto has_lanes = [&](int id) {
+      return lane_count(id) > 1 || is_scatter(spec_.body[id].prim);
+    };
     for (int64_t lane = 1; lane < lanes_ && std::ranges::any_of(ids, has_lanes); ++lane) {
       builder_.when(scope_.masks[lane], [&] {
         for (const int id : ids) {

@@ -68,8 +68,10 @@ Gpu::CaptureScope::~CaptureScope() {
   streams().exchangeStream(outer_);
 }
 
-c10::DataPtr Gpu::allocate(int64_t bytes) const {
+c10::DataPtr Gpu::allocate(int64_t bytes) {
   const Scope scope(*this);
+  // The block may have been freed with work on another stream still pending.
+  stream();
   return c10::GetAllocator(c10::kCUDA)->allocate(bytes);
 }
 

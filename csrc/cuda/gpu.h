@@ -43,7 +43,7 @@ class Gpu {
 
   c10::Device device() const { return device_; }
   const Workspace& workspace() const { return workspace_; }
-  c10::DataPtr allocate(int64_t bytes) const;
+  c10::DataPtr allocate(int64_t bytes);
 
   // The stream for new work: PyTorch's current one. If that has changed, this first waits for the
   // last, so that Kiln's work stays in order.

@@ -75,10 +75,10 @@ class CudaGraph final : public LaunchGraph, private Launcher {
     try {
       work(*this);
     } catch (...) {
-      graph_->end();
+      end_capture();
       throw;
     }
-    graph_->end();
+    end_capture();
     executable_ = graph_->instantiate();
     if (!pool_) shared_pool = pool_ = std::make_shared<const c10::MempoolId_t>(graph_->pool());
   }
@@ -96,6 +96,13 @@ class CudaGraph final : public LaunchGraph, private Launcher {
     CUgraphNode_st* handle;
     Grid grid;
   };
+
+  // Before PyTorch 2.14, a failure here leaves the allocator with a pointer to the graph.
+  void end_capture() {
+    auto* kept_for_good = new std::shared_ptr<TorchGraph>(graph_);
+    graph_->end();
+    delete kept_for_good;
+  }
 
   void enqueue(const Launch& launch) override {
     static_cast<const CudaKernel*>(launch.kernel)

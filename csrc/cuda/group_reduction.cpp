@@ -59,7 +59,6 @@ void GroupReduction::add(const Values& values, const Values& masks) {
   }
 }
 
-// The members' indices differ in the bits from `first` up to `end`.
 void GroupReduction::combine_group() {
   Value* shift = builder_.field(offsetof(Header, member_shift));
   Value* end_bit = builder_.CreateAdd(shift, builder_.field(offsetof(Header, member_bits)));
@@ -76,7 +75,8 @@ void GroupReduction::combine_group() {
   });
 }
 
-void GroupReduction::combine_warps(Value* first, Value* end) {
+// The warps' totals are `step` threads apart, in an aligned run of `end` threads.
+void GroupReduction::combine_warps(Value* step, Value* end) {
   llvm::Type* element = builder_.type_of(wide_)->getElementType();
   Value* memory = shared_memory(*builder_.GetInsertBlock()->getModule(),
                                 std::ssize(totals_) * kMaxBlockThreads * item_bytes(wide_));
@@ -90,8 +90,8 @@ void GroupReduction::combine_warps(Value* first, Value* end) {
     builder_.CreateStore(emit_identity(builder_, instr_.prim, wide_), totals_[lane]);
   }
   builder_.barrier();
-  Value* base = builder_.CreateAnd(thread, builder_.CreateNot(builder_.CreateSub(end, first)));
-  builder_.loop(base, builder_.CreateAdd(base, end), first, [&](Value* other) {
+  Value* base = builder_.CreateAnd(thread, builder_.CreateNot(builder_.CreateSub(end, step)));
+  builder_.loop(base, builder_.CreateAdd(base, end), step, [&](Value* other) {
     for (size_t lane = 0; lane < totals_.size(); ++lane)
       accumulate(lane, builder_.splat(builder_.CreateLoad(element, place(lane, other))));
   });

@@ -30,7 +30,7 @@ class GroupReduction {
   llvm::Value* combine(llvm::Value* left, llvm::Value* right);
   void accumulate(size_t lane, llvm::Value* value);
   llvm::Value* partial_address(const Member& member, llvm::Value* split, size_t lane);
-  void combine_warps(llvm::Value* first, llvm::Value* end);
+  void combine_warps(llvm::Value* step, llvm::Value* end);
 
   ThreadBuilder& builder_;
   Instr instr_;

@@ -114,6 +114,12 @@ bool has_suspect_index(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IVa
   const std::string_view family = family_of(schema);
   const NamedArgs named(schema, args);
   if (family == "index" || family == "_index_put_impl") return is_list_outside(named);
+  if (const c10::IValue offsets = named["offsets"];
+      family.starts_with("_embedding_bag") && offsets.isTensor()) {
+    const at::Tensor& starts = offsets.toTensor();
+    if (starts.dim() == 1 && starts.numel() > 1 && starts.diff().lt(0).any().item<bool>())
+      return true;
+  }
   return std::ranges::any_of(kIndexRules, [&](const IndexRule& rule) {
     return rule.family == family && is_outside(named[rule.arg].toTensor(), rule.bound(named),
                                                rule.wraps, named["ignore_index"]);

@@ -159,8 +159,11 @@ bool is_ordinary(const Tensor& tensor) {
 int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value,
                const OptionalTensor& mask, double dropout, bool is_causal,
                std::optional<double> scale, bool enable_gqa) {
-  // An accelerator's own kernels take no doubles, and cannot draw from the device's generator.
-  if ((dropout != 0 || query.scalar_type() == at::kDouble) &&
+  // An accelerator's own kernels take no doubles and no mask of another precision, and cannot draw
+  // from the device's generator.
+  const bool has_wider_mask =
+      mask && mask->defined() && mask->is_floating_point() && mask->dtype() != query.dtype();
+  if ((dropout != 0 || query.scalar_type() == at::kDouble || has_wider_mask) &&
       Context::instance().target().accelerator() != nullptr)
     return static_cast<int64_t>(at::SDPBackend::math);
   const bool may_drop = dropout > 0 && dropout < 1 && query.scalar_type() != at::kDouble &&

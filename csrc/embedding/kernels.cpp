@@ -5,27 +5,10 @@
 
 #include "cpu/isa.h"
 #include "embedding/row_formats.h"
+#include "embedding/storage/lines.h"
 
 namespace kiln::embedding {
 namespace {
-
-constexpr int64_t kLineBytes = 64;
-
-// Locality hints. The second-level cache can wait for many more lines at once than the first.
-constexpr int kFirstLevel = 3;
-constexpr int kSecondLevel = 1;
-
-// Rows are at random addresses, so only prefetching hides the memory latency. The hardware
-// prefetcher takes over in long rows.
-template <int kLevel = kSecondLevel>
-void prefetch(const void* start, int64_t bytes) {
-  const char* first = static_cast<const char*>(start);
-  bytes = std::min(bytes, 16 * kLineBytes);
-  for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(first + at, 0, kLevel);
-  __builtin_prefetch(first + bytes - 1, 0, kLevel);
-  // GCC removes the calls of a function that does nothing but prefetch.
-  asm volatile("");
-}
 
 // How many rows ahead to prefetch.
 int64_t lookahead(int64_t row_bytes) { return std::clamp<int64_t>(8192 / row_bytes, 4, 48); }
@@ -70,7 +53,7 @@ void pool(const PoolTask& given) {
   const int64_t last = task.offsets.back() - 1;
   const auto term = [&](int64_t at, int64_t column) {
     const std::byte* coming = task.rows[std::min(at + ahead, last)];
-    if (column == 0 && coming != nullptr) prefetch(coming, row_bytes);
+    if (column == 0 && coming != nullptr) request_lines(coming, row_bytes);
     return std::pair(task.rows[at], task.scales == nullptr ? 1.0F : task.scales[at]);
   };
   for (int64_t bag = 0; bag + 1 < std::ssize(task.offsets); ++bag) {
@@ -94,7 +77,7 @@ void gather(const GatherTask& task) {
   const int64_t count = std::ssize(task.rows);
   for (int64_t at = 0; at < count; ++at) {
     if (const std::byte* coming = task.rows[std::min(at + ahead, count - 1)])
-      prefetch(coming, row_bytes);
+      request_lines(coming, row_bytes);
     const std::byte* row = task.rows[at];
     float* out = task.out + at * task.out_stride;
     for_columns(task.dim, [&]<int N>(int64_t column) {
@@ -135,11 +118,11 @@ class Stepper {
         key_(scramble(scramble(scramble(task.progress.seed) + task.progress.step) + task.table)) {}
 
   void prefetch_row(Row row) const {
-    prefetch(row.weights, dim_ * Format::kBytes);
+    request_lines(row.weights, dim_ * Format::kBytes);
     if (optimizer_ == Optimizer::RowwiseAdagrad) __builtin_prefetch(row.state);
     if (optimizer_ == Optimizer::Adagrad || optimizer_ == Optimizer::Adam)
-      prefetch(row.state, dim_ * Float32::kBytes);
-    if (optimizer_ == Optimizer::Adam) prefetch(row.state + dim_, dim_ * Float32::kBytes);
+      request_lines(row.state, dim_ * Float32::kBytes);
+    if (optimizer_ == Optimizer::Adam) request_lines(row.state + dim_, dim_ * Float32::kBytes);
   }
 
   // `scratch` has room for a row, and may be `gradient`.
@@ -235,7 +218,7 @@ void update(const UpdateTask& given) {
   };
   for (int64_t group = task.begin; group < task.end; ++group) {
     stepper.prefetch_row(groups.rows[std::min(group + ahead, task.end - 1)]);
-    prefetch<kFirstLevel>(groups.rows[std::min(group + 2, task.end - 1)].weights, row_bytes);
+    request_lines<kFirstLevel>(groups.rows[std::min(group + 2, task.end - 1)].weights, row_bytes);
     const int64_t begin = groups.starts[group];
     const int64_t end = groups.starts[group + 1];
     const bool is_summed = end - begin > 1 || task.scales != nullptr;

@@ -77,12 +77,11 @@ Key make_key(const Signature& signature, Args args) {
   return key;
 }
 
-at::Tensor stand_in(const at::Tensor& tensor) {
+at::Tensor stand_in(const at::Tensor& tensor, c10::Device device) {
   if (!is_kiln(tensor)) return tensor;
   TensorView view = view_of(tensor);
   view.byte_offset = 0;
   const int64_t bytes = element_span(view.sizes, view.strides) * item_bytes(view.dtype);
-  const c10::Device device = Context::instance().target().native_device();
   return native_tensor(at::zeros({bytes}, at::dtype(DType::Byte).device(device)).storage(), view);
 }
 
@@ -92,11 +91,18 @@ bool is_ordinary(const at::Tensor& tensor) {
 
 bool run_on_zeros(const Signature& signature, Args args, Shapes& shapes) {
   const NativeScope scope;
-  Target& target = Context::instance().target();
+  // A lowering counts on the results that the CPU's kernel gives.
+  Context& context = Context::instance();
+  const Context::TargetScope on_host(
+      signature.op.lowering != nullptr ? c10::Device(c10::kCPU) : context.target().native_device());
+  Target& target = context.target();
+  const auto zeros_like = [&](const at::Tensor& tensor) {
+    return stand_in(tensor, target.native_device());
+  };
   torch::jit::Stack stack;
   for (size_t arg = 0; arg < args.size(); ++arg) {
     stack.push_back(signature.parameters[arg].is_generator ? native_generator(target, 0)
-                                                           : map_tensors(args[arg], stand_in));
+                                                           : map_tensors(args[arg], zeros_like));
   }
   const torch::jit::Stack inputs = stack;
   call_native(target, signature.handle, stack);

@@ -124,14 +124,16 @@ void GraphReplay::capture(Frame& frame) {
 }
 
 bool GraphReplay::run(Frame& frame, const std::shared_ptr<const Plan>& plan, int64_t first_ticket) {
-  // The first run is not captured, since libraries set themselves up in it.
+  // A thread's first run is not captured, since libraries set themselves up in it.
   if (plan != plan_) {
+    thread_ = std::this_thread::get_id();
     plan_ = plan;
     captures_left_ = prepare(frame) ? kMaxCaptures : 0;
     return false;
   }
   if (note_changes(frame)) graph_.reset();
-  if (!graph_ && captures_left_ == 0) return false;
+  const std::thread::id last_thread = std::exchange(thread_, std::this_thread::get_id());
+  if (!graph_ && (captures_left_ == 0 || last_thread != thread_)) return false;
   first_ticket_ = first_ticket;
   try {
     for (int32_t slot = 0; std::cmp_less(slot, variables_.size()); ++slot) {

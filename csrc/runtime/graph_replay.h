@@ -5,6 +5,8 @@
 // copied in, once it has been seen to move.
 #pragma once
 
+#include <thread>
+
 #include "compiler/accelerator.h"
 #include "runtime/job.h"
 
@@ -39,6 +41,7 @@ class GraphReplay {
   std::vector<Variable> variables_;                          // for each buffer
   std::vector<std::pair<uint32_t, c10::IValue>> arguments_;  // of the ATen calls, by their index
   std::unique_ptr<LaunchGraph> graph_;
+  std::thread::id thread_;  // of the last run
   int captures_left_ = 0;
   int64_t first_ticket_ = 0;
 };

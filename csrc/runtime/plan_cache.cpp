@@ -1,6 +1,7 @@
 #include "runtime/plan_cache.h"
 
 #include <algorithm>
+#include <atomic>
 #include <iostream>
 #include <optional>
 
@@ -18,6 +19,9 @@ constexpr size_t kMaxPlansOfOneKey = 4;
 constexpr size_t kBitsPerWord = 63;
 constexpr uint32_t kFirstGrant = 64;
 constexpr uint32_t kLongestGrant = 1U << 28U;
+
+// Reports name graphs by these, whichever target ran them.
+std::atomic<int64_t> next_graph_id{1};
 
 // All that a plan is keyed on but the sizes.
 void append_family(Key& key, const Outline& graph, const std::vector<bool>& kept, bool fuses) {
@@ -102,7 +106,7 @@ PlanCache::KnownGraph& PlanCache::find_graph(const Trace& trace, bool finds_near
     for (const Node& node : graph.nodes) std::cerr << "  " << describe(graph, node) << '\n';
   }
   auto outline = std::make_shared<const Outline>(
-      Outline{next_graph_id_++, graph, trace.bindings.values, trace.lines});
+      Outline{next_graph_id++, graph, trace.bindings.values, trace.lines});
   if (finds_nearest) {
     std::vector<std::shared_ptr<const Outline>> others;
     graphs_.for_each([&](const KnownGraph& other) { others.push_back(other.outline); });

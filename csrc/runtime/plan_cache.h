@@ -1,7 +1,6 @@
 // The memory caches of graphs and of their plans.
 #pragma once
 
-#include <atomic>
 #include <mutex>
 
 #include "compiler/plan_family.h"
@@ -71,8 +70,6 @@ class PlanCache {
   LruCache<KnownGraph> graphs_;
   // The plans of one key differ in their offset checks.
   LruCache<std::vector<std::shared_ptr<const Plan>>> plans_;
-  // Reports name graphs by these, whichever target ran them.
-  static inline std::atomic<int64_t> next_graph_id_{1};
 };
 
 }  // namespace kiln

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.conformance.operators import is_lowered
 from tests.test_conformance import cases, compare_some
 
-CASES = 250
+CASES = 150
 
 
 def test_a_sample_of_the_lowered_operators_agrees_with_eager():

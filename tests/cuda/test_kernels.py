@@ -89,6 +89,28 @@ def test_colliding_scatters_lose_nothing(reduction, dtype):
     assert count("ScatterLaunch") == 1
 
 
+@pytest.mark.parametrize("length", [3, 100])
+def test_a_scatter_of_one_repeated_value_counts_each_element(length):
+    def scatter(x, index, value):
+        index, value = index.expand(length), value.expand(length)
+        return x.scatter_add(0, index, value), x.index_put((index,), value, accumulate=True)
+
+    check(scatter, torch.zeros(2), torch.tensor([1]), torch.ones(1), **EXACT)
+    assert count("ScatterLaunch") > 0
+
+
+@pytest.mark.parametrize("sizes", [(1, 16, 8), (5, 13, 7), (40, 8, 16)])
+def test_int8_matmuls_of_any_size(sizes):
+    left, right = (integers(*each).char() for each in (sizes[:2], sizes[1:]))
+    check(torch._int_mm, left, right, **EXACT)
+    assert counts("host::") == {}
+
+
+def test_attention_with_a_wider_mask():
+    heads = [torch.randn(1, 2, 5, 8).half() for _ in range(3)]
+    check(functional.scaled_dot_product_attention, *heads, torch.randn(5, 5), rtol=2e-3, atol=2e-3)
+
+
 @pytest.mark.parametrize("shape", [(900,), (900, 5)])
 def test_deterministic_scatters_keep_eagers_order(shape):
     def scatter(index, source):

@@ -9,7 +9,17 @@ from torch.nn import functional
 import torch_kiln
 from tests import models
 from tests.cuda.support import gpu_count, growing
-from tests.support import assert_same, check, count, counts, fusion, on, run_python, run_script
+from tests.support import (
+    assert_same,
+    check,
+    count,
+    counts,
+    fusion,
+    on,
+    run_python,
+    run_script,
+    snippets,
+)
 
 
 class Classifier(nn.Module):
@@ -178,7 +188,7 @@ def test_no_bad_index_ends_the_context(name, fuses, device):
     with fusion(fuses):
         for index in (50, -50):
             with pytest.raises(
-                (IndexError, RuntimeError), match="out of .*(range|bounds)|valid range"
+                (IndexError, RuntimeError), match=r"out of .*(range|bounds)|valid range"
             ):
                 BAD_CALLS[name](*on(device, (x, torch.tensor([index])))).cpu()
         torch_kiln.metrics.clear_all()
@@ -245,6 +255,13 @@ def test_a_replayed_step_is_one_cuda_graph(device):
         losses += [step(*each) for each in batches[10:]]
     assert_same(losses, [eager(*batch("cpu", seed)) for seed in range(14)])
     assert_same(model.state_dict(), eager_model.state_dict())
+
+
+def test_the_manuals_example(capsys):
+    (source,) = snippets("docs/cuda.md")
+    exec(source, {})
+    assert float(capsys.readouterr().out) > 0
+    assert count("LaunchGraphRun") > 0
 
 
 def test_a_graph_takes_new_tensors_scalars_and_random_numbers(device):

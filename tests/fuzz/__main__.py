@@ -84,7 +84,8 @@ def main():
         f" {count('WinogradConvolution'):,} convolutions by Winograd's method,"
         f" {count('PackedWeight'):,} weights packed, {count('PackedWeightReuse'):,} read packed,"
         f" {count('PlanVerify'):,} plans verified, {count('PlanReuse'):,} reused,"
-        f" {count('ReplayedCall'):,} calls replayed, {count('LaunchGraphRun'):,} as graphs"
+        f" {count('ReplayedCall'):,} calls replayed"
+        + (f", {count('LaunchGraphRun'):,} as graphs" if is_on_gpu() else "")
     )
 
 

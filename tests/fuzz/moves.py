@@ -72,6 +72,8 @@ def scatter(m):
     index = m.choose(
         lambda: targets.view(along).expand_as(values), lambda: m.indices(values.shape, size)
     )()
+    if count > 0 and m.choose(False, False, False, True):
+        index, values = (each.narrow(dim, 0, 1).expand_as(values) for each in (index, values))
     out = m.choose(torch.zeros_like, torch.clone)(x)
     name, *arguments = m.choose(
         ("scatter_add", dim, index, values),

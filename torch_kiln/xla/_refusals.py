@@ -6,7 +6,7 @@ Each reason completes the sentence "Kiln ...".
 from dataclasses import dataclass
 from typing import NoReturn
 
-NO_TPUS = "runs on the CPU and not on TPUs or GPUs"
+NO_TPUS = "has no PJRT devices, such as TPUs"
 NO_SPMD = "has one device in a process, and no SPMD sharding"
 
 

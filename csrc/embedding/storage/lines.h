@@ -14,18 +14,25 @@ namespace kiln::embedding {
 
 constexpr int64_t kCacheLine = 64;
 
-// Into the second-level cache, which can wait for many more lines at once than the first.
-inline void request_line(const std::byte* address) {
-  __builtin_prefetch(address, 0, 1);
+// Rows are at random addresses, so only prefetching hides the memory latency. The second-level
+// cache can wait for many more lines at once than the first.
+constexpr int kFirstLevel = 3;
+constexpr int kSecondLevel = 1;
+
+template <int kLevel = kSecondLevel>
+void request_line(const std::byte* address) {
+  __builtin_prefetch(address, 0, kLevel);
   // GCC removes the calls of a function that does nothing but prefetch.
   asm volatile("");
 }
 
 // The hardware prefetcher takes over in long rows.
-inline void request_lines(const std::byte* start, int64_t bytes) {
+template <int kLevel = kSecondLevel>
+void request_lines(const void* start, int64_t bytes) {
+  const auto* first = static_cast<const std::byte*>(start);
   bytes = std::min(bytes, 16 * kCacheLine);
-  for (int64_t at = 0; at < bytes; at += kCacheLine) request_line(start + at);
-  request_line(start + bytes - 1);
+  for (int64_t at = 0; at < bytes; at += kCacheLine) request_line<kLevel>(first + at);
+  request_line<kLevel>(first + bytes - 1);
 }
 
 // The lines that stream() has to read.

@@ -10,7 +10,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
-#include <set>
+#include <array>
 
 #include "../memory.h"
 #include "../streams.h"
@@ -27,24 +27,14 @@ using at::Tensor;
 using torch::jit::Stack;
 
 // Their CUDA kernels launch nothing, so they run as they are.
-const std::set<std::string_view> kReal{"aten::_efficientzerotensor",
-                                       "aten::_fused_sdp_choice",
-                                       "aten::_local_scalar_dense",
-                                       "aten::_reshape_alias",
-                                       "aten::as_strided",
-                                       "aten::empty",
-                                       "aten::empty_strided",
-                                       "aten::is_set_to",
-                                       "aten::record_stream",
-                                       "aten::resize_",
-                                       "aten::set_",
-                                       "aten::unfold",
-                                       "aten::view",
-                                       "aten::view_as_complex",
-                                       "aten::view_as_real"};
+constexpr auto kReal = std::to_array<std::string_view>(
+    {"aten::_efficientzerotensor", "aten::_fused_sdp_choice", "aten::_local_scalar_dense",
+     "aten::_reshape_alias", "aten::as_strided", "aten::empty", "aten::empty_strided",
+     "aten::is_set_to", "aten::record_stream", "aten::resize_", "aten::set_", "aten::unfold",
+     "aten::view", "aten::view_as_complex", "aten::view_as_real"});
 // They have one kernel for all devices, which launches.
-const std::set<std::string_view> kShared{"aten::_convolution", "aten::convolution", "aten::copy_",
-                                         "aten::mode"};
+constexpr auto kShared = std::to_array<std::string_view>(
+    {"aten::_convolution", "aten::convolution", "aten::copy_", "aten::mode"});
 
 Stream& current_stream() {
   return stream_of(
@@ -121,6 +111,13 @@ void check_devices(const c10::FunctionSchema& schema, const Stack& args) {
 void compute(const c10::OperatorHandle& op, Stack& stack) {
   const c10::impl::ExcludeDispatchKeyGuard below_autograd(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
+  if (op.schema().name() == "aten::_int_mm") {
+    const Tensor& right = stack[1].toTensor();
+    TORCH_CHECK(stack[0].toTensor().size(0) > 16 &&
+                    stack[0].toTensor().scalar_type() == at::kChar && right.size(0) % 8 == 0 &&
+                    right.size(1) % 8 == 0,
+                "CUDA takes only int8, more than 16 rows, and multiples of 8");
+  }
   try {
     if (!run_attention(op.schema().name(), stack)) op.callBoxed(stack);
   } catch (const c10::Error& error) {
@@ -224,8 +221,9 @@ extern "C" void stand_in_replace_kernels() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
-    if (!op || name.getNamespace() != "aten" || kReal.contains(name.name)) continue;
-    if (op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) || kShared.contains(name.name))
+    if (!op || name.getNamespace() != "aten" || std::ranges::count(kReal, name.name) > 0) continue;
+    if (op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) ||
+        std::ranges::count(kShared, name.name) > 0)
       library->impl(c10::toString(name).c_str(),
                     torch::CppFunction::makeFromBoxedFunction<run_on_mirror>());
   }
