@@ -125,7 +125,7 @@ def measure(name: str, runners: Sequence[str], rounds: int, started: Started) ->
             try:
                 turns[runner] = take(runner)
             except Exception as error:
-                timings[runner].failure = f"{type(error).__name__}: {error}"
+                timings[runner].failure = str(error) or type(error).__name__
         if REFERENCE not in turns:
             raise RuntimeError(f"eager cannot run {name}: {timings[REFERENCE].failure}")
         for runner, turn in turns.items():
@@ -179,7 +179,11 @@ def _take_turn(steps: int) -> Turn:
     start = time.perf_counter()
     for _ in range(steps):
         torch.compiler.cudagraph_mark_step_begin()
-        result = _step()
+        try:
+            result = _step()
+        except Exception as error:
+            # Dynamo's errors cannot be sent to another process.
+            raise RuntimeError(f"{type(error).__name__}: {error}") from None
         if result.device.type == "kiln":
             torch_kiln.sync()
     last_result = result.cpu().numpy()

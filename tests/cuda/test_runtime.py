@@ -59,6 +59,7 @@ def pure(step):
 
 
 def test_tensors_are_in_pytorchs_allocator(device):
+    torch.cuda.init()
     torch_kiln.sync(wait=True)
     before = torch.cuda.memory_allocated()
     x = torch.ones(2**18).to(device)
