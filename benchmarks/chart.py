@@ -16,7 +16,10 @@ LONGEST = 4.0
 
 def draw_chart(machine: Machine, rows: Sequence[Row], path: Path) -> None:
     columns = headline(rows)
-    peers = {name: each.fastest_peer for own in columns.values() for name, each in own.items()}
+    peers: dict[str, str] = {}
+    for own in columns.values():
+        for name, each in own.items():
+            peers.setdefault(name, each.fastest_peer)
     names = list(peers)
     figure = Figure(figsize=(7.5, 1.2 + 0.4 * len(names)), layout="constrained")
     axes = figure.subplots()

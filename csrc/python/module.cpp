@@ -65,11 +65,22 @@ void mark_state(const at::Tensor& tensor) {
   if (Buffer* buffer = Buffer::at_address(tensor.storage().data()).first) buffer->is_state = true;
 }
 
+// Not for a GPU that is too old, for example. Its graphs then run as they are.
+bool can_compile_for(c10::Device device) {
+  try {
+    const Context::TargetScope scope(device);
+  } catch (const c10::Error& error) {
+    TORCH_WARN_ONCE(error.msg(), ". Graphs on ", device, " are not compiled");
+    return false;
+  }
+  return has_target(device.type());
+}
+
 void bind_device(py::module_& module) {
   // The wrappers give PyTorch's errors and warnings their Python types.
   module.def("register_device", torch::wrap_pybind_function(register_device));
   module.def("native_device", [] { return Context::instance().target().native_device(); });
-  module.def("has_target", [](c10::Device device) { return has_target(device.type()); });
+  module.def("can_compile_for", torch::wrap_pybind_function(can_compile_for));
   module.def("register_xla_alias", torch::wrap_pybind_function(register_xla_alias));
   module.def("sync", torch::wrap_pybind_function_no_gil(kiln::sync));
   module.def("wait", torch::wrap_pybind_function_no_gil(

@@ -68,6 +68,21 @@ def test_a_transformer(attention):
     assert count("KernelLaunch") > 20
 
 
+def test_graphs_on_a_gpu_that_kiln_cannot_use_run_as_they_are():
+    source = """
+        def chain(x):
+            for _ in range(300):
+                x = x + 1
+            return x
+
+        print(torch.compile(chain, backend="kiln")(torch.ones(1, device="cuda")).item())
+    """
+    # The emulated driver then refuses to start, but its runtime still serves PyTorch.
+    result = run_script(source, CUDA_VISIBLE_DEVICES="")
+    assert result.stdout == "301.0\n"
+    assert "are not compiled" in result.stderr
+
+
 def test_it_leaves_the_kiln_device_on_the_cpu():
     source = """
         x = torch.ones(3, device="cuda")

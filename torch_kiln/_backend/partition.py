@@ -35,7 +35,7 @@ def _compile(module: fx.GraphModule) -> Boxed:
     ):
         return _Lazy(module)
     others = (each for found in devices.values() for each in found if each.type != "cpu")
-    device = kiln or next(filter(core.has_target, others), torch.device("cpu"))
+    device = kiln or next(filter(core.can_compile_for, others), torch.device("cpu"))
     outside = {node for node in calls if not _can_capture(node) or devices[node] - {device}}
     return _split(module, outside, device)
 
