@@ -12,6 +12,7 @@
 #include "cpu/threads.h"
 #include "embedding/storage/eviction_order.h"
 #include "embedding/storage/job_queue.h"
+#include "embedding/storage/lines.h"
 #include "embedding/storage/row_file.h"
 #include "embedding/storage/row_index.h"
 #include "embedding/storage/store.h"
@@ -21,7 +22,7 @@ namespace {
 
 constexpr int64_t kMaxPendingJobs = 4;
 constexpr int64_t kMaxKeptBatches = 8;
-constexpr int64_t kRowsAhead = 16;
+constexpr int64_t kRowsAhead = 32;
 // What finding a row and moving a row cost, in the numbers that threads_for() counts.
 constexpr int64_t kWorkToFind = 16;
 constexpr int64_t kWorkToMove = 256;
@@ -73,7 +74,7 @@ bool is_background_copy_faster() {
 template <typename Action>
 void for_rows(std::span<CachedRow* const> rows, const Action& action) {
   for (int64_t at = 0; at < std::ssize(rows); ++at) {
-    if (at + kRowsAhead < std::ssize(rows)) __builtin_prefetch(rows[at + kRowsAhead]);
+    if (at + kRowsAhead < std::ssize(rows)) request_line(rows[at + kRowsAhead]);
     if (rows[at] != nullptr) action(at, rows[at]);
   }
 }
@@ -107,15 +108,18 @@ class CachedStore final : public Store {
     for_tables(std::ssize(batch.ids), [&](int64_t index, CachedTable& table) {
       const Groups& groups = latest_.groups[index];
       admit(index, groups, latest_.rows[index], {});
-      for_rows(latest_.rows[index], [&](int64_t group, CachedRow* row) {
+      uses_[index].expect(std::ssize(groups.ids));
+      for_rows(latest_.rows[index], [&](int64_t /*group*/, CachedRow* row) {
         row->rank += rank_per_use_;
         row->used_at = now;
         row->needed_by = std::max(row->needed_by, lookups_);
         uses_[index].add(row);
-        const std::byte* record = table.pool->record_of(row);
-        for (size_t use = groups.starts[group]; use < groups.starts[group + 1]; ++use)
-          addresses[groups.uses[use].position] = record;
       });
+      // One loop without a branch, since a group's length cannot be predicted.
+      for (size_t use = 0, group = 0; use < groups.uses.size(); ++use) {
+        addresses[groups.uses[use].position] = table.pool->record_of(latest_.rows[index][group]);
+        group += use + 1 == groups.starts[group + 1] ? 1 : 0;
+      }
       table.absent.clear();
     });
     if (is_prefetched) order_.forget(latest_.used_at);
@@ -175,6 +179,7 @@ class CachedStore final : public Store {
     found.lookup = announced_ = std::max(announced_, lookups_) + 1;
     found.used_at = ++clock_;
     for_tables(count_rows(found.groups), [&](int64_t index, CachedTable& /*table*/) {
+      uses_[index].expect(std::ssize(found.rows[index]));
       for_rows(found.rows[index], [&](int64_t /*group*/, CachedRow* row) {
         row->used_at = found.used_at;
         row->needed_by = found.lookup;
@@ -378,7 +383,7 @@ class CachedStore final : public Store {
     for (int64_t at = 0; at < std::ssize(table.absent); ++at) {
       if (at + kRowsAhead < std::ssize(table.absent)) {
         table.index.prefetch(groups.ids[table.absent[at + kRowsAhead]]);
-        __builtin_prefetch(rows[table.absent[at + kRowsAhead]]);
+        request_line(rows[table.absent[at + kRowsAhead]]);
       }
       const uint32_t group = table.absent[at];
       fresh.key = key_of(index, groups.ids[group]);
@@ -409,6 +414,7 @@ class CachedStore final : public Store {
       if (at < std::ssize(table.absent)) rows[table.absent[at]] = row;
     }
     admit(index, found.groups[index], rows, fresh);
+    uses_[index].expect(std::ssize(table.absent));
     for (size_t at = 0; at < table.absent.size(); ++at) {
       CachedRow* row = rows[table.absent[at]];
       swaps[at].record = table.pool->record_of(row);

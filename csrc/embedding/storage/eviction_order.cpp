@@ -3,13 +3,22 @@
 #include <algorithm>
 #include <utility>
 
+#include "embedding/storage/lines.h"
+
 namespace kiln::embedding {
 namespace {
 
 constexpr int64_t kEntriesPerRow = 4;
-constexpr int64_t kEntriesAhead = 32;
+constexpr int64_t kEntriesAhead = 48;
 
 }  // namespace
+
+void Uses::turn_to(int64_t rank) {
+  last_ = &by_rank_[rank];
+  last_rank_ = rank;
+  // Under LRU, every row has this rank.
+  if (rank == 0) last_->reserve(expected_);
+}
 
 void EvictionOrder::append(std::span<Uses> tables, int64_t used_at, int64_t cached) {
   for (Uses& uses : tables) {
@@ -54,7 +63,7 @@ int64_t EvictionOrder::evict_from(Run& run, int64_t count, int64_t lookup,
   auto spared = begin;
   int64_t evicted = 0;
   for (; next != end && evicted < count; ++next) {
-    if (end - next > kEntriesAhead) __builtin_prefetch(next[kEntriesAhead]);
+    if (end - next > kEntriesAhead) request_line(next[kEntriesAhead]);
     CachedRow* row = *next;
     if (row->used_at != run.used_at) continue;
     if (row->needed_by >= lookup) {

@@ -17,17 +17,20 @@ namespace kiln::embedding {
 // What one call does with one table's rows.
 class alignas(64) Uses {
  public:
+  // The most rows that the call will add.
+  void expect(int64_t count) { expected_ = count; }
+
   void add(CachedRow* row) {
-    if (last_ == nullptr || row->rank != last_rank_) {
-      last_ = &by_rank_[row->rank];
-      last_rank_ = row->rank;
-    }
+    if (last_ == nullptr || row->rank != last_rank_) turn_to(row->rank);
     last_->push_back(row);
   }
 
  private:
   friend class EvictionOrder;
 
+  void turn_to(int64_t rank);
+
+  int64_t expected_ = 0;
   std::map<int64_t, std::vector<CachedRow*>> by_rank_;
   std::vector<CachedRow*>* last_ = nullptr;
   int64_t last_rank_ = 0;

@@ -20,7 +20,7 @@ constexpr int kFirstLevel = 3;
 constexpr int kSecondLevel = 1;
 
 template <int kLevel = kSecondLevel>
-void request_line(const std::byte* address) {
+void request_line(const void* address) {
   __builtin_prefetch(address, 0, kLevel);
   // GCC removes the calls of a function that does nothing but prefetch.
   asm volatile("");

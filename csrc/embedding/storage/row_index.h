@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "embedding/storage/lines.h"
 #include "embedding/storage/row_pool.h"
 
 namespace kiln::embedding {
@@ -10,7 +11,7 @@ namespace kiln::embedding {
 // can be prefetched: a step probes it far too often to wait for memory each time.
 class RowIndex {
  public:
-  void prefetch(int64_t id) const { __builtin_prefetch(&entries_[home_of(id)]); }
+  void prefetch(int64_t id) const { request_line(&entries_[home_of(id)]); }
 
   // Null if the row is not cached.
   CachedRow* find(int64_t id) const { return entries_[place_of(id)].row; }
