@@ -53,7 +53,9 @@ def units() -> list[Unit]:
         names = output_of("ninja", "-t", "deps", output).splitlines()[1:]
         read = {Path(os.path.normpath(BUILD / name.strip())) for name in names}
         files = [file for file in read if any(map(file.is_relative_to, SOURCE_FOLDERS))]
-        found.append(Unit(Path(source).stem, flags, sorted(files)))
+        # Units of different targets may have the same name.
+        target = Path(output).parts[1].removesuffix(".dir")
+        found.append(Unit(f"{target}.{Path(source).stem}", flags, sorted(files)))
     return found
 
 
