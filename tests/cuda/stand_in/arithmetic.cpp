@@ -88,9 +88,10 @@ Action decode_bits(const std::string& name, Type type, const Operands& operands)
   if (name == "xor") return of([](Word a, Word b, Word) { return a ^ b; });
   if (name == "not") return of([](Word a, Word, Word) { return ~a; });
   if (name == "shl")
-    return of([=](Word a, Word b, Word) { return Word(__uint128_t{a} << amount(b)); });
+    return of([=](Word a, Word b, Word) { return static_cast<Word>(__uint128_t{a} << amount(b)); });
   if (name == "shr")
-    return of([=](Word a, Word b, Word) { return Word(as_integer(a, type) >> amount(b)); });
+    return of(
+        [=](Word a, Word b, Word) { return static_cast<Word>(as_integer(a, type) >> amount(b)); });
   if (name == "clz")
     return of(
         [=](Word a, Word, Word) { return std::countl_zero(type.read(a)) - (64 - type.bits); });
@@ -98,7 +99,7 @@ Action decode_bits(const std::string& name, Type type, const Operands& operands)
   return of([=](Word a, Word first, Word count) {
     Type field = type;
     field.bits = static_cast<uint8_t>(count);
-    return field.read(Word(as_integer(a, type) >> static_cast<uint8_t>(first)));
+    return field.read(static_cast<Word>(as_integer(a, type) >> static_cast<uint8_t>(first)));
   });
 }
 
@@ -150,7 +151,7 @@ Word saturated(double value, Type type) {
   if (std::isnan(value)) return 0;
   const bool is_signed = type.kind == 's';
   const long double end = std::ldexp(1.0L, type.bits - int{is_signed});
-  return Word(
+  return static_cast<Word>(
       static_cast<__int128_t>(std::clamp<long double>(value, is_signed ? -end : 0, end - 1)));
 }
 
