@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map
 
 from tests.support import assert_same, check, count, on, unfused
 
@@ -92,3 +93,19 @@ def test_a_number_that_changes_costs_no_more_probes(device):
     ):
         WITH_A_NUMBER[name](x, step / 10)
     assert count("ShapeProbe") == 1
+
+
+@pytest.mark.usefixtures("empty_caches")
+@pytest.mark.parametrize("has_out", [False, True])
+@pytest.mark.parametrize("name", ["ldl_solve", "lu_solve", "lu_unpack"])
+def test_pivots_are_never_probed_with_zeros(name, has_out, device):
+    matrix = torch.rand(5, 5) + 5 * torch.eye(5)
+    factor = torch.linalg.ldl_factor if name == "ldl_solve" else torch.linalg.lu_factor
+    inputs = factor(matrix + matrix.T)
+    if name != "lu_unpack":
+        inputs = (*inputs, torch.rand(5, 3))
+    function = getattr(torch.linalg, name, torch.lu_unpack)
+    expected = function(*inputs)
+    out = {"out": on(device, tree_map(torch.zeros_like, expected))} if has_out else {}
+    assert_same(function(*on(device, tuple(inputs)), **out), expected)
+    assert count("ShapeProbe") == 0

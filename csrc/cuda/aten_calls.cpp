@@ -77,7 +77,7 @@ constexpr auto kAlwaysOnHost = std::to_array<std::string_view>({
     "normal",
     "poisson",
     "repeat_interleave",
-    // They trust their pivots, and a probe's are zeros.
+    // They trust their pivots.
     "linalg_ldl_solve",
     "linalg_lu_solve",
     "lu_unpack",

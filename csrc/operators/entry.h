@@ -22,7 +22,8 @@ enum Effect : uint16_t {
   // It can fail on its data, so it runs even if nothing uses its results. Operators that Kiln has
   // neither a shape rule nor a lowering for are assumed to be able to fail.
   CanFail = 1,
-  // The sizes of its results depend on data, or its caller expects its error at once.
+  // The sizes of its results depend on data, its caller expects its error at once, or it is not
+  // safe to probe.
   RunsAtOnce = 2,
   // Its list of indices may be on the CPU. A mask among them makes it run at once.
   Indexes = 4,

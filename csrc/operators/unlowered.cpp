@@ -52,6 +52,14 @@ constexpr auto kUnlowered = std::to_array<Entry>({
     {.name = "_validate_compressed_sparse_indices", .effects = RunsAtOnce},
     {.name = "from_file", .effects = RunsAtOnce},
 
+    // Pivots count from 1. Given a probe's zeros, LAPACK writes outside its matrices.
+    {.name = "linalg_ldl_solve", .effects = RunsAtOnce},
+    {.name = "linalg_ldl_solve.out", .effects = RunsAtOnce},
+    {.name = "linalg_lu_solve", .effects = RunsAtOnce},
+    {.name = "linalg_lu_solve.out", .effects = RunsAtOnce},
+    {.name = "lu_unpack", .effects = RunsAtOnce},
+    {.name = "lu_unpack.out", .effects = RunsAtOnce},
+
     {.name = "dot", .effects = KeepsZero},
     {.name = "vdot", .effects = KeepsZero},
 

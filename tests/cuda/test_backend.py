@@ -69,7 +69,11 @@ def test_a_transformer(attention):
 
 
 def test_graphs_on_a_gpu_that_kiln_cannot_use_run_as_they_are():
+    # The emulated driver then refuses to start. PyTorch reads os.environ, and still sees its GPU.
     source = """
+        import os
+        os.putenv("CUDA_VISIBLE_DEVICES", "")
+
         def chain(x):
             for _ in range(300):
                 x = x + 1
@@ -77,8 +81,7 @@ def test_graphs_on_a_gpu_that_kiln_cannot_use_run_as_they_are():
 
         print(torch.compile(chain, backend="kiln")(torch.ones(1, device="cuda")).item())
     """
-    # The emulated driver then refuses to start, but its runtime still serves PyTorch.
-    result = run_script(source, CUDA_VISIBLE_DEVICES="")
+    result = run_script(source)
     assert result.stdout == "301.0\n"
     assert "are not compiled" in result.stderr
 
