@@ -48,7 +48,7 @@ def test_the_import_changes_nothing():
 
 def test_the_device_can_come_after_a_backward_pass():
     run_script("""
-        import threading
+        import os, threading
         torch.ones(1, requires_grad=True).sum().backward()
         x = torch.ones(2, device=torch_kiln.device(), requires_grad=True)
         (x * 3).sum().backward()
@@ -56,6 +56,9 @@ def test_the_device_can_come_after_a_backward_pass():
         thread.start()
         thread.join()
         assert x.grad.tolist() == [7, 7]
+        # PyTorch 2.12 aborts if Python exits while that thread still frees its locals.
+        while os.path.exists(f"/proc/self/task/{thread.native_id}"):
+            os.sched_yield()
     """)
 
 

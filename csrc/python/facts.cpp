@@ -223,6 +223,9 @@ bool Facts::check(std::span<PyObject* const> roots, Found& found) const {
     PyObject* object = follow(fact, parent, cursors);
     if (object == nullptr || !passes(fact, object, found)) {
       Py_XDECREF(object);
+      // An error means that the fact does not hold, but Ctrl-C must get through.
+      if (PyErr_Occurred() != nullptr && PyErr_ExceptionMatches(PyExc_Exception) == 0)
+        throw py::error_already_set();
       PyErr_Clear();
       return false;
     }

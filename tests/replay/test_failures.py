@@ -5,6 +5,7 @@ import itertools
 import random
 import signal
 import sys
+import types
 import weakref
 
 import pytest
@@ -14,7 +15,7 @@ from torch import nn, optim
 import torch_kiln
 from tests.replay.twins import WARM_UP, Pair, Training, Twins, batch, mlp, pure, replays, warned
 from tests.support import assert_identical, assert_same, count, on, peak_bytes, run_script
-from torch_kiln._replay import library
+from torch_kiln._replay import kinds, library
 
 
 def with_statistics():
@@ -128,9 +129,11 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_step(kind, device):
 
     def run_until_interrupted():
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
-        while True:
+        for _ in range(100_000):
             step()
 
+    # Python drops an exception in a callback of the collector, and Hypothesis has one.
+    gc.disable()
     try:
         for _ in range(60):
             with pytest.raises(KeyboardInterrupt):
@@ -138,6 +141,7 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_step(kind, device):
             (steps,) = {each["step"].item() for each in training.optimizer.state.values()}
             assert_same(list(training.model), [torch.full((3,), steps)] * 2)
     finally:
+        gc.enable()
         signal.signal(signal.SIGALRM, alarm)
         signal.signal(signal.SIGINT, original)
     # One of them may be compared with the recording.
@@ -176,6 +180,25 @@ def test_ctrl_c_at_any_line_of_an_observation_leaves_nothing_behind(device):
         assert not torch.overrides.has_torch_function(tuple(training.model))
         assert sys.getprofile() is None
         training.step()
+
+
+def test_ctrl_c_while_a_recording_is_checked_is_not_lost():
+    settings = types.MappingProxyType({"scale": 2})
+    pair = Pair(lambda x: x * settings["scale"]).warm_up()
+
+    def interrupt(frame, *_):
+        if frame.f_code is kinds.opener_of(types.MappingProxyType).__code__:
+            raise KeyboardInterrupt
+
+    outer = sys.gettrace()
+    sys.settrace(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            pair.run()
+    finally:
+        sys.settrace(outer)
+    with replays(1):
+        pair.run()
 
 
 def test_running_out_of_memory_leaves_the_state_as_it_was():
