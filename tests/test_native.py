@@ -206,6 +206,13 @@ def test_sizes_that_depend_on_data():
     assert count("aten::nonzero") == 1
 
 
+def test_the_gradient_of_a_filled_value_counts_each_index_once():
+    def function(x, value, index):
+        return torch.autograd.grad(x.index_fill(0, index, value.requires_grad_()).sum(), value)
+
+    check(function, torch.randn(6, 2), torch.tensor(2.0), torch.tensor([4, 1, 4, 3]))
+
+
 def test_a_users_operator_runs_at_the_call(device):
     seen = []
 

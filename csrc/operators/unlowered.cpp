@@ -52,6 +52,10 @@ constexpr auto kUnlowered = std::to_array<Entry>({
     {.name = "_validate_compressed_sparse_indices", .effects = RunsAtOnce},
     {.name = "from_file", .effects = RunsAtOnce},
 
+    // Before 2.13, PyTorch does not tag their sizes as depending on data.
+    {.name = "_unique", .effects = RunsAtOnce},
+    {.name = "_unique.out", .effects = RunsAtOnce},
+
     // Pivots count from 1. Given a probe's zeros, LAPACK writes outside its matrices.
     {.name = "linalg_ldl_solve", .effects = RunsAtOnce},
     {.name = "linalg_ldl_solve.out", .effects = RunsAtOnce},
