@@ -1,5 +1,6 @@
 """Bad batches, Ctrl-C and a lack of memory leave whole steps, and recordings leave memory alone."""
 
+import contextlib
 import gc
 import itertools
 import random
@@ -151,6 +152,18 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_step(kind, device):
     assert count("ReplayedCall") > before
 
 
+@contextlib.contextmanager
+def interrupted_by(trace):
+    """The block must let through the KeyboardInterrupt that the trace function raises."""
+    outer = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        sys.settrace(outer)
+
+
 def test_ctrl_c_at_any_line_of_an_observation_leaves_nothing_behind(device):
     training = Counting(optim.Adam, device)
     training.step()
@@ -165,16 +178,11 @@ def test_ctrl_c_at_any_line_of_an_observation_leaves_nothing_behind(device):
 
         return trace
 
-    outer = sys.gettrace()
     for line in range(40):
         step = pure(training.step)
         step()
-        sys.settrace(interrupt_after(itertools.count(-line)))
-        try:
-            with pytest.raises(KeyboardInterrupt):
-                step()
-        finally:
-            sys.settrace(outer)
+        with interrupted_by(interrupt_after(itertools.count(-line))):
+            step()
         (group,) = training.optimizer.param_groups
         assert set(map(type, (group["lr"], group["eps"], *group["betas"]))) == {float}
         assert not torch.overrides.has_torch_function(tuple(training.model))
@@ -190,13 +198,8 @@ def test_ctrl_c_while_a_recording_is_checked_is_not_lost():
         if frame.f_code is kinds.opener_of(types.MappingProxyType).__code__:
             raise KeyboardInterrupt
 
-    outer = sys.gettrace()
-    sys.settrace(interrupt)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            pair.run()
-    finally:
-        sys.settrace(outer)
+    with interrupted_by(interrupt):
+        pair.run()
     with replays(1):
         pair.run()
 

@@ -13,7 +13,8 @@ from tests.support import assert_same
 
 @pytest.fixture(autouse=True)
 def _fakes_in_cpp_where_the_release_has_them():
-    with config.patch({name: True for name in ["use_cpp_fake_tensor"] if hasattr(config, name)}):
+    has_them = hasattr(config, "use_cpp_fake_tensor")
+    with config.patch({"use_cpp_fake_tensor": True} if has_them else {}):
         yield
 
 

@@ -34,7 +34,9 @@ def _compile(module: fx.GraphModule) -> Boxed:
         kiln in devices[node] and len(devices[node]) > 1 for node in calls if _is_recorded(node)
     ):
         return _Lazy(module)
-    others = (each for found in devices.values() for each in found if each.type != "cpu")
+    others = dict.fromkeys(
+        each for found in devices.values() for each in found if each.type != "cpu"
+    )
     device = kiln or next(filter(core.can_compile_for, others), torch.device("cpu"))
     outside = {node for node in calls if not _can_capture(node) or devices[node] - {device}}
     return _split(module, outside, device)
